@@ -1,0 +1,27 @@
+"""GPU kernels for long-context and 4-bit models.
+
+The public names are those in `__all__` here, in `ridgeline.nn` and in the modules of `ridgeline.compat`.
+"""
+
+from ridgeline import compat, nn
+from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
+from ridgeline.integrations.patching import Report, accelerate, restore
+from ridgeline.runtime.dispatch import FallbackError, FallbackWarning
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FallbackError",
+    "FallbackWarning",
+    "Report",
+    "accelerate",
+    "compat",
+    "fft_conv",
+    "hyena_fir",
+    "hyena_fir_step",
+    "hyena_modal",
+    "hyena_modal_step",
+    "modal_filter",
+    "nn",
+    "restore",
+]

@@ -1,0 +1,1 @@
+"""The benchmark behind `ridgeline bench`. Private."""

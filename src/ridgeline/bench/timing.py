@@ -1,0 +1,98 @@
+"""Measure device time, host time, peak memory and the bandwidth that sets the floor."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+_ROUNDS = 9
+_ROUND_US = 3000  # a graph repeats its calls up to this, so that its own launch is negligible
+_MAX_REPEATS = 50
+_HOST_CALLS = 100
+_SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
+_CACHE_MULTIPLE = 6
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def input_sets(device: torch.device, moved_bytes: int) -> int:
+    """Return how many sets of inputs a case must rotate over, so that the L2 cache cannot hold them."""
+    if device.type != "cuda":
+        return 1
+    wanted = _CACHE_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
+    return min(wanted // moved_bytes + 1, _MAX_REPEATS)
+
+
+def _between_events(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end)
+
+
+def _in_graph(calls: Sequence[Call]) -> float:
+    estimate = min(_between_events(calls[0]) for _ in range(2))
+    repeats = max(min(int(_ROUND_US / estimate), _MAX_REPEATS) // len(calls), 1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(repeats):
+            held = [call() for call in calls]  # the outputs rotate too
+            del held
+    graph.replay()
+    return statistics.median(_between_events(graph.replay) for _ in range(_ROUNDS)) / (repeats * len(calls))
+
+
+def _by_clock(call: Call, device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < _ROUNDS and sum(times) < _SLOW_DEVICE_SECONDS:
+        start = time.perf_counter()
+        call()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times)
+
+
+def device_us(calls: Sequence[Call], device: torch.device) -> float:
+    """Return the median time of one call. `calls` do the same work on different inputs."""
+    calls[0]()
+    synchronize(device)
+    return _in_graph(calls) if device.type == "cuda" else _by_clock(calls[0], device)
+
+
+def host_us(call: Call, device: torch.device) -> float:
+    """Return the time that the host needs to queue one eager call."""
+    times = []
+    for _ in range(_ROUNDS):
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            call()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times) / _HOST_CALLS
+
+
+def peak_bytes(call: Call, device: torch.device) -> int | None:
+    """Return the most that a call allocates, its result included. Only CUDA keeps count."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def bandwidth(device: torch.device) -> float:
+    """Return the bytes a microsecond, read plus written, of a large elementwise kernel."""
+    source = torch.randn(2**29 if device.type == "cuda" else 2**25, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_us([lambda: torch.neg(source, out=target)], device)

@@ -1,0 +1,5 @@
+"""Other packages' functions, with their signatures, on Ridgeline's kernels."""
+
+from ridgeline.compat import vortex
+
+__all__ = ["vortex"]

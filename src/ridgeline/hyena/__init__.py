@@ -1,0 +1,1 @@
+"""Hyena filters. Private: the public names are exported by `ridgeline`."""

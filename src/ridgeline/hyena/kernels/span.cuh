@@ -1,0 +1,62 @@
+// Which tiles of which sequence a worker walks.
+#pragma once
+#include "tile.cuh"
+
+// Where a tile lies in its sequence, in 32 bits: distances of two tiles or more are not exact.
+struct Place {
+  int start;      // time of the tile's first step; negative if it begins before the sequence
+  int remaining;  // steps from the tile's first to the end of the sequence
+  bool warm_up;   // the tile only gives the filter its history
+
+  static DEVICE Place far() { return {2 * TILE, 2 * TILE, false}; }
+  DEVICE bool holds(int step) const { return start + step >= 0 && step < remaining; }
+  DEVICE bool is_inside() const { return start >= 0 && remaining >= TILE; }
+};
+
+struct Span {
+  i64 sequence, batch;
+  i64 offset, length;  // the sequence's place on the time axis
+  int segment;
+  int segment_tiles;
+  i64 first;           // time, in the sequence, of the first tile
+  int tiles;
+  bool warms_up;
+  int first_start, last_remaining;
+
+  DEVICE Span(const Params& p, i64 sequence, int segment)
+      : sequence(sequence), batch(sequence), offset(0), length(p.length), segment(segment) {
+    if (!p.cu_seqlens) return;
+    // The boundaries are never read back by the host, so bad ones are clamped here.
+    batch = 0;
+    offset = sequence == 0 ? 0 : clamp(p.cu_seqlens.load_integer(sequence), 0, p.length);
+    const bool is_last = sequence + 1 == p.sequences;
+    length = (is_last ? p.length : clamp(p.cu_seqlens.load_integer(sequence + 1), offset, p.length)) - offset;
+  }
+
+  // Lays tiles from `lead` steps before the sequence. A filter with a finite history reads one tile ahead
+  // of its own. Returns whether there is any work.
+  DEVICE bool lay_tiles(const Params& p, int lead, bool has_history) {
+    const u32 total = length + lead == 0 ? 1 : ceil_div(length + lead, TILE);
+    segment_tiles = (total + u32(p.segments) - 1) / u32(p.segments);
+    const i64 before = i64(segment) * segment_tiles;
+    if (before >= total || (p.summarise && before + segment_tiles >= total)) return false;
+    warms_up = has_history && (segment > 0 || p.state_in || p.state_out);
+    first = (before - warms_up) * TILE - lead;
+    tiles = clamp(total - before, 0, segment_tiles) + warms_up;
+    first_start = clamp(first, -2 * TILE, 2 * TILE);
+    last_remaining = clamp(length - time(tiles - 1), 0, 2 * TILE);
+    return true;
+  }
+
+  DEVICE i64 time(int tile) const { return first + i64(tile) * TILE; }
+
+  // The tiles that touch neither a state nor an end of the sequence, for which `Place::far` can stand.
+  DEVICE int first_far() const { return warms_up + (first_start + warms_up * TILE <= 0); }
+  DEVICE int far_tiles() const {
+    return max(tiles - first_far() - (last_remaining < TILE) - (last_remaining < 2 * TILE), 0);
+  }
+
+  DEVICE Place place(int tile) const {
+    return {first_start + min(tile, 4) * TILE, last_remaining + min(tiles - 1 - tile, 2) * TILE, warms_up && tile == 0};
+  }
+};

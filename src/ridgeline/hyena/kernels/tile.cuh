@@ -1,0 +1,108 @@
+// A tile is 256 consecutive steps of one channel, seen as a 16x16 matrix with one chunk of 16 steps a row,
+// so that a filter is a sum of tensor-core products with constant 16x16 matrices.
+//
+// Lane 4g+q of a warp holds steps 4q..4q+3 of chunks 2g and 2g+1. The order of the rows, the inner axis and
+// the columns of an mma is free, and this one makes a product's result land in the layout of its input.
+//
+// Tensor cores multiply bf16. A wider value is split into two or three bf16 terms (16 or 24 bits), which
+// keeps fp32's range and needs no TF32.
+#pragma once
+#include "params.cuh"
+
+using T = ELEMENT;
+
+constexpr int CHUNK = 16;
+constexpr int TILE = 256;
+constexpr int PIECE = 4;          // consecutive steps in a lane
+constexpr int HELD = 2 * PIECE;   // steps in a lane
+constexpr int QUAD = 4;           // lanes that share a pair of chunks
+constexpr int QUADS = WARP / QUAD;
+constexpr int DATA_TERMS = SAME<T, bf16> ? 1 : SAME<T, f16> ? 2 : 3;
+
+DEVICE int quad_id() { return lane_id() / QUAD; }
+DEVICE int piece_start() { return lane_id() % QUAD * PIECE; }
+DEVICE int held_offset(int i) { return i / PIECE * CHUNK + i % PIECE; }
+DEVICE int held_step(int i) { return 2 * quad_id() * CHUNK + piece_start() + held_offset(i); }
+
+// Where a step lies in a tile in shared memory. Swapping chunks in every other 128 bytes avoids bank conflicts.
+template <class Element>
+DEVICE int swizzle(int step) {
+  return step ^ (step * int(sizeof(Element)) / 128 % 2 * CHUNK);
+}
+
+template <class Element>
+DEVICE void load_held(float (&values)[HELD], const Element* tile) {
+  load_vector<PIECE>(values, tile + swizzle<Element>(held_step(0)));
+  load_vector<PIECE>(values + PIECE, tile + swizzle<Element>(held_step(PIECE)));
+}
+
+template <class Element>
+DEVICE void store_held(Element* tile, const float (&values)[HELD]) {
+  store_vector<PIECE>(tile + swizzle<Element>(held_step(0)), values);
+  store_vector<PIECE>(tile + swizzle<Element>(held_step(PIECE)), values + PIECE);
+}
+
+// A lane's four values of one chunk, as bf16 terms of falling size.
+template <int TERMS>
+struct Piece {
+  u32 pair[TERMS][2];
+
+  DEVICE void split(const float* values) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float low = values[2 * i], high = values[2 * i + 1];
+#pragma unroll
+      for (int term = 0; term < TERMS; ++term) {
+        pair[term][i] = pack_bf16(low, high);
+        low -= low_bf16(pair[term][i]);
+        high -= high_bf16(pair[term][i]);
+      }
+    }
+  }
+};
+
+template <int TERMS>
+struct Matrix {
+  Piece<TERMS> half[2];
+
+  // `entry(in, out)` is the weight of input `in` in output `out`.
+  template <class Entry>
+  DEVICE void fill(Entry entry) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const int out = quad_id() / 2 * PIECE + 2 * j + quad_id() % 2;
+      float values[PIECE];
+#pragma unroll
+      for (int i = 0; i < PIECE; ++i) values[i] = entry(piece_start() + i, out);
+      half[j].split(values);
+    }
+  }
+};
+
+// sum += tile * matrix, without the products of terms too small to matter.
+template <int A, int B>
+DEVICE void multiply_add(float (&sum)[HELD], const Piece<A>& even, const Piece<A>& odd, const Matrix<B>& matrix) {
+#pragma unroll
+  for (int a = A - 1; a >= 0; --a)
+#pragma unroll
+    for (int b = B - 1; b >= 0; --b)
+      if (a + b < (A > B ? A : B))
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          mma_bf16(sum[2 * j], sum[2 * j + 1], sum[PIECE + 2 * j], sum[PIECE + 2 * j + 1],
+                   even.pair[a][0], odd.pair[a][0], even.pair[a][1], odd.pair[a][1],
+                   matrix.half[j].pair[b][0], matrix.half[j].pair[b][1]);
+}
+
+// Run-time indexing by selects keeps the array in registers and rare loops rolled.
+DEVICE float get_held(const float (&values)[HELD], int index) {
+  float value = 0.f;
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) value = i == index ? values[i] : value;
+  return value;
+}
+
+DEVICE void set_held(float (&values)[HELD], int index, float value) {
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) values[i] = i == index ? value : values[i];
+}

@@ -1,0 +1,103 @@
+"""Replace and restore the `forward` of the modules that an integration knows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ridgeline.integrations import vortex
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `accelerate` or `restore` did. Each dictionary maps a module's name to a description.
+
+    Attributes:
+        replaced: Modules that run on Ridgeline, and as what.
+        restored: Modules that have their own `forward` back.
+        left: Modules that were left alone, and why.
+    """
+
+    replaced: dict[str, str] = field(default_factory=dict)
+    restored: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = []
+        for title, entries in (("Replaced", self.replaced), ("Restored", self.restored), ("Left alone", self.left)):
+            if entries:
+                lines.append(f"{title}: {len(entries)}")
+            for description in dict.fromkeys(entries.values()):
+                names = [name or "(the model)" for name, text in entries.items() if text == description]
+                more = ", ..." if len(names) > _NAMES_SHOWN else ""
+                lines += [f"  {len(names)} x {description}", f"      {', '.join(names[:_NAMES_SHOWN])}{more}"]
+        return "\n".join(lines) or "Nothing changed."
+
+    __repr__ = __str__
+
+
+class Forward:
+    """An instance's replacement `forward`. Unlike a closure, it follows its module through copies.
+
+    Pickled models name this class and the function that it holds, so neither may move.
+    """
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self.function = function
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *args, **kwargs)
+
+
+def _modules(model: Any) -> Iterable[tuple[str, nn.Module]]:
+    # evo2.Evo2 is a plain object round its module.
+    root = model if isinstance(model, nn.Module) else getattr(model, "model", None)
+    if not isinstance(root, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module or an evo2.Evo2, got {type(model).__name__}")
+    return root.named_modules()
+
+
+def accelerate(model: Any) -> Report:
+    """Make the layers that Ridgeline knows run on its kernels, in place, and report what was done.
+
+    Parameters, hooks and the `state_dict` stay as they are. A second call changes nothing.
+
+    Args:
+        model: A vortex `StripedHyena`, a module that contains one or a part of one, or an `evo2.Evo2`.
+    """
+    report = Report()
+    for name, module in _modules(model):
+        verdict = vortex.inspect(module)
+        if verdict is None:
+            continue
+        description, function = verdict
+        current = vars(module).get("forward")
+        if function is None:
+            report.left[name] = description
+        elif current is not None and not isinstance(current, Forward):
+            report.left[name] = f"{type(module).__name__}: something else has replaced its forward"
+        else:
+            vars(module).setdefault("forward", Forward(function, module))
+            report.replaced[name] = description
+    if not report.replaced and not report.left:
+        report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
+    return report
+
+
+def restore(model: Any) -> Report:
+    """Undo `accelerate`, in place, and report what was done."""
+    report = Report()
+    for name, module in _modules(model):
+        current = vars(module).get("forward")
+        if isinstance(current, Forward):
+            del module.forward
+            report.restored[name] = type(module).__name__
+        elif current is not None and any(isinstance(value, Forward) for value in vars(module).values()):
+            report.left[name] = f"{type(module).__name__}: a hook has wrapped Ridgeline's forward; remove it first"
+    return report

@@ -1,0 +1,88 @@
+"""vortex's `HyenaCascade` on the fused block. Modules are known by name, since importing vortex writes a file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, pad
+
+from ridgeline.hyena.block import Convention, Weights, hyena_block
+
+_CASCADE = "vortex.model.model.HyenaCascade"
+_WITHOUT_KERNELS = {
+    "vortex.model.attention.MHA": "attention: Ridgeline has no kernel for it",
+    "vortex.model.layers.ParallelGatedMLP": "gated MLP: Ridgeline has no kernel for it",
+}
+# From this length on vortex stores taps with lag 0 first; below it, with lag 0 last.
+_FFT_TAPS = 128
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def inspect(module: nn.Module) -> tuple[str, Callable[..., Any] | None] | None:
+    """Return a description and a new forward, a reason and None, or None for a module of no interest."""
+    if reason := _WITHOUT_KERNELS.get(_name(type(module))):
+        return reason, None
+    if _CASCADE not in map(_name, type(module).__mro__):
+        return None
+    if reason := _obstacle(module):
+        return f"{type(module).__name__}: {reason}", None
+    size = f"{module.fir_inner_filter_length} taps" if module.fir_inner_filter_length else f"{module.state_size} modes"
+    return f"fused Hyena block, {size}", cascade_forward
+
+
+def _obstacle(cascade: Any) -> str | None:
+    if _name(type(cascade)) != _CASCADE:
+        return "a subclass may compute something else"
+    if getattr(cascade, "fir_fn", None) is not conv1d:
+        return "use_flash_depthwise keeps its own copy of the short filter"
+    if cascade.print_activations:
+        return "print_activations needs intermediates that the fused block never stores"
+    if not cascade.fir_inner_filter_length and cascade.long_fir_threshold is not None:
+        return "long_fir_threshold truncates the filter"
+    if not cascade.fir_inner_filter_length and cascade.h is not None:
+        return "it holds a precomputed filter"
+    return None
+
+
+def _full_history(state: Tensor | None, taps: Tensor) -> Tensor | None:
+    """After a short prompt vortex's own cache holds fewer steps than the filter needs."""
+    missing = 0 if state is None else taps.shape[1] - 1 - state.shape[-1]
+    return pad(state, (missing, 0)) if state is not None and missing > 0 else state
+
+
+def cascade_forward(
+    cascade: Any, u: Tensor, inference_params: Any = None, padding_mask: Any = None, *args: Any, **kwargs: Any
+) -> tuple[Tensor, Any]:
+    taps = cascade.fir_inner_filter_length
+    inner, log_poles = (cascade.h.squeeze(1), None) if taps else (cascade.residues, cascade.log_poles.squeeze(2))
+    weights = Weights(cascade.short_filter_weight.squeeze(1), cascade.short_filter_bias, inner, log_poles, cascade.D)
+    convention = Convention(
+        head_size=cascade.hidden_size_per_attention_head if cascade.column_split_hyena else cascade.hidden_size,
+        interleaved=bool(cascade.config.get("interleave")),
+        flipped=bool(cascade.hyena_flip_x1x2),
+        reverse=bool(taps) and taps < _FFT_TAPS,
+        masks_input=False,  # the enclosing block does that
+    )
+    mask = padding_mask if isinstance(padding_mask, Tensor) else None
+    if mask is not None and mask.shape == (1, u.shape[1]):
+        mask = mask.expand(u.shape[0], -1)
+    if inference_params is None:
+        return hyena_block(u, weights, convention, mask=mask)[0], None
+
+    layer, short_states = cascade.layer_idx, inference_params.fir_state_dict
+    states = inference_params.fir_inner_state_dict if taps else inference_params.state_dict
+    short_state = _full_history(short_states.get(layer), weights.short)
+    state = None if short_state is None else _full_history(states[layer], inner) if taps else states[layer]
+    # As in vortex, the cache gets new tensors, so a shallow copy of it is a snapshot.
+    y, short_states[layer], states[layer] = hyena_block(
+        u if isinstance(u, Tensor) and u.dim() != 2 else u[:, None],
+        *(weights, convention, short_state, state),
+        want_state=True,
+        mask=mask,
+    )
+    return y, inference_params

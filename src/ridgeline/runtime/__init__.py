@@ -1,0 +1,1 @@
+"""What every family shares: dispatch, checks, device facts and run-time compilation. Private."""

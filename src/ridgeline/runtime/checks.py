@@ -1,0 +1,111 @@
+"""Argument checks that name the argument, what came and what was expected. None reads a GPU's memory."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SINGLE_OR_HALF = (torch.float32, torch.float16, torch.bfloat16)
+_FLOATS = (*_SINGLE_OR_HALF, torch.float64)
+
+
+def require_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+        value = value.__index__()
+    if value < least:
+        raise ValueError(f"{name} is {value}, expected {least} or more")
+    return value
+
+
+def _require_beside(name: str, value: Tensor, leader: Tensor) -> None:
+    require_tensor(name, value)
+    if value.device != leader.device:
+        raise ValueError(f"{name} is on {value.device}, expected {leader.device} like the input")
+
+
+def leader(name: str, value: Tensor, *axes: str) -> None:
+    """Check the tensor that decides a call's dtype and device."""
+    require_tensor(name, value)
+    if value.dtype not in _FLOATS:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected float32, float16, bfloat16 or float64")
+    if value.dim() != len(axes):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected ({', '.join(axes)})")
+
+
+def shape(name: str, value: Tensor, expected: tuple[int, ...], axes: str) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {axes} = {tuple(expected)}")
+
+
+def alike(name: str, value: Tensor, leader: Tensor) -> None:
+    """Check a further activation."""
+    _require_beside(name, value, leader)
+    if value.dtype != leader.dtype:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {leader.dtype} like the input")
+    shape(name, value, leader.shape, "the input's shape")
+
+
+def parameter(name: str, value: Tensor, leader: Tensor) -> None:
+    """Check a filter or a state, whose precision may differ from the activations'."""
+    _require_beside(name, value, leader)
+    if value.dtype not in _SINGLE_OR_HALF and value.dtype != leader.dtype:
+        allowed = "a real floating dtype" if leader.dtype == torch.float64 else "float32, float16 or bfloat16"
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {allowed} beside {leader.dtype} input")
+
+
+def optional(name: str, value: Tensor | None, leader: Tensor, expected: tuple[int, ...], axes: str) -> None:
+    if value is not None:
+        parameter(name, value, leader)
+        shape(name, value, expected, axes)
+
+
+def writable(name: str, state: Tensor) -> None:
+    """Check a state that a step overwrites."""
+    if state.is_contiguous():
+        return
+    reach = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(state.stride(), state.shape) if size > 1):
+        if stride < reach:
+            raise ValueError(f"{name} is updated in place, but its elements overlap in memory; pass a clone")
+        reach += stride * (size - 1)
+
+
+def padding_mask(mask: Tensor | None, leader: Tensor, batch: int, length: int) -> Tensor | None:
+    """Return the mask as booleans, true at real tokens."""
+    if mask is None:
+        return None
+    _require_beside("padding_mask", mask, leader)
+    shape("padding_mask", mask, (batch, length), "(batch, length)")
+    return mask if mask.dtype == torch.bool else mask != 0
+
+
+def sequences(cu_seqlens: Tensor | None, leader: Tensor, batch: int, length: int) -> int:
+    """Return the number of sequences, which is the number of rows in a state."""
+    if cu_seqlens is None:
+        return batch
+    _require_beside("cu_seqlens", cu_seqlens, leader)
+    if cu_seqlens.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"cu_seqlens has dtype {cu_seqlens.dtype}, expected int32 or int64")
+    if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
+        raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}, expected (sequences + 1,)")
+    if batch != 1:
+        raise ValueError(f"with cu_seqlens the batch must be 1, got {batch}")
+    if not torch.compiler.is_compiling() and cu_seqlens.is_cpu and type(cu_seqlens) is Tensor:
+        bounds = cu_seqlens.tolist()
+        if bounds[0] != 0 or bounds[-1] != length:
+            raise ValueError(f"cu_seqlens runs from {bounds[0]} to {bounds[-1]}, expected 0 to the length, {length}")
+        for start, end in pairwise(bounds):
+            if end < start:
+                raise ValueError(f"cu_seqlens falls from {start} to {end}, expected it never to fall")
+    return cu_seqlens.shape[0] - 1

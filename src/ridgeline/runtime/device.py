@@ -1,0 +1,48 @@
+"""Facts about the card, and whether the kernels can run on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from ridgeline.runtime import nvrtc
+
+OLDEST_ARCHITECTURE = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    """What a route may depend on. Compared by identity, which keeps cached routing cheap."""
+
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
+@cache
+def card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(
+        10 * properties.major + properties.minor,
+        properties.multi_processor_count,
+        properties.shared_memory_per_block_optin,
+    )
+
+
+@cache
+def why_no_kernels(device: torch.device) -> str | None:
+    """Return why `device` takes the portable path, or None if it runs the kernels."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"the kernels need an NVIDIA GPU, and the device is {device}"
+    architecture = card(device).architecture
+    if architecture < OLDEST_ARCHITECTURE:
+        return f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and the card is sm_{architecture}"
+    return nvrtc.why_unavailable(architecture)
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")

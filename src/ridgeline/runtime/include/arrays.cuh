@@ -1,0 +1,99 @@
+// Element types, vectors of them, and the description of a tensor that `launch.describe` packs.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int WARP = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr int VECTOR_BYTES = 16;
+
+struct bf16 { u16 bits; };
+struct f16 { u16 bits; };
+using f32 = float;
+
+template <class A, class B> constexpr bool SAME = false;
+template <class A> constexpr bool SAME<A, A> = true;
+
+template <bool FIRST, class A, class B> struct Choose { using Type = B; };
+template <class A, class B> struct Choose<true, A, B> { using Type = A; };
+
+DEVICE int lane_id() { return threadIdx.x % WARP; }
+DEVICE i64 clamp(i64 value, i64 low, i64 high) { return value < low ? low : value > high ? high : value; }
+DEVICE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+DEVICE bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<i64>(pointer) % bytes == 0; }
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+DEVICE float widen(f32 value) { return value; }
+DEVICE float widen(f16 value) { return unpack_f16(value.bits); }
+DEVICE float widen(bf16 value) { return low_bf16(value.bits); }
+
+template <class T>
+DEVICE T narrow(float value) {
+  if constexpr (SAME<T, f32>) return value;
+  else if constexpr (SAME<T, f16>) return f16{static_cast<u16>(pack_f16(value, 0.f))};
+  else return bf16{static_cast<u16>(pack_bf16(value, 0.f))};
+}
+
+// Reads or writes N adjacent elements with the widest instructions. N is even.
+template <class T, int N>
+struct alignas(sizeof(T) * N < VECTOR_BYTES ? sizeof(T) * N : VECTOR_BYTES) Vector {
+  u32 word[sizeof(T) * N / 4];
+};
+
+template <int N, class T>
+DEVICE void load_vector(float* values, const T* source) {
+  const Vector<T, N> vector = *reinterpret_cast<const Vector<T, N>*>(source);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (SAME<T, f32>) values[i] = __uint_as_float(vector.word[i]);
+    else if constexpr (SAME<T, f16>) values[i] = unpack_f16(vector.word[i / 2] >> (i % 2 * 16));
+    else values[i] = i % 2 ? high_bf16(vector.word[i / 2]) : low_bf16(vector.word[i / 2]);
+  }
+}
+
+template <int N, class T>
+DEVICE void store_vector(T* target, const float* values) {
+  Vector<T, N> vector;
+#pragma unroll
+  for (int i = 0; i < sizeof(T) * N / 4; ++i) {
+    if constexpr (SAME<T, f32>) vector.word[i] = __float_as_uint(values[i]);
+    else if constexpr (SAME<T, f16>) vector.word[i] = pack_f16(values[2 * i], values[2 * i + 1]);
+    else vector.word[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+  }
+  *reinterpret_cast<Vector<T, N>*>(target) = vector;
+}
+
+enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64 };
+
+// A strided tensor of up to three axes, or none. Hot loops use `at`. Filters and states use `load` and
+// `store`, which look at the dtype at run time, so that their dtypes do not multiply the compilations.
+struct Array {
+  char* data;
+  Dtype dtype;
+  i64 stride[3];
+
+  DEVICE explicit operator bool() const { return data != nullptr; }
+  DEVICE i64 offset(i64 i, i64 j, i64 k) const { return i * stride[0] + j * stride[1] + k * stride[2]; }
+
+  template <class T>
+  DEVICE T* at(i64 i, i64 j = 0, i64 k = 0) const {
+    return reinterpret_cast<T*>(data) + offset(i, j, k);
+  }
+
+  // Selects instead of branching on the dtype, so that several loads can be in flight.
+  DEVICE float load(i64 i, i64 j = 0, i64 k = 0) const {
+    const int wide = dtype == F32;
+    const u16* halves = reinterpret_cast<const u16*>(data) + (offset(i, j, k) << wide);
+    const u32 low = halves[0], high = halves[wide];
+    return dtype == F16 ? unpack_f16(low) : __uint_as_float(high << 16 | (wide ? low : 0));
+  }
+
+  DEVICE float load_or(float absent, i64 i, i64 j = 0, i64 k = 0) const { return data ? load(i, j, k) : absent; }
+  DEVICE i64 load_integer(i64 i) const { return dtype == I32 ? *at<int>(i) : *at<i64>(i); }
+
+  DEVICE void store(float value, i64 i, i64 j = 0, i64 k = 0) const {
+    if (dtype == F32) *at<f32>(i, j, k) = value;
+    else *at<u16>(i, j, k) = dtype == F16 ? pack_f16(value, 0.f) : pack_bf16(value, 0.f);
+  }
+};

@@ -1,0 +1,76 @@
+// Every inline PTX instruction that the kernels use, for sm_80 and newer.
+// The test suite swaps this one file for a C++ twin to run the kernels on a CPU.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads, resident_blocks, Params) \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) kernel(const __grid_constant__ Params p)
+
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= SHARED_BYTES, "the route reserves too little shared memory");
+  extern __shared__ __align__(128) char shared_bytes[];
+  return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
+// Hides a value's origin, so that work which depends on it stays in its rare branch. The compiler would
+// otherwise lift that work out of the loop and hold the results in registers.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+DEVICE i64 opaque(i64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float unpack_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// c += a (16x16) * b (16x8), with operands in the fragment layout of mma.m16n8k16.
+DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Starts to fill 16 aligned bytes of shared memory: `bytes` from global memory, then zeros.
+DEVICE void copy_async(void* shared, const void* global, int bytes) {
+  u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
+#if L2HINT == 128
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
+#elif L2HINT == 256
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
+#else
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
+#endif
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}

@@ -1,0 +1,79 @@
+"""One suite for three back ends: the portable path, the kernels emulated on a CPU, and the GPU."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from ridgeline.hyena.kernels import filters
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import driver
+from tests import emulator
+
+settings.register_profile(
+    "ridgeline",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("RIDGELINE_TEST_EXAMPLES", "30")),
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow, HealthCheck.differing_executors],
+)
+settings.load_profile("ridgeline")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _strict_and_seeded(monkeypatch):
+    monkeypatch.setenv("RIDGELINE_STRICT", "1")
+    torch.manual_seed(0)
+    yield
+    filters.plan_for.cache_clear()  # it may hold a forced route
+
+
+@pytest.fixture
+def allow_fallback(monkeypatch, recwarn):
+    monkeypatch.delenv("RIDGELINE_STRICT")
+
+
+@pytest.fixture
+def nan_filled():
+    """Make `torch.empty` return NaN, so that an element which no kernel wrote cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def _back_end(name, monkeypatch):
+    if name == "emulated":
+        if emulator.COMPILER is None:
+            pytest.skip("emulating the kernels needs g++")
+        monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
+        monkeypatch.setattr(devices, "card", lambda device: emulator.CARD)
+        monkeypatch.setattr(driver, "load", emulator.load)
+    return torch.device("cuda:0" if name == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["portable", "emulated", GPU])
+def device(request, monkeypatch, nan_filled):
+    return _back_end(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["emulated", GPU])
+def kernel_device(request, monkeypatch, nan_filled):
+    return _back_end(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["portable", GPU])
+def real_device(request, monkeypatch):
+    """For what the emulator is too slow for, or adds nothing to."""
+    return _back_end(request.param, monkeypatch)

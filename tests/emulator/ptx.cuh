@@ -1,0 +1,230 @@
+// The C++ twin of runtime/include/ptx.cuh, with as much of CUDA as the kernels use. Threads are fibers.
+//
+// It is strict where a GPU may forgive: shared memory starts as NaN, an asynchronous copy lands only when it
+// is awaited, and each warp runs as far ahead of the others as the barriers allow.
+#pragma once
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <vector>
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+using std::max;
+using std::min;
+
+#define DEVICE inline
+#define KERNEL(threads, resident_blocks, Params)                                     \
+  static void kernel(const Params& p);                                               \
+  extern "C" const char* emulate(int blocks, const void* parameters, size_t bytes) { \
+    static Params p;                                                                 \
+    if (bytes != sizeof(p)) return "the parameters have the wrong size";             \
+    memcpy(&p, parameters, bytes);                                                   \
+    return emulator::run([] { kernel(p); }, blocks, threads);                        \
+  }                                                                                  \
+  static void kernel(const Params& p)
+
+static struct { u32 x; } threadIdx, blockIdx;
+
+namespace emulator {
+
+constexpr size_t STACK_BYTES = 1 << 16;
+
+struct Copy {
+  void* target;
+  char bytes[16];
+};
+
+struct Barrier {
+  int arrived = 0, generation = 0;
+};
+
+struct Warp {
+  Barrier barrier;
+  u32 exchange[2][32][6];  // double-buffered, so that one barrier serves each collective
+};
+
+struct Thread {
+  ucontext_t start;
+  jmp_buf resume;
+  bool started = false, done = false;
+  const Barrier* waits_at = nullptr;
+  int waits_for = 0;
+  std::vector<Copy> open;
+  std::deque<std::vector<Copy>> committed;
+};
+
+static std::vector<Thread> threads;
+static std::vector<Warp> warps;
+static Barrier block_barrier;
+static jmp_buf scheduler;
+static void (*body)();
+static const char* fault;
+alignas(128) static char shared[SHARED_BYTES + 128];
+
+inline void wait(Barrier& barrier, int parties) {
+  Thread& thread = threads[threadIdx.x];
+  thread.waits_at = &barrier;
+  thread.waits_for = barrier.generation + 1;
+  if (++barrier.arrived == parties) barrier.arrived = 0, ++barrier.generation;
+  if (!_setjmp(thread.resume)) _longjmp(scheduler, 1);
+}
+
+inline void enter() {
+  body();
+  threads[threadIdx.x].done = true;
+  _longjmp(scheduler, 1);
+}
+
+__attribute__((noinline)) static bool advance(u32 index) {
+  Thread& thread = threads[index];
+  if (thread.done || (thread.waits_at && thread.waits_at->generation < thread.waits_for)) return false;
+  threadIdx.x = index;
+  if (_setjmp(scheduler)) return true;
+  if (thread.started) _longjmp(thread.resume, 1);
+  thread.started = true;
+  return setcontext(&thread.start);
+}
+
+inline const char* run(void (*kernel)(), int blocks, int count) {
+  static std::vector<char> stacks(count * STACK_BYTES);
+  body = kernel;
+  fault = blocks > 0 ? nullptr : "the grid is empty";
+  for (int block = blocks - 1; block >= 0 && !fault; --block) {
+    blockIdx.x = block;
+    memset(shared, 0xff, sizeof(shared));
+    threads.assign(count, {});
+    warps.assign(count / 32, {});
+    block_barrier = {};
+    for (int i = 0; i < count; ++i) {
+      getcontext(&threads[i].start);
+      threads[i].start.uc_stack.ss_sp = &stacks[i * STACK_BYTES];
+      threads[i].start.uc_stack.ss_size = STACK_BYTES;
+      makecontext(&threads[i].start, enter, 0);
+    }
+    for (bool any = true; any;) {
+      any = false;
+      for (int warp = 0; warp < count / 32; ++warp)
+        for (bool moved = true; moved; any |= moved) {
+          moved = false;
+          for (int lane = 0; lane < 32; ++lane) moved |= advance(warp * 32 + lane);
+        }
+    }
+    for (const Thread& thread : threads)
+      if (!thread.done) fault = "a barrier was not reached by all of its threads";
+  }
+  return fault;
+}
+
+// Publishes this lane's words and returns those of the whole warp.
+template <class... Words>
+inline auto& exchange(Words... words) {
+  Warp& warp = warps[threadIdx.x / 32];
+  auto& lanes = warp.exchange[warp.barrier.generation % 2];
+  const u32 values[] = {words...};
+  memcpy(lanes[threadIdx.x % 32], values, sizeof(values));
+  wait(warp.barrier, 32);
+  return lanes;
+}
+
+template <class To, class From>
+inline To bits(From value) {
+  To result;
+  memcpy(&result, &value, sizeof(result));
+  return result;
+}
+
+}  // namespace emulator
+
+inline float __uint_as_float(u32 value) { return emulator::bits<float>(value); }
+inline u32 __float_as_uint(float value) { return emulator::bits<u32>(value); }
+inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
+inline void __syncwarp() { emulator::exchange(0u); }
+inline void __syncthreads() { emulator::wait(emulator::block_barrier, emulator::threads.size()); }
+
+template <class Value>
+inline Value __shfl_sync(u32, Value value, int lane) {
+  return emulator::bits<Value>(emulator::exchange(emulator::bits<u32>(value))[lane % 32][0]);
+}
+
+template <class Value>
+inline Value __shfl_xor_sync(u32 mask, Value value, int lanes) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ lanes);
+}
+
+template <class Value>
+inline Value __shfl_up_sync(u32 mask, Value value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
+}
+
+template <class Layout>
+inline Layout& shared_memory() {
+  static_assert(sizeof(Layout) <= SHARED_BYTES, "the route reserves too little shared memory");
+  return *reinterpret_cast<Layout*>(emulator::shared);
+}
+
+template <class Value>
+inline Value opaque(Value value) { return value; }
+
+inline u32 pack_bf16(float low, float high) {
+  const auto round = [](float value) -> u32 {
+    const u32 bits = __float_as_uint(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline u32 pack_f16(float low, float high) {
+  return emulator::bits<u16>(_Float16(low)) | u32(emulator::bits<u16>(_Float16(high))) << 16;
+}
+
+inline float unpack_f16(u16 bits) { return emulator::bits<_Float16>(bits); }
+
+inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  const auto& lanes = emulator::exchange(a0, a1, a2, a3, b0, b1);
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  float* results[] = {&c0, &c1, &c2, &c3};
+  for (int i = 0; i < 4; ++i) {
+    float sum = 0;
+    for (int k = 0; k < 8; ++k) {  // pairs along the inner axis
+      const u32 a = lanes[4 * row + k % 4][k / 4 * 2 + i / 2], b = lanes[4 * (column + i % 2) + k % 4][4 + k / 4];
+      sum += __uint_as_float(a << 16) * __uint_as_float(b << 16);
+      sum += __uint_as_float(a & 0xffff0000u) * __uint_as_float(b & 0xffff0000u);
+    }
+    *results[i] += sum;
+  }
+}
+
+inline void copy_async(void* shared, const void* global, int bytes) {
+  using namespace emulator;
+  const i64 offset = static_cast<char*>(shared) - emulator::shared;
+  if (offset < 0 || offset + 16 > SHARED_BYTES || offset % 16 || reinterpret_cast<i64>(global) % 16 || bytes < 0 || bytes > 16) {
+    fault = "an asynchronous copy is misaligned or out of bounds";
+    return;
+  }
+  Copy copy{shared, {}};
+  if (bytes) memcpy(copy.bytes, global, bytes);
+  memset(shared, 0xff, 16);
+  threads[threadIdx.x].open.push_back(copy);
+}
+
+inline void commit_copies() {
+  emulator::Thread& thread = emulator::threads[threadIdx.x];
+  thread.committed.push_back(std::move(thread.open));
+  thread.open.clear();
+}
+
+template <int PENDING>
+inline void await_copies() {
+  auto& groups = emulator::threads[threadIdx.x].committed;
+  for (; groups.size() > PENDING; groups.pop_front())
+    for (const emulator::Copy& copy : groups.front()) memcpy(copy.target, copy.bytes, 16);
+}

@@ -1,0 +1,101 @@
+"""Inputs and comparisons that the Hyena tests share."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+import ridgeline
+from ridgeline.bench import accuracy
+from ridgeline.hyena import reference
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+LAYOUTS = ["rows", "columns"]
+
+
+def sequence(shape, device, dtype=torch.float32, layout="rows"):
+    batch, channels, length = shape
+    if layout == "columns":
+        return torch.randn(batch, length, channels).to(device, dtype).transpose(1, 2)
+    return torch.randn(shape).to(device, dtype)
+
+
+def streams(*args, **kwargs):
+    return [sequence(*args, **kwargs) for _ in range(3)]
+
+
+def assert_accurate(result, exact, plain=None):
+    """Without `plain` the limit is fp32's."""
+    error = accuracy.measure(result, exact, exact if plain is None else plain)
+    assert error.passes, error
+
+
+def random_log_poles(groups, modes):
+    log_poles = -torch.empty(groups, modes).uniform_(math.log(1e-6), math.log(30)).exp()
+    log_poles[0, 0] = 0
+    return log_poles
+
+
+@dataclass
+class Filter:
+    """Random weights of either kind, with the calls that go with them."""
+
+    weights: tuple
+    skip: torch.Tensor
+
+    @classmethod
+    def make(cls, kind, channels, groups, device):
+        """`kind` is like "fir7" or "modal16"."""
+        size = int(kind.lstrip("firmodal"))
+        weights = [torch.randn(groups, size) / size**0.5]
+        if kind.startswith("modal"):
+            weights.append(random_log_poles(groups, size))
+            weights[0] *= (1e-3 - weights[1]).clamp(max=1).sqrt()  # so that slow modes do not drown the rest
+        return cls(tuple(w.to(device) for w in weights), torch.randn(channels).to(device))
+
+    @property
+    def modal(self):
+        return len(self.weights) == 2
+
+    def __call__(self, x1, x2, v, **options):
+        function = ridgeline.hyena_modal if self.modal else ridgeline.hyena_fir
+        return function(x1, x2, v, *self.weights, self.skip, **options)
+
+    def step(self, x1, x2, v, state):
+        function = ridgeline.hyena_modal_step if self.modal else ridgeline.hyena_fir_step
+        return function(x1, x2, v, *self.weights, self.skip, state=state)
+
+    def reference(self, x1, x2, v, state=None, dtype=torch.float64):
+        function = reference.hyena_modal if self.modal else reference.hyena_fir
+        return function(x1, x2, v, *self.weights, self.skip, state, dtype)
+
+    def state(self, sequences, dtype=torch.float32):
+        size = self.weights[0].shape[1] - (not self.modal)
+        return torch.randn(sequences, len(self.skip), size).to(self.skip.device, torch.float32 if self.modal else dtype)
+
+    def check(self, x1, x2, v, state=None):
+        found = self(x1, x2, v, initial_state=state, return_final_state=True)
+        assert found[0].dtype == x1.dtype
+        assert found[1].dtype == (torch.float32 if self.modal else x1.dtype)
+        exact, plain = self.reference(x1, x2, v, state), self.reference(x1, x2, v, state, x1.dtype)
+        for triple in zip(found, exact, plain, strict=True):
+            assert_accurate(*triple)
+        return found
+
+
+def make_mixer(kind, channels, device, dtype=torch.float32, **options):
+    size = {"modes" if kind.startswith("modal") else "taps": int(kind.lstrip("firmodal"))}
+    mixer = ridgeline.nn.HyenaMixer(channels, **size, **options, dtype=dtype).requires_grad_(False)
+    for parameter in (mixer.short_bias, mixer.skip):
+        if parameter is not None:
+            parameter.normal_()
+    return mixer.to(device)
+
+
+def mixer_reference(mixer, z, dtype=torch.float64):
+    short, bias = mixer.short_weight, mixer.short_bias
+    if not mixer.interleaved:
+        order = torch.arange(z.shape[-1], device=z.device).view(3, -1).T.flatten()
+        z, short, bias = z[..., order], short[order], None if bias is None else bias[order]
+    weights = mixer.residues if mixer.taps is None else mixer.taps
+    return reference.block(z, short, bias, weights, mixer.log_poles, mixer.skip, dtype)

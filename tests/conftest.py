@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ridgeline.hyena.kernels import filters
+from ridgeline.hyena import operations
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver
 from tests import emulator
@@ -37,7 +37,9 @@ def _strict_and_seeded(monkeypatch):
     monkeypatch.setenv("RIDGELINE_STRICT", "1")
     torch.manual_seed(0)
     yield
-    filters.plan_for.cache_clear()  # it may hold a forced route
+    # A plan may hold a forced route, or an emulated kernel that the portable path's tests must not find.
+    for operation in (operations.FILTER, operations.BLOCK, operations.FFT_CONV, operations.MODAL_FILTER):
+        operation.plans.clear()
 
 
 @pytest.fixture

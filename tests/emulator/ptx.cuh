@@ -186,6 +186,17 @@ inline u32 pack_f16(float low, float high) {
   return emulator::bits<u16>(_Float16(low)) | u32(emulator::bits<u16>(_Float16(high))) << 16;
 }
 
+inline u32 multiply_bf16(u32 a, u32 b) {
+  return pack_bf16(__uint_as_float(a << 16) * __uint_as_float(b << 16),
+                   __uint_as_float(a & 0xffff0000u) * __uint_as_float(b & 0xffff0000u));
+}
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= u32((i64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
+}
+
 inline float unpack_f16(u16 bits) { return emulator::bits<_Float16>(bits); }
 
 inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {

@@ -98,8 +98,8 @@ def test_strided_projections_equal_contiguous_ones(device, dtype):
 def test_a_step_is_one_launch(kernel_device, kind, monkeypatch):
     mixer = make_mixer(kind, 8, kernel_device)
     z, state = projection(2, 1, 8, kernel_device), mixer.zero_state(2)
-    launches, launch = [], Kernel.launch
-    monkeypatch.setattr(Kernel, "launch", lambda *arguments: launches.append(launch(*arguments)))
+    launches, on = [], Kernel.on
+    monkeypatch.setattr(Kernel, "on", lambda *place: lambda *arguments: launches.append(on(*place)(*arguments)))
     y = mixer.step(z[:, 0], state)
     assert len(launches) == 1
     assert_accurate(y, mixer_reference(mixer, z)[:, 0])

@@ -14,6 +14,7 @@ _ROUNDS = 9
 _ROUND_US = 3000  # a graph repeats its calls up to this, so that its own launch is negligible
 _MAX_REPEATS = 50
 _HOST_CALLS = 100
+_HOST_ROUND_US = 10000
 _SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
 _CACHE_MULTIPLE = 6
 
@@ -69,16 +70,16 @@ def device_us(calls: Sequence[Call], device: torch.device) -> float:
     return _in_graph(calls) if device.type == "cuda" else _by_clock(calls[0], device)
 
 
-def host_us(call: Call, device: torch.device) -> float:
-    """Return the time that the host needs to queue one eager call."""
-    times = []
+def host_us(call: Call, device: torch.device, device_us: float) -> float:
+    """Return the time that the host needs to queue one eager call, with too few queued for it to have to wait."""
+    count, times = min(int(_HOST_ROUND_US / device_us) + 1, _HOST_CALLS), []
     for _ in range(_ROUNDS):
         synchronize(device)
         start = time.perf_counter()
-        for _ in range(_HOST_CALLS):
+        for _ in range(count):
             call()
         times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times) / _HOST_CALLS
+    return 1e6 * statistics.median(times) / count
 
 
 def peak_bytes(call: Call, device: torch.device) -> int | None:

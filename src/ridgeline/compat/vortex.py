@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from ridgeline.hyena import checks as hyena_checks
-from ridgeline.hyena import ops, results, routes
-from ridgeline.hyena.operations import GATED_FILTER, MODAL_FILTER
+from ridgeline.hyena import ops, routes
+from ridgeline.hyena.calls import FilterCall, ModalFilterCall, working_dtype
+from ridgeline.hyena.operations import FILTER, MODAL_FILTER
 from ridgeline.runtime import checks
 from ridgeline.runtime.dispatch import autocast
 
@@ -27,16 +28,20 @@ def _taps(name: str, weight: Tensor, u: Tensor) -> Tensor:
     return taps
 
 
+def _checked(call: FilterCall) -> None:
+    """The functions here check their arguments themselves, under vortex's names."""
+
+
 def _signal(u: Tensor) -> Tensor:
     u = autocast(u)
-    checks.leader("u", u, "batch", "channels", "length")
+    checks.leader("u", u, *hyena_checks.SEQUENCE_AXES)
     return u
 
 
 def hcs_depthwise_conv(u: Tensor, weight: Tensor) -> Tensor:
     """Filter `u` causally with `weight` (channels, 1, K), whose last tap is the current token."""
     u = _signal(u)
-    return GATED_FILTER(u, None, None, _taps("weight", weight, u), None, None, None, None, None, None, False, True)[0]
+    return FILTER(FilterCall(u, None, None, _taps("weight", weight, u), reverse=True), _checked)[0]
 
 
 def hcs_conv(
@@ -53,12 +58,13 @@ def hcs_conv(
 
     As in vortex, `padding_mask` multiplies the output and leaves the input alone.
     """
-    x1, x2, v = hyena_checks.streams(x1, x2, v, "batch", "channels", "length")
+    x1, x2, v = autocast(x1), autocast(x2), autocast(v)
+    hyena_checks.streams(x1, x2, v)
     taps = _taps("weight", weight, x1)
     checks.optional("bias", bias, x1, (x1.shape[1],), "(channels,)")
     checks.padding_mask(padding_mask, x1, x1.shape[0], x1.shape[2])
     skip, offset = (bias, None) if gated_bias else (None, bias)
-    (y,) = GATED_FILTER(x1, x2, v, taps, None, skip, offset, None, None, None, False, True)
+    (y,) = FILTER(FilterCall(x1, x2, v, taps, skip=skip, bias=offset, reverse=True), _checked)
     return y if padding_mask is None else y.mul_(padding_mask[:, None])
 
 
@@ -87,7 +93,7 @@ def hcm_fft_conv(
     checks.optional("D", D, u, (u.shape[1],), "(channels,)")
     if taps.shape[1] > routes.max_taps(u.element_size()):
         return ops.fft_conv(u, taps, D)
-    return GATED_FILTER(u, None, None, taps, None, D, None, None, None, None, False, False)[0]
+    return FILTER(FilterCall(u, None, None, taps, skip=D), _checked)[0]
 
 
 def hcl_fft_conv(h: Tensor, x1v: Tensor, x2: Tensor, D: Tensor, L: int, fft_size: int) -> Tensor:
@@ -95,7 +101,7 @@ def hcl_fft_conv(h: Tensor, x1v: Tensor, x2: Tensor, D: Tensor, L: int, fft_size
 
     Ridgeline picks its own transform size, so `fft_size` only has to be one that does not wrap round.
     """
-    checks.leader("x1v", x1v, "batch", "channels", "length")
+    checks.leader("x1v", x1v, *hyena_checks.SEQUENCE_AXES)
     checks.require_tensor("h", h)
     if h.dim() != 3 or h.shape[0] != 1:
         raise ValueError(f"h has shape {tuple(h.shape)}, expected (1, channels, L)")
@@ -108,13 +114,9 @@ def hcl_fft_conv(h: Tensor, x1v: Tensor, x2: Tensor, D: Tensor, L: int, fft_size
 
 def hcl_compute_filter(residues: Tensor, log_poles: Tensor, t: Tensor) -> Tensor:
     """Return `sum_s residues[:, s] * exp(log_poles[:, s] * t)` as (channels, len(t)) in float32."""
-    hyena_checks.modes(residues, log_poles)
-    checks.require_tensor("t", t)
-    if t.dim() != 1:
-        raise ValueError(f"t has shape {tuple(t.shape)}, expected (length,)")
-    t = t.to(results.working_dtype(residues))
-    checks.parameter("t", t, residues)
-    return MODAL_FILTER(residues, log_poles, t, t.shape[0])[0]
+    checks.leader("residues", residues, "channels", "modes")
+    t = checks.require_tensor("t", t).to(working_dtype(residues))
+    return MODAL_FILTER(ModalFilterCall(residues, log_poles, t.numel(), t), hyena_checks.modal_filter)[0]
 
 
 _hcl_compute_filter = hcl_compute_filter  # vortex's own spelling

@@ -1,63 +1,99 @@
-"""Checks of the arguments that the Hyena operations share."""
+"""The checks of each kind of call, in the names that users know."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from ridgeline.hyena.results import working_dtype
+from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall, working_dtype
 from ridgeline.runtime import checks
-from ridgeline.runtime.dispatch import autocast
 
-
-def streams(x1: Tensor, x2: Tensor, v: Tensor, *axes: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the three streams as autocast leaves them."""
-    x1, x2, v = autocast(x1), autocast(x2), autocast(v)
-    checks.leader("x1", x1, *axes)
-    checks.alike("x2", x2, x1)
-    checks.alike("v", v, x1)
-    return x1, x2, v
-
-
-def modes(residues: Tensor, log_poles: Tensor) -> None:
-    checks.leader("residues", residues, "groups", "modes")
-    filter_rows("residues", residues, residues, residues.shape[0], "modes")
-    checks.parameter("log_poles", log_poles, residues)
-    checks.shape("log_poles", log_poles, residues.shape, "the residues' shape")
+SEQUENCE_AXES = ("batch", "channels", "length")
 
 
 def filter_rows(name: str, rows: Tensor, x: Tensor, channels: int, axis: str) -> None:
     checks.parameter(name, rows, x)
-    shape = rows.shape
-    if len(shape) != 2 or shape[1] == 0:
-        raise ValueError(f"{name} has shape {tuple(shape)}, expected (groups, {axis}) with {axis} at least 1")
-    if channels % shape[0] if shape[0] else channels:
-        raise ValueError(f"{name} has {shape[0]} groups, expected a divisor of the {channels} channels")
+    if rows.dim() != 2 or rows.shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(rows.shape)}, expected (groups, {axis}) with {axis} at least 1")
+    groups = rows.shape[0]
+    if (channels % groups if groups > 0 else channels) != 0:
+        raise ValueError(f"{name} has {groups} groups, expected a divisor of the {channels} channels")
 
 
-def inner_filter(
-    x: Tensor,
-    sequences: int,
-    channels: int,
-    weights: Tensor,
-    log_poles: Tensor | None,
-    skip: Tensor | None,
-    state: Tensor | None,
-    state_name: str,
-) -> None:
-    if log_poles is None:
+def _inner_filter(call: FilterCall | BlockCall, channels: int, length: int, state_name: str) -> int:
+    """Check what filters and blocks share, and return the number of sequences."""
+    x, weights = call[0], call.weights
+    if call.log_poles is None:
         filter_rows("taps", weights, x, channels, "K")
+        size, axis = weights.shape[1] - 1, "K - 1"
     else:
         filter_rows("residues", weights, x, channels, "modes")
-        checks.optional("log_poles", log_poles, x, weights.shape, "the residues' shape")
-    checks.optional("skip", skip, x, (channels,), "(channels,)")
-    if state is not None:
-        size, axis = (weights.shape[1] - 1, "K - 1") if log_poles is None else (weights.shape[1], "modes")
-        checks.optional(state_name, state, x, (sequences, channels, size), f"(sequences, channels, {axis})")
+        checks.optional("log_poles", call.log_poles, x, weights.shape, "the residues' shape")
+        size, axis = weights.shape[1], "modes"
+    checks.optional("skip", call.skip, x, (channels,), "(channels,)")
+    checks.padding_mask(call.mask, x, x.shape[0], length)
+    sequences = checks.sequences(call.cu_seqlens, x, length)
+    checks.optional(state_name, call.state, x, (sequences, channels, size), f"(sequences, channels, {axis})")
+    return sequences
 
 
-def step_state(name: str, state: Tensor | None, x: Tensor, modal: bool) -> Tensor:
-    state = checks.require_tensor(name, state)
-    checks.writable(name, state)
-    if modal and state.dtype != working_dtype(x):
+def _updated_state(name: str, call: FilterCall | BlockCall) -> None:
+    state, x = checks.writable(name, call.state), call[0]
+    if call.log_poles is not None and state.dtype != working_dtype(x):
         raise TypeError(f"{name} has dtype {state.dtype}, expected {working_dtype(x)} beside {x.dtype} input")
-    return state
+
+
+def streams(x1: Tensor, x2: Tensor | None, v: Tensor | None, axes: tuple[str, ...] = SEQUENCE_AXES) -> None:
+    checks.leader("x1", x1, *axes)
+    checks.alike("x2", x2, x1)
+    checks.alike("v", v, x1)
+
+
+def filter_sequence(call: FilterCall) -> None:
+    streams(call.x1, call.x2, call.v)
+    _inner_filter(call, call.x1.shape[1], call.x1.shape[2], "initial_state")
+
+
+def filter_step(call: FilterCall) -> None:
+    streams(call.x1, call.x2, call.v, SEQUENCE_AXES[:2])
+    _inner_filter(call, call.x1.shape[1], 1, "state")
+    _updated_state("state", call)
+
+
+def _block(call: BlockCall, length: int) -> None:
+    z, columns = call.z, call.z.shape[-1]
+    checks.parameter("short_weight", call.short_weight, z)
+    if columns != call.short_weight.shape[0]:
+        raise ValueError(f"z has {columns} columns, expected 3 * channels = {call.short_weight.shape[0]}")
+    checks.optional("short_bias", call.short_bias, z, (columns,), "(3 * channels,)")
+    history = (_inner_filter(call, columns // 3, length, "the inner state"), columns, call.short_weight.shape[1] - 1)
+    checks.optional("the short state", call.short_state, z, history, "(sequences, 3 * channels, short_taps - 1)")
+
+
+def block_sequence(call: BlockCall) -> None:
+    checks.leader("z", call.z, "batch", "length", "3 * channels")
+    _block(call, call.z.shape[1])
+
+
+def block_step(call: BlockCall) -> None:
+    checks.leader("z", call.z, "batch", "3 * channels")
+    _block(call, 1)
+    checks.writable("the short state", call.short_state)
+    _updated_state("the inner state", call)
+
+
+def fft_conv(call: FftCall) -> None:
+    u = call.u
+    checks.leader("u", u, *SEQUENCE_AXES)
+    filter_rows("h", call.h, u, u.shape[1], "K")
+    checks.optional("skip", call.skip, u, (u.shape[1],), "(channels,)")
+    if call.gate is not None:
+        checks.alike("gate", call.gate, u)
+
+
+def modal_filter(call: ModalFilterCall) -> None:
+    residues = call.residues
+    checks.leader("residues", residues, "groups", "modes")
+    filter_rows("residues", residues, residues, residues.shape[0], "modes")
+    checks.parameter("log_poles", call.log_poles, residues)
+    checks.shape("log_poles", call.log_poles, residues.shape, "the residues' shape")
+    checks.optional("t", call.times, residues, (call.length,), "(length,)")

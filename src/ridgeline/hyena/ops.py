@@ -6,42 +6,21 @@ from typing import Any
 
 from torch import Tensor
 
-from ridgeline.hyena import checks as hyena_checks
-from ridgeline.hyena.operations import FFT_CONV, GATED_FILTER, MODAL_FILTER
-from ridgeline.runtime import checks
+from ridgeline.hyena import checks
+from ridgeline.hyena.calls import FftCall, FilterCall, ModalFilterCall
+from ridgeline.hyena.operations import FFT_CONV, FILTER, MODAL_FILTER
+from ridgeline.runtime.checks import as_mask, integer, require_tensor
 from ridgeline.runtime.dispatch import autocast
 
 
-def _filter(
-    x1: Tensor,
-    x2: Tensor,
-    v: Tensor,
-    weights: Tensor,
-    log_poles: Tensor | None,
-    skip: Tensor | None,
-    state: Tensor | None,
-    want_state: bool,
-    cu_seqlens: Tensor | None,
-    mask: Tensor | None,
-) -> Any:
-    x1, x2, v = hyena_checks.streams(x1, x2, v, "batch", "channels", "length")
-    batch, channels, length = x1.shape
-    sequences = checks.sequences(cu_seqlens, x1, batch, length)
-    hyena_checks.inner_filter(x1, sequences, channels, weights, log_poles, skip, state, "initial_state")
-    mask = checks.padding_mask(mask, x1, batch, length)
-    found = GATED_FILTER(x1, x2, v, weights, log_poles, skip, None, state, mask, cu_seqlens, bool(want_state), False)
-    return (found[0], found[1]) if want_state else found[0]
+def _sequence(x1: Tensor, x2: Tensor, v: Tensor, *rest: Any) -> Any:
+    call = FilterCall(autocast(x1), autocast(x2), autocast(v), *rest)
+    results = FILTER(call, checks.filter_sequence)
+    return tuple(results) if call.want_state else results[0]
 
 
-def _step(
-    x1: Tensor, x2: Tensor, v: Tensor, weights: Tensor, log_poles: Tensor | None, skip: Tensor | None, state: Tensor
-) -> Tensor:
-    x1, x2, v = hyena_checks.streams(x1, x2, v, "batch", "channels")
-    hyena_checks.inner_filter(x1, x1.shape[0], x1.shape[1], weights, log_poles, skip, state, "state")
-    hyena_checks.step_state("state", state, x1, log_poles is not None)
-    x1, x2, v = x1.unsqueeze(2), x2.unsqueeze(2), v.unsqueeze(2)
-    y = GATED_FILTER.update([state], x1, x2, v, weights, log_poles, skip, None, state, None, None, True, False)
-    return y.squeeze(2)
+def _step(x1: Tensor, x2: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return FILTER(FilterCall(autocast(x1), autocast(x2), autocast(v), *rest), checks.filter_step, ("state",))[0]
 
 
 def hyena_fir(
@@ -72,7 +51,9 @@ def hyena_fir(
     Returns:
         `y`, channel-last if `x1` is, or `(y, state)`.
     """
-    return _filter(x1, x2, v, taps, None, skip, initial_state, return_final_state, cu_seqlens, padding_mask)
+    return _sequence(
+        x1, x2, v, taps, None, skip, initial_state, bool(return_final_state), cu_seqlens, as_mask(padding_mask)
+    )
 
 
 def hyena_modal(
@@ -95,15 +76,15 @@ def hyena_modal(
         initial_state: (sequences, channels, modes), where `s[t] = exp(log_poles) * s[t - 1] + u[t]`.
         return_final_state: Return `(y, state)`. The state is float32.
     """
-    checks.require_tensor("log_poles", log_poles)
-    return _filter(x1, x2, v, residues, log_poles, skip, initial_state, return_final_state, cu_seqlens, padding_mask)
+    weights = (residues, require_tensor("log_poles", log_poles), skip)
+    return _sequence(x1, x2, v, *weights, initial_state, bool(return_final_state), cu_seqlens, as_mask(padding_mask))
 
 
 def hyena_fir_step(
     x1: Tensor, x2: Tensor, v: Tensor, taps: Tensor, skip: Tensor | None = None, *, state: Tensor
 ) -> Tensor:
     """Run `hyena_fir` on one (batch, channels) token, updating the (batch, channels, K - 1) `state` in place."""
-    return _step(x1, x2, v, taps, None, skip, state)
+    return _step(x1, x2, v, taps, None, skip, state, True)
 
 
 def hyena_modal_step(
@@ -117,8 +98,7 @@ def hyena_modal_step(
     state: Tensor,
 ) -> Tensor:
     """Run `hyena_modal` on one (batch, channels) token, updating the (batch, channels, modes) `state` in place."""
-    checks.require_tensor("log_poles", log_poles)
-    return _step(x1, x2, v, residues, log_poles, skip, state)
+    return _step(x1, x2, v, residues, require_tensor("log_poles", log_poles), skip, state, True)
 
 
 def modal_filter(residues: Tensor, log_poles: Tensor, length: int) -> Tensor:
@@ -127,9 +107,9 @@ def modal_filter(residues: Tensor, log_poles: Tensor, length: int) -> Tensor:
     Args:
         residues, log_poles: (groups, modes).
     """
-    hyena_checks.modes(residues, log_poles)
-    length = checks.integer("length", length, least=0)
-    return MODAL_FILTER(residues, log_poles, None, length)[0]
+    return MODAL_FILTER(ModalFilterCall(residues, log_poles, integer("length", length, least=0)), checks.modal_filter)[
+        0
+    ]
 
 
 def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None = None, *, gate: Tensor | None = None) -> Tensor:
@@ -140,11 +120,4 @@ def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None = None, *, gate: Tensor |
         h: (groups, K) of any length, lag 0 first.
         skip: (channels,).
     """
-    u = autocast(u)
-    checks.leader("u", u, "batch", "channels", "length")
-    hyena_checks.filter_rows("h", h, u, u.shape[1], "K")
-    checks.optional("skip", skip, u, (u.shape[1],), "(channels,)")
-    if gate is not None:
-        gate = autocast(gate)
-        checks.alike("gate", gate, u)
-    return FFT_CONV(u, h, skip, gate)[0]
+    return FFT_CONV(FftCall(autocast(u), h, skip, autocast(gate)), checks.fft_conv)[0]

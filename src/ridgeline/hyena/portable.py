@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import conv2d, pad
 
 from ridgeline.hyena import routes
+from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall, working_dtype
 from ridgeline.hyena.packing import Packing
-from ridgeline.hyena.results import working_dtype
 from ridgeline.runtime.launch import ceil_div
 
 _CPU_SLAB = 2**20  # elements; about what the caches hold
@@ -46,8 +46,15 @@ def _slabs(x: Tensor, filters: list[Tensor | None], per_channel: list[Tensor | N
             yield [t if t is None else t.to(dtype) for t in (*rows, *part)]
 
 
+def _cat(parts: list[Tensor], dim: int) -> Tensor:
+    """Concatenate along axis 1 or -1. `torch.cat` alone would transpose channel-last parts."""
+    if parts[-1].stride(-1) == 1:
+        return torch.cat(parts, dim)
+    return torch.cat([part.movedim(-1, 1) for part in parts], 2 if dim == 1 else 1).movedim(1, -1)
+
+
 def _join(slabs: list[Tensor]) -> Tensor:
-    return slabs[0].flatten(1, 2) if len(slabs) == 1 else torch.cat([slab.flatten(1, 2) for slab in slabs], dim=1)
+    return slabs[0].flatten(1, 2) if len(slabs) == 1 else _cat([slab.flatten(1, 2) for slab in slabs], 1)
 
 
 def _as_sequence(per_channel: Tensor | None) -> Tensor | None:
@@ -77,6 +84,10 @@ def _convolve(extended: Tensor, taps: Tensor, long_convolve: Callable[[Tensor, T
     length = extended.shape[-1] - history
     if length == 1 or extended.numel() == 0 or length == 0:
         return (extended[..., : history + 1] * taps.flip(1)[:, None, : extended.shape[-1]]).sum(-1, True)[..., :length]
+    if history < _DIRECT_TAPS and extended.is_cpu:  # cuDNN's gradients would differ from run to run
+        weight = taps.flip(1).repeat_interleave(extended.shape[2], 0)[:, None, None]
+        y = conv2d(extended.flatten(1, 2)[:, :, None], weight, groups=len(weight))  # conv1d drops channel-last
+        return y[:, :, 0].unflatten(1, extended.shape[1:3])
     if history < _DIRECT_TAPS:
         y = extended[..., history:] * taps[:, None, :1]
         for lag in range(1, history + 1):
@@ -94,7 +105,7 @@ def _finite(
 ) -> tuple[Tensor, Tensor]:
     history, length = taps.shape[1] - 1, u.shape[-1]
     if packing is None:
-        extended = pad(u, (history, 0)) if state is None else torch.cat([state, u], dim=-1)
+        extended = _cat([u.new_zeros(*u.shape[:-1], history) if state is None else state, u], -1)
         return _convolve(extended, taps, long_convolve), extended[..., length:]
 
     # Each sequence is preceded by its own history.
@@ -174,21 +185,12 @@ def _modal(
     return y.flatten(-2)[..., places], final[0].movedim(-2, 0)
 
 
-def gated_filter(
-    x1: Tensor,
-    x2: Tensor | None,
-    v: Tensor | None,
-    weights: Tensor,
-    log_poles: Tensor | None,
-    skip: Tensor | None,
-    bias: Tensor | None,
-    state: Tensor | None,
-    mask: Tensor | None,
-    cu_seqlens: Tensor | None,
-    want_state: bool,
-    reverse: bool,
-    long_convolve: Callable[[Tensor, Tensor], Tensor] = _fft_convolve,
-) -> list[Tensor]:
+def gated_filter(call: FilterCall, long_convolve: Callable[[Tensor, Tensor], Tensor] = _fft_convolve) -> list[Tensor]:
+    x1, x2, v, weights, log_poles, skip, state, want_state, cu_seqlens, mask, bias, reverse = call
+    if x1.dim() == 2:
+        tokens: Any = [x if x is None else x[..., None] for x in (x1, x2, v)]
+        y, *rest = gated_filter(call._replace(x1=tokens[0], x2=tokens[1], v=tokens[2]))
+        return [y[..., 0], *rest]
     packing = None if cu_seqlens is None else Packing(cu_seqlens, x1.shape[-1])
     keep = None if mask is None else mask[:, None, None]
     filters = [weights.flip(1) if reverse else weights, log_poles]
@@ -208,7 +210,7 @@ def gated_filter(
         if offset is not None:
             y = y + offset
         if gate is not None:
-            y = y * (gate if keep is None else torch.where(keep, gate, 0))
+            y = y * (gate if keep is None else torch.where(keep, gate, 0))  # NaN would reach the gradients
         if keep is not None:
             y = torch.where(keep, y, 0)
         outputs.append(y.to(x1.dtype))
@@ -227,39 +229,23 @@ def _split_streams(columns: Tensor, head_size: int, interleaved: bool) -> list[T
     return [stream.flatten(1, 2) for stream in heads.unbind(2)]
 
 
-def block(
-    z: Tensor,
-    short_weight: Tensor,
-    short_bias: Tensor | None,
-    weights: Tensor,
-    log_poles: Tensor | None,
-    skip: Tensor | None,
-    short_state: Tensor | None,
-    state: Tensor | None,
-    mask: Tensor | None,
-    cu_seqlens: Tensor | None,
-    want_state: bool,
-    reverse: bool,
-    head_size: int,
-    interleaved: bool,
-    flipped: bool,
-    masks_input: bool,
-    gated_filter: Callable[..., list[Tensor]] = gated_filter,
-) -> list[Tensor]:
-    if mask is not None and masks_input:
-        z = torch.where(mask[..., None], z, 0)
-    columns, *short_final = gated_filter(
-        *(z.transpose(1, 2), None, None, short_weight, None, None, short_bias),
-        *(short_state, None, cu_seqlens, want_state, True),
-    )
-    x2, x1, v = _split_streams(columns, head_size, interleaved)
-    if flipped:
+def block(call: BlockCall, run_filter: Callable[[FilterCall], list[Tensor]] = gated_filter) -> list[Tensor]:
+    z = call.z if call.z.dim() == 3 else call.z[:, None]
+    if call.mask is not None and call.masks_input:
+        z = torch.where(call.mask[..., None], z, 0)
+    shared: dict[str, Any] = {"want_state": call.want_state, "cu_seqlens": call.cu_seqlens}
+    short = FilterCall(z.mT, None, None, call.short_weight, state=call.short_state, bias=call.short_bias, **shared)
+    columns, *short_final = run_filter(short._replace(reverse=True))
+    x2, x1, v = _split_streams(columns, call.head_size, call.interleaved)
+    if call.flipped:
         x1, x2 = x2, x1
-    y, *final = gated_filter(x1, x2, v, weights, log_poles, skip, None, state, mask, cu_seqlens, want_state, reverse)
-    return [y.transpose(1, 2), *short_final, *final]
+    inner = FilterCall(x1, x2, v, call.weights, call.log_poles, call.skip, call.state, mask=call.mask, **shared)
+    y, *final = run_filter(inner._replace(reverse=call.reverse))
+    return [y.mT if call.z.dim() == 3 else y[..., 0], *short_final, *final]
 
 
-def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None, gate: Tensor | None) -> list[Tensor]:
+def fft_conv(call: FftCall) -> list[Tensor]:
+    u, h, skip, gate = call
     outputs = []
     for taps, signal, gain, factor in _slabs(u, [h], [u, _as_sequence(skip), gate]):
         y = _fft_convolve(signal, taps) if signal.numel() else signal * taps[:, None, :1]  # the FFT refuses empty input
@@ -269,7 +255,8 @@ def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None, gate: Tensor | None) -> 
     return [_join(outputs)]
 
 
-def modal_filter(residues: Tensor, log_poles: Tensor, times: Tensor | None, length: int) -> list[Tensor]:
+def modal_filter(call: ModalFilterCall) -> list[Tensor]:
+    residues, log_poles, length, times = call
     dtype = working_dtype(residues)
     residues, log_poles = residues.to(dtype), log_poles.to(dtype)
     if times is not None:

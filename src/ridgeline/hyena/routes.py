@@ -1,41 +1,77 @@
-"""Pure functions from a shape and a card to a route and its tile sizes."""
+"""Pure functions from a shape and a card to a route and its tile sizes. The constants were measured on an H200."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from ridgeline.runtime.device import Card
-from ridgeline.runtime.launch import ceil_div
+from ridgeline.runtime.launch import WARP, ceil_div
 
-# These three mirror tile.cuh and columns.cu.
+# These mirror tile.cuh and band.cuh.
 CHUNK = 16
 TILE = 256
 MAX_SHORT_TAPS = 4
+_TERMS = {"bf16": 1, "f16": 2, "f32": 3}
 
-MAX_MODES = 64
 # Compiled sizes, in blocks of 16 lags or modes. Other filters are padded up to one of these.
 FIR_BLOCKS = (2, 3, 5, 9, 17)
 MODAL_BLOCKS = (1, 2, 4)
+MAX_MODES = CHUNK * MODAL_BLOCKS[-1]
+
+_MEASURED_ARCHITECTURE = 90
+_LEAN_REGISTERS = 40  # a filter within this leaves room for 16 warps on a multiprocessor
+_OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
+_MAX_REGISTERS = 110  # of a warp's filters, when there are 8 warps
+_ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
+_STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
+_MIN_SEGMENT_TILES = 4
+_START_TILES = 3  # what starting a block of the columns kernel costs
+_TILE_COST = {32: 1.0, 16: 0.55, 8: 0.42}  # of that kernel, by band
+
+
+class Features(NamedTuple):
+    """What a call needs compiled in, apart from its route."""
+
+    element: str
+    modal: bool
+    gated: bool = True
+    masked: bool = False
+    short_taps: int = 0
+    short_bias: bool = False
+    triples: bool = False
+    flipped: bool = False
+    masks_input: bool = False
+
+
+class Shape(NamedTuple):
+    sequences: int
+    channels: int
+    length: int  # of an average sequence
+    size: int  # taps or modes
 
 
 @dataclass(frozen=True)
 class Route:
     name: str  # "rows", "columns" or "step"
     blocks: int = 0
-    warps: int = 4
+    warps: int = 1
     warp_channels: int = 1
     stages: int = 2
-    burst: int = 1  # tiles that a stage of the rows kernel holds
+    burst: int = 1  # tiles in a stage of the rows kernel
     resident_blocks: int = 1  # thread blocks that a multiprocessor should fit; this caps the registers
-    segments: int = 1  # parts that each sequence is cut into
     lanes: int = 0  # of the step kernel, for each channel
-    paired: bool = False
-    hint: int = 0
+    segments: int = 1  # parts that each sequence is cut into; a modal filter then takes two launches
 
     @property
     def band(self) -> int:
         return self.warps * self.warp_channels
+
+    def grid(self, sequences: int, channels: int) -> int:
+        if self.name == "step":
+            return ceil_div(sequences * channels * self.lanes, self.warps * WARP)
+        return sequences * self.segments * ceil_div(channels, self.band)
 
 
 def max_taps(itemsize: int) -> int:
@@ -43,36 +79,90 @@ def max_taps(itemsize: int) -> int:
     return CHUNK * (FIR_BLOCKS[-1 if itemsize == 2 else -2] - 1) + 1
 
 
-def shared_bytes(route: Route, element: str, modal: bool, short_taps: int) -> int:
-    """Return the size of `Shared` in rows.cu or columns.cu; the compiler checks that it is enough."""
+def shared_bytes(route: Route, features: Features) -> int:
+    """Return the size of `Shared` in rows.cu or band.cuh; the compiler checks that it is enough."""
+    element, blocks = features.element, route.blocks
     itemsize = 4 if element == "f32" else 2
-    scratch = 4 * CHUNK * (13 * route.blocks + 2 if modal else route.blocks + 1)
+    scratch = 4 * CHUNK * (13 * blocks + 2 if features.modal else _TERMS[element] * (blocks + 1)) + 16
     if route.name == "rows":
-        total = route.warps * (route.stages * route.burst * 3 * TILE * itemsize + scratch)
+        total = route.stages * route.burst * 3 * TILE * itemsize + scratch
     else:
-        rows, run = TILE + max(short_taps - 1, 0), 4 * route.warp_channels
+        rows, run = TILE + max(features.short_taps - 1, 0), 4 * route.warp_channels
         exchange = TILE * (2 if element == "bf16" else 4) + 16
         total = route.band * (route.stages * (rows + rows // run) * 3 * itemsize + exchange + scratch)
     return 128 * ceil_div(total, 128)
 
 
-@lru_cache(maxsize=4096)
-def choose(
-    card: Card, element: str, channel_last: bool, modal: bool, size: int, sequences: int, channels: int, length: int
-) -> Route:
-    """Choose the route of a filter with `size` taps or modes. `length` is that of an average sequence."""
+def _registers(features: Features, blocks: int, channels: int) -> int:
+    """Estimate the registers that a warp's filters hold, beyond those of Evo 2's short filter."""
+    terms = _TERMS[features.element]
+    extra = _OPTION_REGISTERS if features.short_bias or features.short_taps == MAX_SHORT_TAPS else 0
+    if features.modal:
+        return extra + channels * (3 * terms + 8 * max(terms, 2) * blocks)
+    return extra + 4 * terms * (blocks + channels - 1)
+
+
+def _is_lean(card: Card, features: Features, blocks: int, channels: int) -> bool:
+    """Whether 16 warps fit a multiprocessor without spilling."""
+    measured = card.architecture == _MEASURED_ARCHITECTURE and features.element == "bf16"
+    return (
+        measured and not (features.modal and blocks > 1) and _registers(features, blocks, channels) <= _LEAN_REGISTERS
+    )
+
+
+def rows_route(card: Card, features: Features, blocks: int) -> Route:
+    resident = 16 if _is_lean(card, features, blocks, 1) else 8
+    return Route("rows", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident)
+
+
+def columns_routes(card: Card, features: Features, blocks: int) -> list[Route]:
+    """Return a route for each band that the card can hold, the widest first. The last is the general one."""
+    found: dict[int, Route] = {}
+    for warps, channels in ((16, 2), (8, 4), (16, 1), (8, 2)):
+        route = Route("columns", blocks, warps, channels)
+        roomy = warps == 8 and _registers(features, blocks, channels) <= _MAX_REGISTERS
+        if (roomy or _is_lean(card, features, blocks, channels)) and shared_bytes(route, features) <= card.shared_bytes:
+            found.setdefault(route.band, route)
+    return [*found.values(), Route("columns", blocks, warps=8)]
+
+
+def _row_segments(card: Card, modal: bool, blocks: int, shape: Shape) -> int:
+    rows, tiles = shape.sequences * shape.channels, ceil_div(shape.length, TILE)
+    to_fill = min(ceil_div(_ROW_WORKERS * card.multiprocessors, rows), tiles // _MIN_SEGMENT_TILES)
     if modal:
-        blocks = next(b for b in MODAL_BLOCKS if size <= b * CHUNK)
+        return to_fill if rows < _STARVED_ROWS * card.multiprocessors and to_fill > 2 else 1
+    # Short segments keep neighbouring warps in the same pages, but each pays to set up its blocks.
+    return max(to_fill, tiles // (8 if blocks == FIR_BLOCKS[0] else 8 * blocks), 1)
+
+
+def _columns_cost(route: Route, card: Card, modal: bool, shape: Shape) -> float:
+    waves = ceil_div(route.grid(shape.sequences, shape.channels), card.multiprocessors)
+    tiles = ceil_div(ceil_div(shape.length, TILE), route.segments) + _START_TILES
+    return waves * tiles * _TILE_COST[route.band] * (2 if modal and route.segments > 1 else 1)
+
+
+def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> Route:
+    modal = features.modal
+    if modal:
+        blocks = next(b for b in MODAL_BLOCKS if shape.size <= b * CHUNK)
     else:
-        blocks = next(b for b in FIR_BLOCKS if size <= (b - 1) * CHUNK + 1)
-    if channel_last:
-        return Route("columns", blocks, warps=8, warp_channels=1)
-    return replace(Route("rows", blocks, warps=1, stages=3), segments=1)
+        blocks = next(b for b in FIR_BLOCKS if shape.size <= (b - 1) * CHUNK + 1)
+    if not channel_last:
+        return replace(rows_route(card, features, blocks), segments=_row_segments(card, modal, blocks, shape))
+
+    candidates = []
+    for route in columns_routes(card, features, blocks):
+        # Only as many segments as fill a whole number of waves are worth a look.
+        filling = {
+            waves * card.multiprocessors // route.grid(shape.sequences, shape.channels) for waves in (1, 2, 3, 4)
+        }
+        counts = {max(min(count, shape.length // TILE), 1) for count in filling}
+        candidates += [replace(route, segments=count) for count in sorted({1, *counts})]
+    return min(candidates, key=lambda route: _columns_cost(route, card, modal, shape))
 
 
-@lru_cache(maxsize=256)
 def choose_step(size: int) -> Route:
-    return Route("step", lanes=8 if size <= 8 else 16 if size <= 16 else 32)
+    return Route("step", warps=4, lanes=8 if size <= 8 else 16 if size <= 16 else WARP)
 
 
 @dataclass(frozen=True)
@@ -88,38 +178,42 @@ class FftRoute:
 
 
 MIN_WINDOW = 4096
-WINDOW_PER_TAP = 8
-MIN_SLAB = 2**22
+MIN_SLAB = 2**23  # values; with less, the host cannot queue slabs as fast as the card finishes them
+_WINDOW_PER_TAP = 8
+_WINDOW_ALIGNMENT = 64
 
 
 def round_up(count: int) -> int:
-    """Round to 4, 5, 6 or 8 times a power of two: cuFFT is quick on these, and its plans stay few."""
+    """Round to 4, 5, 6 or 8 times a power of two: FFTs are quick at these sizes, and their plans stay few."""
     if count <= 4:
         return count
-    unit = 1 << (count - 1).bit_length() - 3
-    return next(factor * unit for factor in (4, 5, 6, 8) if factor * unit >= count)
+    unit = 1 << ((count - 1).bit_length() - 3)
+    return next(factor * unit for factor in (5, 6, 8) if factor * unit >= count)
 
 
 def _power_below(count: int) -> int:
-    return 1 << max(count, 1).bit_length() - 1
+    return 1 << (max(count, 1).bit_length() - 1)
+
+
+def _power_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 @lru_cache(maxsize=4096)
 def choose_fft(batch: int, channels: int, length: int, groups: int, taps: int, itemsize: int) -> FftRoute:
     taps = min(taps, length)
-    whole = round_up(max(length + taps - 1, 64))
-    size = max(MIN_WINDOW, 2 * _power_below(WINDOW_PER_TAP * taps - 1))
+    whole = round_up(max(length + taps - 1, _WINDOW_ALIGNMENT))
+    size = max(MIN_WINDOW, _power_above(_WINDOW_PER_TAP * taps))
     if whole <= size:
         size, overlap, hop = whole, 0, length
     else:
-        overlap = 64 * ceil_div(taps - 1, 64)  # keeps the windows aligned
+        overlap = _WINDOW_ALIGNMENT * ceil_div(taps - 1, _WINDOW_ALIGNMENT)
         hop = size - overlap
 
     # Up to four fp32 slabs are alive at once, and should stay within a quarter of the output.
-    slab = max(MIN_SLAB, batch * channels * length * itemsize // 64)
+    slab = max(MIN_SLAB, batch * channels * length * itemsize // (4 * 4 * 4))
     rows = _power_below(slab // size)
     slab_channels = min(rows, round_up(channels))
-    windows = batch * ceil_div(length, hop)
-    slab_windows = min(_power_below(rows // slab_channels), 2 * _power_below(windows - 1) if windows > 1 else 1)
-    spanned = ceil_div(slab_channels - 1, channels // groups) + 1
-    return FftRoute(size, overlap, hop, slab_channels, slab_windows, min(slab_channels, round_up(min(spanned, groups))))
+    slab_windows = min(_power_below(rows // slab_channels), _power_above(batch * ceil_div(length, hop)))
+    spanned = min(ceil_div(slab_channels - 1, channels // groups) + 1, groups)
+    return FftRoute(size, overlap, hop, slab_channels, slab_windows, min(slab_channels, round_up(spanned)))

@@ -8,7 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad
 
-from ridgeline.hyena.block import Convention, Weights, hyena_block
+from ridgeline.hyena import checks
+from ridgeline.hyena.calls import BlockCall
+from ridgeline.hyena.operations import BLOCK
+from ridgeline.runtime.checks import as_mask
+from ridgeline.runtime.dispatch import autocast
 
 _CASCADE = "vortex.model.model.HyenaCascade"
 _WITHOUT_KERNELS = {
@@ -49,40 +53,44 @@ def _obstacle(cascade: Any) -> str | None:
     return None
 
 
-def _full_history(state: Tensor | None, taps: Tensor) -> Tensor | None:
+def _full_history(state: Tensor, taps: Tensor) -> Tensor:
     """After a short prompt vortex's own cache holds fewer steps than the filter needs."""
-    missing = 0 if state is None else taps.shape[1] - 1 - state.shape[-1]
-    return pad(state, (missing, 0)) if state is not None and missing > 0 else state
+    missing = taps.shape[1] - 1 - state.shape[-1]
+    return pad(state, (missing, 0)) if missing > 0 else state
 
 
 def cascade_forward(
     cascade: Any, u: Tensor, inference_params: Any = None, padding_mask: Any = None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Any]:
     taps = cascade.fir_inner_filter_length
+    short = cascade.short_filter_weight.squeeze(1)
     inner, log_poles = (cascade.h.squeeze(1), None) if taps else (cascade.residues, cascade.log_poles.squeeze(2))
-    weights = Weights(cascade.short_filter_weight.squeeze(1), cascade.short_filter_bias, inner, log_poles, cascade.D)
-    convention = Convention(
+    mask = as_mask(padding_mask) if isinstance(padding_mask, Tensor) else None
+    if mask is not None and mask.dim() == 2 and len(mask) == 1:
+        mask = mask.expand(len(u), -1)
+
+    short_state = state = None
+    if inference_params is not None:
+        layer, short_states = cascade.layer_idx, inference_params.fir_state_dict
+        states = inference_params.fir_inner_state_dict if taps else inference_params.state_dict
+        if layer in short_states:
+            u = u[:, None] if u.dim() == 2 else u
+            short_state = _full_history(short_states[layer], short)
+            state = _full_history(states[layer], inner) if taps else states[layer]
+
+    call = BlockCall(
+        *(autocast(u), short, cascade.short_filter_bias, inner, log_poles, cascade.D),
         head_size=cascade.hidden_size_per_attention_head if cascade.column_split_hyena else cascade.hidden_size,
         interleaved=bool(cascade.config.get("interleave")),
+        short_state=short_state,
+        state=state,
+        want_state=inference_params is not None,
+        mask=mask,
+        masks_input=False,  # the enclosing block does that
         flipped=bool(cascade.hyena_flip_x1x2),
         reverse=bool(taps) and taps < _FFT_TAPS,
-        masks_input=False,  # the enclosing block does that
     )
-    mask = padding_mask if isinstance(padding_mask, Tensor) else None
-    if mask is not None and mask.shape == (1, u.shape[1]):
-        mask = mask.expand(u.shape[0], -1)
-    if inference_params is None:
-        return hyena_block(u, weights, convention, mask=mask)[0], None
-
-    layer, short_states = cascade.layer_idx, inference_params.fir_state_dict
-    states = inference_params.fir_inner_state_dict if taps else inference_params.state_dict
-    short_state = _full_history(short_states.get(layer), weights.short)
-    state = None if short_state is None else _full_history(states[layer], inner) if taps else states[layer]
-    # As in vortex, the cache gets new tensors, so a shallow copy of it is a snapshot.
-    y, short_states[layer], states[layer] = hyena_block(
-        u if isinstance(u, Tensor) and u.dim() != 2 else u[:, None],
-        *(weights, convention, short_state, state),
-        want_state=True,
-        mask=mask,
-    )
+    y, *final = BLOCK(call, checks.block_sequence)
+    if final:  # as in vortex, the cache gets new tensors, so a shallow copy of it is a snapshot
+        short_states[layer], states[layer] = final
     return y, inference_params

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ridgeline.hyena import results
-from ridgeline.hyena.block import Convention, Weights, hyena_block
-from ridgeline.runtime import checks
+from ridgeline.hyena import checks
+from ridgeline.hyena.calls import BlockCall, empty_state
+from ridgeline.hyena.operations import BLOCK
+from ridgeline.runtime.checks import as_mask, integer
+from ridgeline.runtime.dispatch import autocast
 
+_PARAMETERS = ("short_weight", "short_bias", "taps", "residues", "log_poles", "skip")
 _SLOWEST_RATE, _FASTEST_RATE = 1e-4, 1.0  # of the initial poles, in 1 / steps
 
 
@@ -75,7 +78,7 @@ class HyenaMixer(nn.Module):
         sizes = {"channels": channels, "taps": taps, "modes": modes, "groups": groups, "short_taps": short_taps}
         for name, size in sizes.items():
             if size is not None:
-                checks.integer(name, size, least=1)
+                integer(name, size, least=1)
         if channels % groups:
             raise ValueError(f"groups is {groups}, expected a divisor of the {channels} channels")
         self.channels, self.groups, self.interleaved = channels, groups, bool(interleaved)
@@ -121,39 +124,35 @@ class HyenaMixer(nn.Module):
         Where `padding_mask` (batch, length) is zero, the input is ignored and the output is zero.
         """
         states = (None, None) if initial_state is None else _as_pair("initial_state", initial_state)
-        y, *final = hyena_block(
-            z,
-            self._weights(),
-            Convention(self.channels, self.interleaved),
-            *states,
-            want_state=return_final_state,
-            mask=padding_mask,
-            cu_seqlens=cu_seqlens,
-        )
+        options = (bool(return_final_state), cu_seqlens, as_mask(padding_mask))
+        y, *final = BLOCK(self._call(z, *states, *options), checks.block_sequence)
         return (y, HyenaState(*final)) if return_final_state else y
 
     def step(self, z: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:
         """Map one (batch, 3 * channels) token to (batch, channels) in one launch, updating `state` in place."""
-        checks.leader("z", z, "batch", "3 * channels")
-        convention = Convention(self.channels, self.interleaved)
-        (y,) = hyena_block(z.unsqueeze(1), self._weights(), convention, *_as_pair("state", state), in_place=True)
-        return y.squeeze(1)
+        return BLOCK(self._call(z, *_as_pair("state", state), True), checks.block_step, ("short_state", "state"))[0]
 
     def zero_state(self, batch: int) -> HyenaState:
         """Return the state before the first token."""
-        short, _, inner, log_poles, _ = self._weights()
+        short = self.short_weight
+        call, batch = self._call(short), integer("batch", batch, least=0)
         return HyenaState(
-            results.inner_state(short, batch, 3 * self.channels, short, modal=False).zero_(),
-            results.inner_state(short, batch, self.channels, inner, modal=log_poles is not None).zero_(),
+            empty_state(short, batch, 3 * self.channels, short, None).zero_(),
+            empty_state(short, batch, self.channels, call.weights, call.log_poles).zero_(),
         )
 
-    def _weights(self) -> Weights:
-        taps = self.taps
-        inner: Any = self.residues if taps is None else taps
-        return Weights(self.short_weight, self.short_bias, inner, self.log_poles, self.skip)
+    def _call(self, z: Tensor, *rest: Any) -> BlockCall:
+        # A module's attribute lookup is slow. Parametrisations take their tensors out of this dictionary.
+        own = self._parameters
+        values: list[Any] = [own[name] if name in own else getattr(self, name) for name in _PARAMETERS]
+        short, short_bias, taps, residues, log_poles, skip = values
+        weights = residues if taps is None else taps
+        return BlockCall(
+            autocast(z), short, short_bias, weights, log_poles, skip, self.channels, self.interleaved, *rest
+        )
 
     def extra_repr(self) -> str:
-        size = f"{'modes' if self.taps is None else 'taps'}={self._weights().inner.shape[1]}"
+        size = f"{'modes' if self.taps is None else 'taps'}={self._call(self.short_weight).weights.shape[1]}"
         return f"{self.channels}, {size}, groups={self.groups}, short_taps={self.short_weight.shape[1]}"
 
 

@@ -15,6 +15,8 @@ _FLOATS = (*_SINGLE_OR_HALF, torch.float64)
 def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}, expected a dense tensor")
     return value
 
 
@@ -28,10 +30,11 @@ def integer(name: str, value: Any, least: int) -> int:
     return value
 
 
-def _require_beside(name: str, value: Tensor, leader: Tensor) -> None:
-    require_tensor(name, value)
+def _require_beside(name: str, value: object, leader: Tensor) -> Tensor:
+    value = require_tensor(name, value)
     if value.device != leader.device:
         raise ValueError(f"{name} is on {value.device}, expected {leader.device} like the input")
+    return value
 
 
 def leader(name: str, value: Tensor, *axes: str) -> None:
@@ -48,9 +51,9 @@ def shape(name: str, value: Tensor, expected: tuple[int, ...], axes: str) -> Non
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {axes} = {tuple(expected)}")
 
 
-def alike(name: str, value: Tensor, leader: Tensor) -> None:
+def alike(name: str, value: Tensor | None, leader: Tensor) -> None:
     """Check a further activation."""
-    _require_beside(name, value, leader)
+    value = _require_beside(name, value, leader)
     if value.dtype != leader.dtype:
         raise TypeError(f"{name} has dtype {value.dtype}, expected {leader.dtype} like the input")
     shape(name, value, leader.shape, "the input's shape")
@@ -70,28 +73,34 @@ def optional(name: str, value: Tensor | None, leader: Tensor, expected: tuple[in
         shape(name, value, expected, axes)
 
 
-def writable(name: str, state: Tensor) -> None:
+def writable(name: str, state: Tensor | None) -> Tensor:
     """Check a state that a step overwrites."""
+    state = require_tensor(name, state)
     if state.is_contiguous():
-        return
+        return state
     reach = 1
-    for stride, size in sorted((stride, size) for stride, size in zip(state.stride(), state.shape) if size > 1):
+    for stride, size in sorted(
+        (stride, size) for stride, size in zip(state.stride(), state.shape, strict=True) if size > 1
+    ):
         if stride < reach:
             raise ValueError(f"{name} is updated in place, but its elements overlap in memory; pass a clone")
         reach += stride * (size - 1)
+    return state
 
 
-def padding_mask(mask: Tensor | None, leader: Tensor, batch: int, length: int) -> Tensor | None:
-    """Return the mask as booleans, true at real tokens."""
-    if mask is None:
-        return None
-    _require_beside("padding_mask", mask, leader)
-    shape("padding_mask", mask, (batch, length), "(batch, length)")
-    return mask if mask.dtype == torch.bool else mask != 0
+def as_mask(mask: Any) -> Any:
+    """Return a padding mask as booleans, true at real tokens."""
+    return mask != 0 if mask is not None and isinstance(mask, Tensor) and mask.dtype != torch.bool else mask
 
 
-def sequences(cu_seqlens: Tensor | None, leader: Tensor, batch: int, length: int) -> int:
+def padding_mask(mask: Tensor | None, leader: Tensor, batch: int, length: int) -> None:
+    if mask is not None:
+        shape("padding_mask", _require_beside("padding_mask", mask, leader), (batch, length), "(batch, length)")
+
+
+def sequences(cu_seqlens: Tensor | None, leader: Tensor, length: int) -> int:
     """Return the number of sequences, which is the number of rows in a state."""
+    batch = leader.shape[0]
     if cu_seqlens is None:
         return batch
     _require_beside("cu_seqlens", cu_seqlens, leader)

@@ -1,11 +1,11 @@
-"""Choose between kernel and portable path, and register operations with PyTorch."""
+"""Choose between kernel and portable path."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ridgeline.runtime import device as devices
+from ridgeline.runtime import registration
 
-Implementation = Callable[..., list[Tensor]]
-NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
+Implementation = Callable[[Any], list[Tensor]]
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_MAX_PLANS = 4096
+_NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _warned: set[str] = set()
 
 
@@ -27,7 +31,7 @@ class FallbackError(RuntimeError):
     """A CUDA tensor would have taken the portable path under RIDGELINE_STRICT=1."""
 
 
-def report_fallback(name: str, reason: str) -> None:
+def _report_fallback(name: str, reason: str) -> None:
     message = f"ridgeline's {name} takes the portable path: {reason}"
     if os.environ.get("RIDGELINE_STRICT", "0") not in ("", "0"):
         raise FallbackError(f"{message}. RIDGELINE_STRICT forbids this.")
@@ -36,29 +40,7 @@ def report_fallback(name: str, reason: str) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def needs_gradients(arguments: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled():
-        for argument in arguments:
-            if argument is not None and isinstance(argument, Tensor) and argument.requires_grad:
-                return True
-    return False
-
-
-def _is_traced(tensor: Tensor) -> bool:
-    """Whether something that records or intercepts operations needs to see the registered one."""
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) is not Tensor
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-    )
-
-
-def _is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Any) -> Any:
     """Cast an activation as autocast would cast the input of a convolution."""
     if not torch._C._is_any_autocast_enabled() or not isinstance(tensor, Tensor):
         return tensor
@@ -67,121 +49,127 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch._C._is_any_autocast_enabled() and device.type != "meta":
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
+def _is_eager() -> bool:
+    """Whether nothing records, intercepts or transforms operations."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or _is_transformed()
+    )
+
+
+def _is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _signature(call: Any) -> tuple[Any, ...]:
+    """Return all that checks and plans may depend on."""
+    tracks = torch.is_grad_enabled()
+    return tuple(
+        [
+            (a.shape, a.stride(), a.dtype, a.device, tracks and a.requires_grad) if type(a) in _PLAIN_TENSORS else a
+            for a in call
+        ]
+    )
 
 
 class Operation:
-    """One operation's implementations. All take the same checked arguments, the first of them a tensor.
+    """One operation's implementations. Each takes a `call`: a named tuple of arguments, led by a tensor.
 
-    Eager calls go straight to an implementation, which saves the dispatcher's host time. Compilers see
-    `torch.ops.ridgeline.<name>`, whose backward recomputes through the portable path.
+    An eager call is checked and planned once for each signature, and then goes straight to its plan.
+    Compilers and tensor subclasses see `torch.ops.ridgeline.<name>` instead.
 
     Args:
-        schema: The arguments, in the syntax of `torch.library`.
-        allocate: Returns empty results with the shapes and strides that both implementations give.
-        why_not_kernel: Returns why the kernel cannot take these arguments, or None.
+        plan: Takes a call and the fields that it updates in place, and returns what runs such calls on the GPU.
+        allocate: Returns empty results, with the shapes and strides that every path gives.
+        why_no_kernel: Returns why no kernel takes a call, or None.
     """
 
     def __init__(
         self,
         name: str,
-        schema: str,
+        call_type: Any,
         *,
-        kernel: Implementation,
+        plan: Callable[[Any, tuple[str, ...]], Implementation],
         portable: Implementation,
         allocate: Implementation,
-        why_not_kernel: Callable[..., str | None] = lambda *_: None,
+        why_no_kernel: Callable[[Any], str | None] = lambda _: None,
     ) -> None:
         self.name = name
-        self._kernel = kernel
+        self.plans: dict[Any, Implementation] = {}
+        self._plan = plan
         self._portable = portable
         self._allocate = allocate
-        self._why_not_kernel = why_not_kernel
+        self._why_no_kernel = why_no_kernel
+        self.registered = registration.register(name, call_type, self._run, self._run_portable, allocate)
 
-        forward = torch.library.custom_op(
-            f"ridgeline::{name}", self._run_registered, mutates_args=(), schema=f"(bool training, {schema}) -> Tensor[]"
-        )
-        forward.register_fake(lambda _training, *arguments: allocate(*arguments))
-        forward.register_autograd(self._backward, setup_context=self._save)
-        backward = torch.library.custom_op(
-            f"ridgeline::{name}_backward",
-            self._recompute_gradients,
-            mutates_args=(),
-            schema=f"(Tensor[] gradients, int[] wanted, {schema}) -> Tensor[]",
-        )
-        backward.register_fake(
-            lambda _gradients, wanted, *arguments: [arguments[i].new_empty(arguments[i].shape) for i in wanted]
-        )
-        self.registered = getattr(torch.ops.ridgeline, name).default
-        self._registered_backward = getattr(torch.ops.ridgeline, f"{name}_backward").default
+    def __call__(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...] = ()) -> list[Tensor]:
+        """Check and run a call. The fields named in `updates` receive the results after the first, in place."""
+        eager = _is_eager()
+        if eager:
+            try:
+                plan = self.plans.get((check, updates, _signature(call)))
+            except (TypeError, RuntimeError):  # an argument that `check` will name
+                plan = None
+            if plan is not None:
+                return self._update(plan, call, updates) if updates else plan(call)
 
-    def __call__(self, *arguments: Any) -> list[Tensor]:
-        training = needs_gradients(arguments)
-        if _is_traced(arguments[0]):
-            return self.registered(training, *arguments)
-        return self._run(training or _is_transformed(), arguments)
+        check(call)
+        tensors = [a for a in call if isinstance(a, Tensor)]
+        training = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])  # noqa: C419 (Dynamo)
+        eager = eager and all(type(t) in _PLAIN_TENSORS for t in tensors)
+        if eager and self._why_portable(call, training) is None:
+            return self._update(self._planned(call, check, updates), call, updates)
 
-    def update(self, states: list[Tensor], *arguments: Any) -> Tensor:
-        """Return the first result, and write the others into `states`, which are among the arguments."""
-        if not (_is_traced(arguments[0]) or _is_transformed() or needs_gradients(arguments)):
-            if self._why_portable(False, arguments) is None:
-                torch.autograd.graph.increment_version(states)
-                return self._kernel(*arguments, into=states)[0]
-        else:  # the backward pass needs the old values
-            arguments = tuple(a.clone() if any(a is state for state in states) else a for a in arguments)
-        result, *updated = self(*arguments)
-        for state, new in zip(states, updated, strict=True):
-            state.copy_(new)
-        return result
-
-    def _why_portable(self, training: bool, arguments: Sequence[Any]) -> str | None:
-        first = arguments[0]
-        if reason := devices.why_no_kernels(first.device):
-            return reason
-        if first.dtype is torch.float64:
-            return "there is no float64 kernel"
-        return NEEDS_GRADIENTS if training else self._why_not_kernel(*arguments)
-
-    def _run(self, training: bool, arguments: Sequence[Any]) -> list[Tensor]:
-        reason = self._why_portable(training, arguments)
-        if reason is None:
-            return self._kernel(*arguments)
-        device = arguments[0].device
-        if device.type == "cuda" or devices.why_no_kernels(device) is None:
-            report_fallback(self.name, reason)
-        return self._run_portable(*arguments)
-
-    def _run_portable(self, *arguments: Any) -> list[Tensor]:
-        with _without_autocast(arguments[0].device):
-            results = self._portable(*arguments)
-        # The copy gives both paths the same layout, and results that are no views of larger buffers.
-        return [out.copy_(result) for out, result in zip(self._allocate(*arguments), results, strict=True)]
-
-    def _run_registered(self, training: bool, *arguments: Any) -> list[Tensor]:
-        return self._run(training, arguments)
+        targets = [getattr(call, field) for field in updates]
+        if updates:  # the backward pass needs the old values
+            call = type(call)(*[a.clone() if f in updates else a for f, a in zip(call._fields, call, strict=True)])
+        if eager:
+            results = self._run(call, training)
+        elif not torch.compiler.is_compiling() and _is_transformed():
+            self._why_portable(call, True, report=True)
+            results = self._run_portable(call)
+        else:
+            results = self.registered(training, *call)
+        for i, target in enumerate(targets):
+            target.copy_(results[1 + i])
+        return results[:1] if updates else results
 
     @staticmethod
-    def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-        arguments = inputs[1:]
-        ctx.constants = [None if isinstance(a, Tensor) else a for a in arguments]
-        ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in arguments))
+    def _update(plan: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
+        torch.autograd.graph.increment_version([getattr(call, field) for field in updates])
+        return plan(call)
 
-    def _backward(self, ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-        arguments = [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants, strict=True)]
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
-        found = dict(zip(wanted, self._registered_backward(gradients, wanted, *arguments), strict=True))
-        return (None, *(found.get(i) for i in range(len(arguments))))
+    def _planned(self, call: Any, check: Any, updates: tuple[str, ...]) -> Implementation:
+        key = (check, updates, _signature(call))
+        plan = self.plans.get(key)
+        if plan is None:
+            if len(self.plans) >= _MAX_PLANS:
+                self.plans.clear()
+            plan = self.plans[key] = self._plan(call, updates)
+        return plan
 
-    def _recompute_gradients(self, gradients: list[Tensor], wanted: list[int], *arguments: Any) -> list[Tensor]:
-        def forward(*inputs: Tensor) -> list[Tensor]:
-            replaced = dict(zip(wanted, inputs, strict=True))
-            with _without_autocast(arguments[0].device):
-                results = self._portable(*(replaced.get(i, a) for i, a in enumerate(arguments)))
-            return [result.to(gradient.dtype) for result, gradient in zip(results, gradients, strict=True)]
+    def _why_portable(self, call: Any, training: bool, report: bool = False) -> str | None:
+        device = call[0].device
+        no_kernels = devices.why_no_kernels(device)
+        reason = (
+            no_kernels
+            or ("there is no float64 kernel" if call[0].dtype is torch.float64 else None)
+            or (_NEEDS_GRADIENTS if training else self._why_no_kernel(call))
+        )
+        if report and reason and (device.type == "cuda" or not no_kernels):
+            _report_fallback(self.name, reason)
+        return reason
 
-        # Autograd is switched off inside a registered operation; torch.func brings its own.
-        pull_back = torch.func.vjp(forward, *(arguments[i] for i in wanted))[1]
-        return [found.clone(memory_format=torch.contiguous_format) for found in pull_back(list(gradients))]
+    def _run(self, call: Any, training: bool) -> list[Tensor]:
+        if self._why_portable(call, training, report=True) is None:
+            return self._planned(call, None, ())(call)
+        # The copy gives both paths the same layout, and results that are no views of larger buffers.
+        return [out.copy_(result) for out, result in zip(self._allocate(call), self._run_portable(call), strict=True)]
+
+    def _run_portable(self, call: Any) -> list[Tensor]:
+        kind = call[0].device.type
+        casts = torch._C._is_any_autocast_enabled() and kind != "meta"
+        with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():
+            return self._portable(call)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +16,14 @@ from ridgeline.runtime.nvrtc import Variant
 WARP = 32
 ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
-# These two mirror `Dtype` and `Array` in arrays.cuh.
+# These mirror `Dtype` and `Array` in arrays.cuh.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.bool, torch.int32, torch.int64))}
-_pack_array = struct.Struct("5q").pack
-_PADDED = tuple(struct.Struct(f"{2 + axes}q{8 * (3 - axes)}x").pack for axes in range(4))
-NO_ARRAY = _pack_array(0, 0, 0, 0, 0)
+_AXES = 3
+_ADDRESS = struct.Struct("q")
 
 
 class Kernel:
-    """One variant of a source file. It is compiled and loaded when it is first launched on a device."""
+    """One variant of a source file. It is compiled and loaded when it is first needed on a device."""
 
     def __init__(self, source: Path, threads: int, shared_bytes: int = 0, **parameters: int | str) -> None:
         values = {**parameters, "SHARED_BYTES": shared_bytes}
@@ -31,32 +32,74 @@ class Kernel:
         self.shared_bytes = shared_bytes
         self._loaded: dict[torch.device, driver.Launch] = {}
 
-    def launch(self, device: torch.device, blocks: int, parameters: bytes) -> None:
-        loaded = self._loaded.get(device)
-        if loaded is None:
-            loaded = self._loaded[device] = driver.load(self.variant, self.threads, self.shared_bytes, device)
-        loaded(blocks, parameters)
+    def on(self, device: torch.device) -> driver.Launch:
+        """Return `launch(blocks, parameters)`."""
+        if device not in self._loaded:
+            self._loaded[device] = driver.load(self.variant, self.threads, self.shared_bytes, device)
+        return self._loaded[device]
 
 
-def describe(tensor: Tensor | None) -> bytes:
-    """Pack a tensor of up to three axes as an `Array`."""
+def integers(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
+
+
+def describe(tensor: Tensor | None, *, reverse: bool = False) -> bytes:
+    """Pack a tensor of up to three axes as an `Array`, with its last axis reversed if asked."""
     if tensor is None:
-        return NO_ARRAY
-    strides = tensor.stride()
-    return _PADDED[len(strides)](tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], *strides)
+        return integers(0, 0, *[0] * _AXES)
+    address, strides = tensor.data_ptr(), list(tensor.stride())
+    if reverse:
+        address += (tensor.shape[-1] - 1) * strides[-1] * tensor.element_size()
+        strides[-1] *= -1
+    return integers(address, _DTYPE_CODES[tensor.dtype], *strides, *[0] * (_AXES - len(strides)))
 
 
-def describe_transposed(tensor: Tensor) -> bytes:
-    """Pack `tensor.transpose(1, 2)` without making the view."""
-    batch, time, channel = tensor.stride()
-    return _pack_array(tensor.data_ptr(), _DTYPE_CODES[tensor.dtype], batch, channel, time)
+class Plan:
+    """Launches with everything but the addresses worked out, so that repeating them costs little host time.
 
+    A plan is built from an example call and serves every call with the same shapes, strides and dtypes.
+    Its operands are the call's arguments, then the tensors that it allocates.
 
-def describe_reversed(matrix: Tensor) -> bytes:
-    """Pack `matrix.flip(1)` without making the copy."""
-    row, column = matrix.stride()
-    last = matrix.data_ptr() + (matrix.shape[1] - 1) * column * matrix.element_size()
-    return _pack_array(last, _DTYPE_CODES[matrix.dtype], row, -column, 0)
+    Args:
+        allocated: Examples of what each call allocates: `results` results, then scratch space.
+        arrays: For each `Array` at the start of the parameters, its operand's index and its example's description.
+        tails: The rest of the parameters, for each launch.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        blocks: int,
+        call: Sequence[Any],
+        allocated: Sequence[Tensor],
+        results: int,
+        arrays: Sequence[tuple[int | None, bytes]],
+        tails: Sequence[bytes],
+    ) -> None:
+        self._device = allocated[0].device
+        self._launch, self._blocks, self._results, self._tails = kernel.on(self._device), blocks, results, tails
+        self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in allocated]
+        self._sources: list[tuple[int, int]] = []  # operand and offset in bytes
+        self._fields: list[Any] = [b""]  # fixed bytes, with the addresses' places between them
+        operands = (*call, *allocated)
+        for index, description in arrays:
+            if index is None or operands[index] is None:
+                self._fields[-1] += description
+            else:
+                self._sources.append((index, _ADDRESS.unpack_from(description)[0] - operands[index].data_ptr()))
+                self._fields += [0, description[_ADDRESS.size :]]
+        self._pack = struct.Struct("=" + "q".join(f"{len(fixed)}s" for fixed in self._fields[::2])).pack
+
+    def __call__(self, call: Sequence[Any]) -> list[Tensor]:
+        device = self._device
+        allocated = [torch.empty_strided(shape, step, dtype=kind, device=device) for shape, step, kind in self._layouts]
+        operands = (*call, *allocated)
+        fields = self._fields.copy()
+        fields[1::2] = [operands[index].data_ptr() + offset for index, offset in self._sources]
+        arrays = self._pack(*fields)
+        for tail in self._tails:
+            self._launch(self._blocks, arrays + tail)
+        return allocated[: self._results]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -6,146 +6,124 @@
 //   2. A warp takes whole channels and filters them in place. So group sizes do not matter.
 //   3. The thread of phase 1 applies its gate and stores.
 //
-// Later tiles arrive by asynchronous copy meanwhile. Misaligned input is fetched an element at a time.
-#if MODAL
-#include "modal.cuh"
-#else
-#include "fir.cuh"
-#endif
+// Later tiles arrive by asynchronous copy meanwhile.
+#include "short_filter.cuh"
 
-constexpr int THREADS = WARPS * WARP;
-constexpr int BAND = WARPS * WARP_CHANNELS;
-constexpr int PAIRS = BAND / 2;
-constexpr int RUN = TILE * PAIRS / THREADS;  // steps a thread takes
-constexpr int HALO = SHORT_TAPS ? SHORT_TAPS - 1 : 0;
-constexpr int ROWS = HALO + TILE;
-constexpr int STREAMS = 3;
-constexpr int GATE_SLOT = FLIPPED ? 1 : 0, KEY_SLOT = 1 - GATE_SLOT, VALUE_SLOT = 2;
-constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
-constexpr int ROW_VECTORS = STREAMS * BAND / VECTOR;
-constexpr int COPY_ROWS = THREADS * 3 / 4 / ROW_VECTORS;  // rows that the block copies at once
-static_assert(HALO <= RUN && COPY_ROWS % RUN == 0 && BAND % VECTOR == 0, "unsupported band");
+struct Walker {
+  const Params& p;
+  const Span& span;
+  const i64 band;
+  Shared& shared;
+  const int band_channels = clamp(p.channels - band, 0, BAND);
+  const int pair = threadIdx.x % PAIRS, run = threadIdx.x / PAIRS;
+  // The warp's first channel in the band. After a shuffle the compiler knows that it is the same in all lanes.
+  const int own = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP * WARP_CHANNELS, 0);
+  const ShortFilter short_filter{p, band + 2 * pair};
+  Filter filter;
+  Vector<Exchanged, 2> gates[RUN];
+  u32 padding;  // a bit for each of the thread's rows, the halo first
 
-using Exchanged = Choose<SAME<T, bf16>, bf16, f32>::Type;
+  DEVICE Exchanged* own_run(int member) const { return shared.exchange[member][pair] + swizzle<Exchanged>(run * RUN); }
+  DEVICE bool is_padding(int row) const { return MASKED && padding >> row & 1; }
 
-// A spare row after each run, and 16 spare bytes after each channel, spread a warp over all banks.
-DEVICE constexpr int padded_row(int row) { return row + row / RUN; }
-
-struct Shared {
-  alignas(128) T staged[STAGES][ROWS + ROWS / RUN][STREAMS * BAND];
-  alignas(VECTOR_BYTES) Exchanged exchange[2][PAIRS][TILE + VECTOR_BYTES / sizeof(Exchanged)];
-  Filter::Scratch scratch[BAND];
-};
-
-// A staged row holds TRIPLES (x2, x1, v of a channel together), or the band of each stream in turn.
-DEVICE int slot_at(int position) { return TRIPLES ? position % STREAMS : position / BAND; }
-DEVICE int channel_at(int position) { return TRIPLES ? position / STREAMS : position % BAND; }
-
-// Copies the same 16 bytes of every COPY_ROWS-th row.
-struct Copier {
-  const T* origin;
-  i64 stride;
-  int bytes;  // negative: not one aligned run in global memory
-
-  static DEVICE int position() { return threadIdx.x % ROW_VECTORS * VECTOR; }
-  static DEVICE int first_row() { return threadIdx.x / ROW_VECTORS; }
-
-  DEVICE Copier(const Params& p, const Span& span, i64 band) {
-    const int slot = slot_at(position());
-    const i64 channel = band + channel_at(position());
-    const Array& array = p.stream(slot);
-    stride = array.stride[2];
-    origin = array.at<T>(span.batch, p.column(slot, channel), span.offset + span.first - HALO + first_row());
-    const i64 left = TRIPLES ? STREAMS * (p.channels - band) - position() : p.channels - channel;
-    const bool adjacent = TRIPLES || SHORT_TAPS == 0 || (!p.interleaved && p.head_size % VECTOR == 0);
-    const bool vectorises = adjacent && array.stride[1] == 1 && stride % VECTOR == 0 && is_aligned(origin, VECTOR_BYTES);
-    bytes = vectorises ? int(clamp(left, 0, VECTOR) * sizeof(T)) : -1;
+  DEVICE void prepare() {
+#pragma unroll
+    for (int i = 0; i < WARP_CHANNELS; ++i)
+      filter.prepare(i, p, span, band + min(own + i, band_channels - 1), shared.scratch[own + i]);
   }
 
-  DEVICE void fetch(const Params& p, const Span& span, i64 band, int tile, Shared& shared) const {
-    if (tile >= span.tiles || first_row() >= COPY_ROWS || (!GATED && slot_at(position()) != KEY_SLOT)) return;
-    const Place place = span.place(tile);
-    T* target = shared.staged[u32(tile) % STAGES][padded_row(first_row())] + position();
-    constexpr int TARGET_STEP = padded_row(COPY_ROWS) * STREAMS * BAND;
-
-    if (bytes >= 0) {
-      const T* source = origin + i64(tile) * TILE * stride;
-      const bool inside = place.start >= HALO && place.remaining >= TILE;
-      if (inside) {
+  DEVICE void form_input(int tile, Place place) {
+    padding = 0;
 #pragma unroll
-        for (int row = 0; row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
-          if (row + COPY_ROWS <= ROWS || row + first_row() < ROWS) copy_async(target, source, bytes);
-      } else {
-#pragma unroll 1
-        for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
-          copy_async(target, source, place.holds(row - HALO) ? bytes : 0);
+    for (int row = 0; row < HALO + RUN; ++row) {
+      const int step = run * RUN + row - HALO;
+      if (MASKED && place.holds(step)) padding |= u32(!p.is_token(span.batch, span.offset + span.time(tile) + step)) << row;
+    }
+
+    float window[HALO + RUN][ShortFilter::VALUES], u[2][RUN];
+#pragma unroll
+    for (int row = 0; row < HALO + RUN; ++row) {
+      const T* source = shared.staged[u32(tile) % STAGES][run * (RUN + 1) + padded_row(row)];
+#pragma unroll
+      for (int i = 0; i < STREAMS; ++i)
+        load_vector<2>(window[row] + 2 * i, source + (TRIPLES ? (STREAMS * pair + i) * 2 : i * BAND + 2 * pair));
+#pragma unroll
+      for (int i = 0; i < ShortFilter::VALUES; ++i)
+        if (MASKS_INPUT && is_padding(row)) window[row][i] = 0.f;
+    }
+#pragma unroll
+    for (int step = 0; step < RUN; ++step) {
+      // Only a bias makes the short filter's output non-zero before the sequence.
+      const bool dropped = is_padding(HALO + step) || (SHORT_BIAS && place.start < 0);
+      float gate[2];
+#pragma unroll
+      for (int member = 0; member < 2; ++member) {
+        const auto stream = [&](int slot) { return short_filter.apply(window + step, slot, member); };
+        u[member][step] = dropped ? 0.f : GATED ? stream(KEY_SLOT) * stream(VALUE_SLOT) : stream(KEY_SLOT);
+        gate[member] = GATED ? stream(GATE_SLOT) : 1.f;
       }
+      gates[step] = to_vector<Exchanged, 2>(gate);
+    }
+    store_vector<RUN>(own_run(0), u[0]);
+    store_vector<RUN>(own_run(1), u[1]);
+  }
+
+  DEVICE void filter_channel(int i, Place place) {
+    Exchanged* row = shared.exchange[(own + i) % 2][(own + i) / 2];
+    float u[HELD], y[HELD];
+    load_held(u, row);
+    filter.apply(i, p, span, band + own + i, shared.scratch[own + i], place, u, y);
+    store_held(row, y);
+  }
+
+  DEVICE void filter_channels(Place place) {
+    if (place.start > 0 && place.remaining >= 2 * TILE && !place.warm_up) {
+#pragma unroll
+      for (int i = 0; i < WARP_CHANNELS; ++i) filter_channel(i, Place::far());  // compiled without the checks
+    } else {
+#pragma unroll
+      for (int i = 0; i < WARP_CHANNELS; ++i)
+        if (own + i < band_channels) filter_channel(i, place);
+    }
+  }
+
+  DEVICE Vector<T, 2> gated(const Vector<Exchanged, RUN> (&sums)[2], int step) const {
+    if (is_padding(HALO + step)) return {};
+    if constexpr (SAME<T, bf16>) {
+      const u32 both = __byte_perm(sums[0].word[step / 2], sums[1].word[step / 2], step % 2 ? HIGH_HALVES : LOW_HALVES);
+      return {multiply_bf16(both, gates[step].word[0])};
+    } else {
+      const float both[2] = {sums[0][step] * gates[step][0], sums[1][step] * gates[step][1]};
+      return to_vector<T, 2>(both);
+    }
+  }
+
+  DEVICE void write_output(T* tile_start, Place place) const {
+    if (2 * pair >= band_channels) return;
+    using Run = Vector<Exchanged, RUN>;
+    const Run sums[2] = {*reinterpret_cast<const Run*>(own_run(0)), *reinterpret_cast<const Run*>(own_run(1))};
+    T* target = tile_start + opaque(run * RUN) * p.channels + 2 * pair;
+    if (p.channels % 2 == 0 && place.remaining >= TILE) {
+#pragma unroll
+      for (int step = 0; step < RUN; ++step, target += p.channels)
+        *reinterpret_cast<Vector<T, 2>*>(target) = gated(sums, step);
       return;
     }
-    const int first = opaque(position());
-#pragma unroll 1
-    for (int i = 0; i < VECTOR; ++i) {
-      const int slot = slot_at(first + i);
-      const i64 channel = band + channel_at(first + i);
-      const T* source = p.stream(slot).at<T>(span.batch, p.column(slot, channel), span.offset + span.time(tile) - HALO);
-      T* element = target + i;
-#pragma unroll 4
-      for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, element += TARGET_STEP)
-        *element = channel < p.channels && place.holds(row - HALO) ? source[row * stride] : T{};
+    const int steps = opaque(place.remaining - run * RUN);
+#pragma unroll
+    for (int step = 0; step < RUN; ++step, target += p.channels) {
+      const Vector<T, 2> both = gated(sums, step);
+      if (step < steps) target[0] = narrow<T>(both[0]);
+      if (step < steps && 2 * pair + 1 < band_channels) target[1] = narrow<T>(both[1]);
     }
+  }
+
+  DEVICE void finish() {
+#pragma unroll
+    for (int i = 0; i < WARP_CHANNELS; ++i)
+      if (own + i < band_channels) filter.finish(p, span, band + own + i, shared.scratch[own + i]);
   }
 };
-
-// The short filter of a thread's two channels. Values are indexed as they lie in a staged row.
-struct ShortFilter {
-  static constexpr int VALUES = 2 * STREAMS;
-  float weight[VALUES][HALO + 1], bias[VALUES];
-
-  static DEVICE constexpr int index(int slot, int member) { return TRIPLES ? member * STREAMS + slot : slot * 2 + member; }
-
-  DEVICE ShortFilter(const Params& p, i64 channel) {
-    if (SHORT_TAPS == 0) return;
-#pragma unroll
-    for (int i = 0; i < VALUES; ++i) {
-      const int slot = i / 2, member = i % 2;
-      const i64 column = p.column(slot, clamp(channel + member, 0, p.channels - 1));
-      if (SHORT_BIAS) bias[index(slot, member)] = p.short_bias.load(column);
-#pragma unroll
-      for (int tap = 0; tap <= HALO; ++tap) weight[index(slot, member)][tap] = p.short_weight.load(column, tap);
-    }
-  }
-
-  DEVICE float apply(const float (*window)[VALUES], int slot, int member) const {
-    const int i = index(slot, member);
-    if (SHORT_TAPS == 0) return window[0][i];
-    float sum = SHORT_BIAS ? bias[i] + weight[i][0] * window[0][i] : weight[i][0] * window[0][i];
-#pragma unroll
-    for (int tap = 1; tap <= HALO; ++tap) sum += weight[i][tap] * window[tap][i];
-    return sum;
-  }
-};
-
-// Calls `visit(column, position, slot of the history)` for every value of the band's short-filter state.
-template <class Visit>
-DEVICE void for_short_state(const Params& p, i64 band, Visit visit) {
-  if constexpr (HALO > 0) {
-    for (int i = opaque(int(threadIdx.x)); i < STREAMS * BAND * HALO; i += THREADS) {
-      const int position = i / HALO;
-      const i64 channel = band + channel_at(position);
-      if (channel < p.channels) visit(p.column(slot_at(position), channel), position, i % HALO);
-    }
-  }
-}
-
-DEVICE void write_short_state(const Params& p, const Span& span, i64 band) {
-  for_short_state(p, band, [&](i64 column, int, int slot) {
-    const i64 time = span.length - HALO + slot;
-    float value = 0.f;
-    if (time < 0) value = p.short_in.load_or(0.f, span.sequence, column, time + HALO);
-    else if (!MASKS_INPUT || p.is_token(span.batch, span.offset + time)) value = p.x1.load(span.batch, column, span.offset + time);
-    p.short_out.store(value, span.sequence, column, slot);
-  });
-}
 
 KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   // Bands vary fastest, so that the blocks in flight read whole rows of the input between them.
@@ -162,113 +140,29 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
     commit_copies();
   }
   if (p.short_out && span.segment == 0) write_short_state(p, span, band);
-
-  const int pair = threadIdx.x % PAIRS, run = threadIdx.x / PAIRS;
-  // The warp's first channel in the band. After a shuffle the compiler knows that it is the same in all lanes.
-  const int own = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP * WARP_CHANNELS, 0);
-  const int band_channels = clamp(p.channels - band, 0, BAND);
-  const ShortFilter short_filter(p, band + 2 * pair);
-  Filter filter[WARP_CHANNELS];
-#pragma unroll
-  for (int i = 0; i < WARP_CHANNELS; ++i)
-    filter[i].prepare(p, span, clamp(band + own + i, 0, p.channels - 1), shared.scratch[own + i]);
-#if PAIRED
-  filter[1].share(filter[0]);
-#endif
-
-  const int members = min(max(band_channels - 2 * pair, 0), 2);
-  T* out = p.y.at<T>(span.batch, band + 2 * pair, span.offset + span.first + run * RUN);
-  const bool stores_pairs = p.channels % 2 == 0;
-
+  Walker walker{p, span, band, shared};
+  walker.prepare();
   await_copies<STAGES - 1>();
   __syncthreads();
 
+  T* out = p.y.at<T>(span.batch, band, span.offset + span.first);
 #pragma unroll 1
   for (int tile = 0; tile < span.tiles; ++tile, out += TILE * p.channels) {
     const Place place = span.place(tile);
-    auto& staged = shared.staged[u32(tile) % STAGES];
     if (HALO > 0 && place.start == 0 && p.short_in) {
-      for_short_state(p, band, [&](i64 column, int position, int slot) {
-        staged[slot][position] = narrow<T>(p.short_in.load(span.sequence, column, slot));
-      });
+      read_short_state(p, span, band, shared.staged[u32(tile) % STAGES]);
       __syncthreads();
     }
-
-    u32 padding = 0;  // a bit for each of the thread's rows
-    if (MASKED) {
-#pragma unroll
-      for (int row = 0; row < HALO + RUN; ++row) {
-        const int step = run * RUN + row - HALO;
-        padding |= u32(place.holds(step) && !p.is_token(span.batch, span.offset + span.time(tile) + step)) << row;
-      }
-    }
-
-    float window[HALO + RUN][ShortFilter::VALUES], gate[2][RUN], values[2][RUN];
-#pragma unroll
-    for (int row = 0; row < HALO + RUN; ++row) {
-      const T* source = staged[run * (RUN + 1) + padded_row(row)];
-#pragma unroll
-      for (int i = 0; i < STREAMS; ++i)
-        load_vector<2>(window[row] + 2 * i, source + (TRIPLES ? (STREAMS * pair + i) * 2 : i * BAND + 2 * pair));
-#pragma unroll
-      for (int i = 0; i < ShortFilter::VALUES; ++i)
-        if (MASKS_INPUT && padding >> row & 1) window[row][i] = 0.f;
-    }
-#pragma unroll
-    for (int member = 0; member < 2; ++member) {
-#pragma unroll
-      for (int step = 0; step < RUN; ++step) {
-        float u = short_filter.apply(window + step, KEY_SLOT, member);
-        if (GATED) u *= short_filter.apply(window + step, VALUE_SLOT, member);
-        gate[member][step] = GATED ? short_filter.apply(window + step, GATE_SLOT, member) : 1.f;
-        // Only a bias makes the short filter's output non-zero before the sequence.
-        const bool dropped = padding >> (HALO + step) & 1 || (SHORT_BIAS && place.start < 0);
-        values[member][step] = dropped ? 0.f : u;
-      }
-      store_vector<RUN>(shared.exchange[member][pair] + swizzle<Exchanged>(run * RUN), values[member]);
-    }
+    walker.form_input(tile, place);
     __syncthreads();
 
     copier.fetch(p, span, band, tile + STAGES, shared);
     commit_copies();
-#pragma unroll
-    for (int i = 0; i < WARP_CHANNELS; ++i) {
-      if (own + i >= band_channels) break;
-      Exchanged* row = shared.exchange[(own + i) % 2][(own + i) / 2];
-      float u[HELD], y[HELD];
-      load_held(u, row);
-      filter[i].apply(p, span, band + own + i, shared.scratch[own + i], place, u, y);
-      store_held(row, y);
-    }
+    walker.filter_channels(place);
     await_copies<STAGES - 1>();
     __syncthreads();
-    if (place.warm_up || p.summarise || members == 0) continue;
 
-#pragma unroll
-    for (int member = 0; member < 2; ++member) {
-      load_vector<RUN>(values[member], shared.exchange[member][pair] + swizzle<Exchanged>(run * RUN));
-#pragma unroll
-      for (int step = 0; step < RUN; ++step)
-        values[member][step] = padding >> (HALO + step) & 1 ? 0.f : values[member][step] * gate[member][step];
-    }
-    T* target = out;
-    if (stores_pairs && place.remaining >= TILE) {
-#pragma unroll
-      for (int step = 0; step < RUN; ++step, target += p.channels) {
-        const float both[2] = {values[0][step], values[1][step]};
-        store_vector<2>(target, both);
-      }
-    } else {
-      const int steps = opaque(place.remaining - run * RUN);
-#pragma unroll
-      for (int step = 0; step < RUN; ++step, target += p.channels) {
-        if (step >= steps) break;
-        target[0] = narrow<T>(values[0][step]);
-        if (members == 2) target[1] = narrow<T>(values[1][step]);
-      }
-    }
+    if (!place.warm_up && !p.summarise) walker.write_output(out, place);
   }
-#pragma unroll
-  for (int i = 0; i < WARP_CHANNELS; ++i)
-    if (own + i < band_channels) filter[i].finish(p, span, band + own + i, shared.scratch[own + i]);
+  walker.finish();
 }

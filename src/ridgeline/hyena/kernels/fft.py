@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import struct
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ridgeline.hyena import results, routes
-from ridgeline.runtime.launch import ELEMENT_NAMES, Kernel, ceil_div, describe
+from ridgeline.hyena import routes
+from ridgeline.hyena.calls import FftCall, fft_results, is_channel_last
+from ridgeline.runtime.launch import ELEMENT_NAMES, Kernel, ceil_div, describe, integers
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
 _WINDOW_ELEMENTS = 8 * _THREADS  # that a block of fft_window.cu moves
 _CHANNEL_LAST_BAND = 16
 _PRODUCT_OWN = 2
-_pack_window = struct.Struct("11q").pack
-_pack_product = struct.Struct("8q").pack
 
 PRODUCT = Kernel(_FOLDER / "fft_product.cu", _THREADS, THREADS=_THREADS, OWN=_PRODUCT_OWN)
 
@@ -46,7 +44,7 @@ class _Windows:
         batch, self.channels, self.length = u.shape
         self.row_windows = ceil_div(self.length, route.hop)
         self.count = batch * self.row_windows
-        self.element, self.channel_last = ELEMENT_NAMES[u.dtype], results.is_channel_last(u)
+        self.element, self.channel_last = ELEMENT_NAMES[u.dtype], is_channel_last(u)
         self.arrays = b"".join(map(describe, (u, gate, y, skip)))
 
     def transform(self, first_channel: int, first_window: int) -> Tensor:
@@ -63,16 +61,17 @@ class _Windows:
         route = self.route
         band = _CHANNEL_LAST_BAND if self.channel_last else 1
         parts = ceil_div(route.hop if epilogue else route.size, _WINDOW_ELEMENTS // band)
-        sizes = _pack_window(
+        sizes = integers(
             *(slab.data_ptr(), route.size, route.overlap, route.hop, self.row_windows, first_window, self.count),
             *(first_channel, self.channels, route.slab_channels, self.length),
         )
         blocks = route.slab_windows * parts * ceil_div(route.slab_channels, band)
-        window_kernel(self.element, self.channel_last, epilogue).launch(self.device, blocks, self.arrays + sizes)
+        window_kernel(self.element, self.channel_last, epilogue).on(self.device)(blocks, self.arrays + sizes)
 
 
-def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None, gate: Tensor | None) -> list[Tensor]:
-    y = results.like_sequence(u)
+def fft_conv(call: FftCall) -> list[Tensor]:
+    u, h, skip, gate = call
+    (y,) = fft_results(call)
     if y.numel() == 0:
         return [y]
     batch, channels, length = u.shape
@@ -93,11 +92,11 @@ def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None, gate: Tensor | None) -> 
             response = filters.transform(first_group, 0)
         for first_window in range(0, signal.count, route.slab_windows):
             spectrum = signal.transform(first_channel, first_window)
-            parameters = _pack_product(
+            parameters = integers(
                 *(spectrum.data_ptr(), response.data_ptr(), bins),
                 *(first_channel, channels, route.slab_channels, group_size, first_group),
             )
-            PRODUCT.launch(u.device, blocks, parameters)
+            PRODUCT.on(u.device)(blocks, parameters)
             signal.finish(spectrum, first_channel, first_window)
             del spectrum
     return [y]

@@ -8,40 +8,47 @@ struct Filter {
   static constexpr bool HAS_HISTORY = true;
   static_assert((BLOCKS - 1) * CHUNK <= TILE, "the history must fit one tile");
 
+  static constexpr int LAGS = (BLOCKS + 1) * CHUNK;  // from -CHUNK
+
   struct alignas(VECTOR_BYTES) Scratch {
-    float taps[(BLOCKS + 1) * CHUNK];  // from lag -CHUNK
+    u32 pairs[DATA_TERMS][LAGS];  // each lag's tap with the one before it, ready for a fragment
+    float skip, bias;
   };
 
+  // The warp's channels share one set of blocks, which is reloaded if they are of different groups.
   Matrix<DATA_TERMS> toeplitz[BLOCKS];
-  Piece<DATA_TERMS> previous[2];
-  float skip, bias;
+  bool reloads = false;
+  Piece<DATA_TERMS> previous[WARP_CHANNELS][2];
 
-  DEVICE void prepare(const Params& p, const Span&, i64 channel, Scratch& scratch) {
-    const i64 group = channel / p.group_size;
-    skip = p.skip.load_or(0.f, channel);
-    bias = p.bias.load_or(0.f, channel);
+  DEVICE void prepare(int member, const Params& p, const Span&, i64 channel, Scratch& scratch) {
+    const u32 group = u32(channel) / u32(p.group_size);
+    const float skip = p.skip.load_or(0.f, channel), bias = p.bias.load_or(0.f, channel);
+    previous[member][0] = previous[member][1] = {};
+    if (member > 0) reloads |= u32(channel) % u32(p.group_size) == 0;
+
+    const auto tap = [&](int lag) {
+      const float value = p.weights.load(group, min(max(lag, 0), int(p.size) - 1));
+      return lag >= 0 && lag < p.size ? value : 0.f;
+    };
 #pragma unroll
-    for (int base = 0; base < (BLOCKS + 1) * CHUNK; base += WARP) {
-      const int lag = base + lane_id() - CHUNK;
-      const float tap = p.weights.load(group, clamp(lag, 0, p.size - 1));
-      if (lag < BLOCKS * CHUNK) scratch.taps[lag + CHUNK] = lag >= 0 && lag < p.size ? tap : 0.f;
+    for (int base = 0; base < LAGS; base += WARP) {
+      const int slot = base + lane_id();
+      const float values[PIECE] = {tap(slot - CHUNK), tap(slot - CHUNK - 1)};
+      Piece<DATA_TERMS> piece;
+      piece.split(values);
+#pragma unroll
+      for (int term = 0; term < DATA_TERMS; ++term)
+        if (slot < LAGS) scratch.pairs[term][slot] = piece.pair[term][0];
     }
+    if (lane_id() == 0) scratch.skip = skip, scratch.bias = bias;
     __syncwarp();
-#pragma unroll
-    for (int d = 0; d < BLOCKS; ++d)
-      toeplitz[d].fill([&](int in, int out) { return scratch.taps[(d + 1) * CHUNK + out - in]; });
-    previous[0] = previous[1] = {};
-  }
-
-  // Channels of one group need one set of registers between them.
-  DEVICE void share(const Filter& other) {
-#pragma unroll
-    for (int d = 0; d < BLOCKS; ++d) toeplitz[d] = other.toeplitz[d];
+    if (member == 0) load_blocks(scratch);
   }
 
   // u is zero before the sequence and finite after it.
-  DEVICE void apply(const Params& p, const Span& span, i64 channel, Scratch&, Place place,
+  DEVICE void apply(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch, Place place,
                     float (&u)[HELD], float (&y)[HELD]) {
+    if (WARP_CHANNELS > 1 && reloads) load_blocks(scratch);
     if (place.start < 0 && p.state_in) read_state(p, span, opaque(channel), place, u);
     if (place.remaining < 2 * TILE && p.state_out && (!place.warm_up || span.segment == 0))
       write_state(p, span, opaque(channel), place, u);
@@ -50,22 +57,35 @@ struct Filter {
     current[0].split(u);
     current[1].split(u + PIECE);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = skip * u[i] + bias;
+    for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i] + scratch.bias;
 
     Piece<DATA_TERMS> later = current[1];
 #pragma unroll
     for (int d = 0; d < BLOCKS; ++d) {
-      const Piece<DATA_TERMS> earlier = d == 0 ? current[0] : from_quads_back((d + 1) / 2, current[d % 2], previous[d % 2]);
+      const Piece<DATA_TERMS> earlier =
+          d == 0 ? current[0] : from_quads_back((d + 1) / 2, current[d % 2], previous[member][d % 2]);
       multiply_add(y, earlier, later, toeplitz[d]);
       later = earlier;
     }
-    previous[0] = current[0];
-    previous[1] = current[1];
+    previous[member][0] = current[0];
+    previous[member][1] = current[1];
   }
 
   DEVICE void finish(const Params&, const Span&, i64, Scratch&) {}
 
  private:
+  DEVICE void load_blocks(const Scratch& scratch) {
+#pragma unroll
+    for (int d = 0; d < BLOCKS; ++d)
+#pragma unroll
+      for (int term = 0; term < DATA_TERMS; ++term)
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int lag = d * CHUNK + matrix_output(i / 2) - piece_start() - i % 2 * 2;
+          toeplitz[d].half[i / 2].pair[term][i % 2] = scratch.pairs[term][CHUNK + lag];
+        }
+  }
+
   static DEVICE Piece<DATA_TERMS> from_quads_back(int quads, const Piece<DATA_TERMS>& now, const Piece<DATA_TERMS>& before) {
     const bool wraps = quad_id() + quads >= QUADS;  // this lane's reader looks into the previous tile
     const int source = (lane_id() + WARP - quads * QUAD) % WARP;

@@ -19,15 +19,15 @@ struct Filter {
     float tile_change[MODES];        // pole^TILE - 1
     float carry[MODES];              // the state before the tile
     float response[2 * CHUNK];       // the filter, from lag -CHUNK
+    float skip;
   };
 
-  Matrix<DATA_TERMS> toeplitz;
-  Matrix<STATE_TERMS> gather[BLOCKS], read_out[BLOCKS];
-  float skip;
+  Matrix<DATA_TERMS> toeplitz[WARP_CHANNELS];
+  Matrix<STATE_TERMS> gather[WARP_CHANNELS][BLOCKS], read_out[WARP_CHANNELS][BLOCKS];
 
-  DEVICE void prepare(const Params& p, const Span& span, i64 channel, Scratch& scratch) {
-    const i64 group = channel / p.group_size;
-    skip = p.skip.load_or(0.f, channel);
+  DEVICE void prepare(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch) {
+    const i64 group = u32(channel) / u32(p.group_size);
+    if (lane_id() == 0) scratch.skip = p.skip.load_or(0.f, channel);
 #pragma unroll 1
     for (int mode = lane_id(); mode < MODES; mode += WARP) {
       const bool exists = mode < p.size;
@@ -51,18 +51,18 @@ struct Filter {
       scratch.quad_decay[quad_id()][mode] = expf(scratch.log_pole[mode] * (2 * CHUNK * quad_id()));
     __syncwarp();
 
-    toeplitz.fill([&](int in, int out) { return scratch.response[CHUNK + out - in]; });
+    toeplitz[member].fill([&](int in, int out) { return scratch.response[CHUNK + out - in]; });
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       const float* log_pole = scratch.log_pole + block * CHUNK;
       const float* residue = scratch.residue + block * CHUNK;
-      gather[block].fill([&](int step, int mode) { return expf(log_pole[mode] * (CHUNK - 1 - step)); });
-      read_out[block].fill([&](int mode, int step) { return residue[mode] * expf(log_pole[mode] * (step + 1)); });
+      gather[member][block].fill([&](int step, int mode) { return expf(log_pole[mode] * (CHUNK - 1 - step)); });
+      read_out[member][block].fill([&](int mode, int step) { return residue[mode] * expf(log_pole[mode] * (step + 1)); });
     }
   }
 
   // u is zero before the sequence and finite after it. The warp must synchronise between two calls.
-  DEVICE void apply(const Params& p, const Span& span, i64 channel, Scratch& scratch, Place place,
+  DEVICE void apply(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch, Place place,
                     float (&u)[HELD], float (&y)[HELD]) {
     if (place.remaining <= TILE && p.state_out) write_state(p, span, opaque(channel), scratch, place, u);
 
@@ -70,18 +70,18 @@ struct Filter {
     even.split(u);
     odd.split(u + PIECE);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = skip * u[i];
-    multiply_add(y, even, odd, toeplitz);
+    for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i];
+    multiply_add(y, even, odd, toeplitz[member]);
 
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       float states[HELD] = {};
-      multiply_add(states, even, odd, gather[block]);
+      multiply_add(states, even, odd, gather[member][block]);
       scan(scratch, block * CHUNK + piece_start(), states);
       Piece<STATE_TERMS> before_even, before_odd;
       before_even.split(states);
       before_odd.split(states + PIECE);
-      multiply_add(y, before_even, before_odd, read_out[block]);
+      multiply_add(y, before_even, before_odd, read_out[member][block]);
     }
 
     if (place.start <= 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
@@ -96,7 +96,7 @@ struct Filter {
 
  private:
   static DEVICE float* carries(const Params& p, const Span& span, i64 channel) {
-    return p.carries + (span.sequence * p.channels + channel) * p.segments * p.size;
+    return p.carries.at<f32>(span.sequence, channel);
   }
 
   static DEVICE float earlier_segments(const Params& p, const Span& span, i64 channel, int mode, float log_pole) {

@@ -6,13 +6,12 @@
 struct Params {
   Array residues, log_poles;  // (group, mode)
   Array times;                // (step), or none for 0, 1, 2, ...
-  float* out;                 // (group, step), contiguous
+  Array h;                    // (group, step), contiguous fp32
   i64 modes, length;
 };
 
 constexpr int MODE_BLOCK = 16;
-constexpr int OWN = 4;  // steps of a thread in one pass
-constexpr int PASS = THREADS * OWN;
+constexpr int PASS = THREADS * OWN;  // a thread has OWN steps in each pass
 
 struct Shared {
   alignas(VECTOR_BYTES) float scale[PASSES][MODE_BLOCK];
@@ -23,7 +22,7 @@ KERNEL(THREADS, 1, Params) {
   const u32 parts = ceil_div(p.length, PASSES * PASS);
   const i64 group = blockIdx.x / parts, start = i64(blockIdx.x % parts) * PASSES * PASS;
   const int steps = clamp(p.length - start, 0, PASSES * PASS);
-  float* out = p.out + group * p.length + start;
+  float* out = p.h.at<f32>(group, start);
 
   if (p.times) {  // arbitrary times do not factorise
     for (int step = threadIdx.x; step < steps; step += THREADS) {

@@ -1,29 +1,33 @@
-"""Launch modal_filter.cu."""
+"""Plan launches of modal_filter.cu."""
 
 from __future__ import annotations
 
-import struct
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
-from ridgeline.runtime.launch import Kernel, ceil_div, describe
+from ridgeline.hyena.calls import ModalFilterCall, modal_filter_results
+from ridgeline.runtime.dispatch import Implementation
+from ridgeline.runtime.launch import Kernel, Plan, ceil_div, describe, integers
 
 _THREADS = 128
 _PASSES = 64
-_BLOCK_STEPS = _PASSES * _THREADS * 4
-_pack_sizes = struct.Struct("3q").pack
+_OWN = 4
+_MODE_BLOCK_BYTES = 64
 
-KERNEL = Kernel(Path(__file__).with_suffix(".cu"), _THREADS, (_PASSES + 1) * 64, THREADS=_THREADS, PASSES=_PASSES)
+KERNEL = Kernel(
+    Path(__file__).with_suffix(".cu"),
+    _THREADS,
+    (_PASSES + 1) * _MODE_BLOCK_BYTES,
+    THREADS=_THREADS,
+    PASSES=_PASSES,
+    OWN=_OWN,
+)
 
 
-def modal_filter(residues: Tensor, log_poles: Tensor, times: Tensor | None, length: int) -> list[Tensor]:
-    groups, modes = residues.shape
-    h = residues.new_empty((groups, length), dtype=torch.float32)
-    if groups and length:
-        arrays = describe(residues) + describe(log_poles) + describe(times)
-        KERNEL.launch(
-            h.device, groups * ceil_div(length, _BLOCK_STEPS), arrays + _pack_sizes(h.data_ptr(), modes, length)
-        )
-    return [h]
+def plan(call: ModalFilterCall) -> Implementation:
+    groups, modes = call.residues.shape
+    blocks = groups * ceil_div(call.length, _PASSES * _THREADS * _OWN)
+    if blocks == 0:
+        return modal_filter_results
+    (h,) = modal_filter_results(call)
+    arrays = [(call._fields.index(name), describe(getattr(call, name))) for name in ("residues", "log_poles", "times")]
+    return Plan(KERNEL, blocks, call, [h], 1, [*arrays, (len(call), describe(h))], [integers(modes, call.length)])

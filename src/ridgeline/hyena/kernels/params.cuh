@@ -11,22 +11,22 @@ struct Params {
   Array cu_seqlens;               // (sequence + 1)
   Array short_weight, short_bias; // (column, tap) with the current token last, and (column)
   Array short_in, short_out;      // (sequence, column, history)
+  Array carries;                  // (sequence, channel, segment and mode): what each segment adds to the state
   i64 sequences, channels, length, group_size;
   i64 size;                       // taps or modes
   i64 short_taps;                 // 0 outside a block
   i64 head_size, interleaved, flipped;
   i64 segments;                   // parts that each sequence is cut into
-  float* carries;                 // (sequence, channel, segment, mode): each segment's own contribution to the state
   i64 summarise;                  // fill `carries` and write nothing else
 
   // The three streams are stored in the order x2, x1, v; `flipped` swaps the roles of the first two.
   DEVICE const Array& stream(int slot) const { return slot == 0 ? x2 : slot == 1 ? x1 : v; }
 
-  DEVICE i64 column(int slot, i64 channel) const {
-    if (short_taps == 0) return channel;
-    if (head_size == channels) return interleaved ? 3 * channel + slot : slot * channels + channel;
-    const i64 split = (channel / head_size * 3 + slot) * head_size + channel % head_size;
-    return interleaved ? split % channels * 3 + split / channels : split;
+  // Where a channel's stream lies in a block's projection. Divisions are far cheaper in 32 bits.
+  DEVICE u32 column(u32 slot, u32 channel) const {
+    const u32 head = head_size, width = channels;
+    const u32 split = (channel / head * 3 + slot) * head + channel % head;
+    return interleaved ? split % width * 3 + split / width : split;
   }
 
   DEVICE bool is_token(i64 batch, i64 time) const { return !mask || *mask.at<char>(batch, time); }

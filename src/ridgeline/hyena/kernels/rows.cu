@@ -133,7 +133,7 @@ struct Walker {
       }
     }
 
-    filter.apply(p, span, channel, shared.scratch, place, u, y);
+    filter.apply(0, p, span, channel, shared.scratch, place, u, y);
     if (place.warm_up || p.summarise) return;
 
     if (GATED) load_held(factor, staged.gate);
@@ -155,7 +155,7 @@ KERNEL(WARP, RESIDENT_BLOCKS, Params) {
   Walker walker{p, span, channel, shared_memory<Shared>()};
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) walker.fetch_burst(stage * BURST);
-  walker.filter.prepare(p, span, channel, walker.shared.scratch);
+  walker.filter.prepare(0, p, span, channel, walker.shared.scratch);
 
 #pragma unroll 1
   for (int tile = 0; tile < span.tiles; ++tile) {

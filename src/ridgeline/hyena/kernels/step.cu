@@ -26,7 +26,7 @@ KERNEL(THREADS, 1, Params) {
 
   float stream = 0.f;
   if (active && lane < 3) {
-    const i64 column = p.column(lane, channel);
+    const i64 column = p.short_taps ? p.column(lane, channel) : channel;
     stream = p.stream(lane).load_or(1.f, batch, column);
     if (p.short_taps) stream = short_step(p, batch, column, MASKS_INPUT && !is_token ? 0.f : stream);
   }

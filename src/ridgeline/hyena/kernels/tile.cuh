@@ -61,6 +61,9 @@ struct Piece {
   }
 };
 
+// A lane holds, for each half of a constant matrix, the weights of its piece in this one output.
+DEVICE int matrix_output(int half) { return quad_id() / 2 * PIECE + 2 * half + quad_id() % 2; }
+
 template <int TERMS>
 struct Matrix {
   Piece<TERMS> half[2];
@@ -70,10 +73,9 @@ struct Matrix {
   DEVICE void fill(Entry entry) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const int out = quad_id() / 2 * PIECE + 2 * j + quad_id() % 2;
       float values[PIECE];
 #pragma unroll
-      for (int i = 0; i < PIECE; ++i) values[i] = entry(piece_start() + i, out);
+      for (int i = 0; i < PIECE; ++i) values[i] = entry(piece_start() + i, matrix_output(j));
       half[j].split(values);
     }
   }

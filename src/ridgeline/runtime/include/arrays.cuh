@@ -5,6 +5,7 @@
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr int VECTOR_BYTES = 16;
+constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;  // selectors of __byte_perm
 
 struct bf16 { u16 bits; };
 struct f16 { u16 bits; };
@@ -35,25 +36,20 @@ DEVICE T narrow(float value) {
   else return bf16{static_cast<u16>(pack_bf16(value, 0.f))};
 }
 
-// Reads or writes N adjacent elements with the widest instructions. N is even.
+// N adjacent elements, which move with the widest instructions. N is even.
 template <class T, int N>
 struct alignas(sizeof(T) * N < VECTOR_BYTES ? sizeof(T) * N : VECTOR_BYTES) Vector {
   u32 word[sizeof(T) * N / 4];
+
+  DEVICE float operator[](int i) const {
+    if constexpr (SAME<T, f32>) return __uint_as_float(word[i]);
+    else if constexpr (SAME<T, f16>) return unpack_f16(word[i / 2] >> (i % 2 * 16));
+    else return i % 2 ? high_bf16(word[i / 2]) : low_bf16(word[i / 2]);
+  }
 };
 
-template <int N, class T>
-DEVICE void load_vector(float* values, const T* source) {
-  const Vector<T, N> vector = *reinterpret_cast<const Vector<T, N>*>(source);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if constexpr (SAME<T, f32>) values[i] = __uint_as_float(vector.word[i]);
-    else if constexpr (SAME<T, f16>) values[i] = unpack_f16(vector.word[i / 2] >> (i % 2 * 16));
-    else values[i] = i % 2 ? high_bf16(vector.word[i / 2]) : low_bf16(vector.word[i / 2]);
-  }
-}
-
-template <int N, class T>
-DEVICE void store_vector(T* target, const float* values) {
+template <class T, int N>
+DEVICE Vector<T, N> to_vector(const float* values) {
   Vector<T, N> vector;
 #pragma unroll
   for (int i = 0; i < sizeof(T) * N / 4; ++i) {
@@ -61,7 +57,19 @@ DEVICE void store_vector(T* target, const float* values) {
     else if constexpr (SAME<T, f16>) vector.word[i] = pack_f16(values[2 * i], values[2 * i + 1]);
     else vector.word[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
   }
-  *reinterpret_cast<Vector<T, N>*>(target) = vector;
+  return vector;
+}
+
+template <int N, class T>
+DEVICE void load_vector(float* values, const T* source) {
+  const Vector<T, N> vector = *reinterpret_cast<const Vector<T, N>*>(source);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = vector[i];
+}
+
+template <int N, class T>
+DEVICE void store_vector(T* target, const float* values) {
+  *reinterpret_cast<Vector<T, N>*>(target) = to_vector<T, N>(values);
 }
 
 enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64 };

@@ -41,6 +41,13 @@ DEVICE u32 pack_f16(float low, float high) {
   return pair;
 }
 
+DEVICE u32 multiply_bf16(u32 a, u32 b) {
+  constexpr u32 NEGATIVE_ZEROS = 0x80008000u;  // sm_80 has only the fused form
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(NEGATIVE_ZEROS));
+  return pair;
+}
+
 DEVICE float unpack_f16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -56,15 +63,10 @@ DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
 }
 
 // Starts to fill 16 aligned bytes of shared memory: `bytes` from global memory, then zeros.
+// L2 fetches the whole line, which a neighbouring block is about to need.
 DEVICE void copy_async(void* shared, const void* global, int bytes) {
   u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
-#if L2HINT == 128
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
-#elif L2HINT == 256
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
-#else
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
-#endif
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -1,0 +1,5 @@
+"""Run the command as `python -m ridgeline`."""
+
+from ridgeline.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,191 @@
+"""The Hyena family's cases: Evo 2's three filters, alone and as whole blocks, then their neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline.bench import hyena_peers, peers
+from ridgeline.bench.case import Case, Instance
+from ridgeline.hyena import ops, reference
+from ridgeline.hyena.calls import BlockCall, FilterCall
+from ridgeline.hyena.kernels.filters import route_of
+from ridgeline.nn import HyenaMixer
+from ridgeline.runtime.device import why_no_kernels
+
+_MODES = 16
+_REFERENCE_SLAB = 2**24  # elements that the float64 reference takes at once
+_LONG, _SHORT = 65536, 8192
+# By taps (None for modes), then by length.
+_TARGETS = {7: {_LONG: 1.2, _SHORT: 1.4}, 128: {_LONG: 1.5, _SHORT: 1.9}, None: {_LONG: 1.5, _SHORT: 1.9}}
+_BLOCK_TARGETS = {_LONG: 2.0, _SHORT: 2.5}
+
+
+@dataclass(frozen=True)
+class _Setting:
+    taps: int | None  # None for the modal filter
+    channels: int
+    length: int
+    members: int = 16  # channels in a group of a finite filter
+    dtype: torch.dtype = torch.bfloat16
+    channel_last: bool = False
+    with_peers: bool = False
+
+    @property
+    def groups(self) -> int:
+        return self.channels if self.taps is None else self.channels // self.members
+
+    @property
+    def label(self) -> str:
+        return f"{_MODES} modes" if self.taps is None else f"{self.taps} taps"
+
+    def mixer(self, device: torch.device) -> Any:
+        size: dict[str, Any] = {"modes": _MODES} if self.taps is None else {"taps": self.taps}
+        mixer = HyenaMixer(
+            self.channels, **size, groups=self.groups, skip=self.taps != 7, device=device, dtype=self.dtype
+        )
+        return mixer.requires_grad_(False)
+
+    def activation(self, device: torch.device) -> Tensor:
+        if self.channel_last:
+            return torch.randn(1, self.length, self.channels, device=device, dtype=self.dtype).mT
+        return torch.randn(1, self.channels, self.length, device=device, dtype=self.dtype)
+
+    def peers(self, prepare: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        return {"vtx": partial(prepare, *arguments)} if self.with_peers and peers.vortex() else {}
+
+    def in_slabs(
+        self, function: Callable[..., Tensor], *tensors: tuple[Tensor | None, int], out_axis: int = 1
+    ) -> Tensor:
+        """Run a reference on a few whole groups at a time. Each tensor comes with its axis of channels or groups."""
+        step = max(_REFERENCE_SLAB * self.groups // (self.channels * self.length), 1)
+
+        def parts(tensor: Tensor | None, axis: int, first: int) -> Tensor | None:
+            if tensor is None:
+                return None
+            width = tensor.shape[axis] // self.groups
+            part = tensor.narrow(axis, first * width, min(step, self.groups - first) * width)
+            return part if part.is_cuda else part.cpu()  # MPS has no float64
+
+        slabs = [function(*(parts(*pair, first) for pair in tensors)) for first in range(0, self.groups, step)]
+        return torch.cat(slabs, out_axis)
+
+    def case(self, name: str, build: Callable[..., Instance], moved: int, target: float | None = None) -> Case:
+        shape = {"batch": 1, "channels": self.channels, "groups": self.groups, "length": self.length}
+        return Case(name + ", channel-last" * self.channel_last, self.dtype, shape, moved, partial(build, self), target)
+
+    @property
+    def activation_bytes(self) -> int:
+        return self.channels * self.length * self.dtype.itemsize
+
+
+def _route(call: FilterCall | BlockCall) -> str:
+    route = None if why_no_kernels(call[0].device) else route_of(call)
+    return route.name if route else "portable"
+
+
+def _weights(mixer: Any) -> list[Tensor]:
+    return [mixer.residues, mixer.log_poles] if mixer.taps is None else [mixer.taps]
+
+
+def _filter(setting: _Setting, device: torch.device) -> Instance:
+    mixer, streams = setting.mixer(device), [setting.activation(device) for _ in range(3)]
+    weights = _weights(mixer)
+    function: Any = ops.hyena_modal if setting.taps is None else ops.hyena_fir
+    definition: Any = reference.hyena_modal if setting.taps is None else reference.hyena_fir
+    tensors = [*((x, 1) for x in streams), *((w, 0) for w in weights), (mixer.skip, 0)]
+    return Instance(
+        partial(function, *streams, *weights, mixer.skip),
+        lambda dtype: setting.in_slabs(lambda *parts: definition(*parts, dtype=dtype)[0], *tensors),
+        _route(FilterCall(streams[0], streams[1], streams[2], weights[0], mixer.log_poles)),
+        setting.peers(hyena_peers.inner_filter, mixer, *streams),
+    )
+
+
+def _block(setting: _Setting, device: torch.device) -> Instance:
+    mixer = setting.mixer(device)
+    z = torch.randn(1, setting.length, 3 * setting.channels, device=device, dtype=setting.dtype)
+    weights = (mixer.short_weight, None, _weights(mixer)[0], mixer.log_poles, mixer.skip)
+    tensors = [(z, 2), *((w, 0) for w in weights)]
+
+    def exact(dtype: torch.dtype) -> Tensor:
+        return setting.in_slabs(partial(reference.block, dtype=dtype), *tensors, out_axis=2)
+
+    route = _route(BlockCall(z, *weights, setting.channels, True))
+    if setting.length == 1:
+        return Instance(partial(mixer.step, z[:, 0], mixer.zero_state(1)), lambda dtype: exact(dtype)[:, 0], route)
+    return Instance(partial(mixer, z), exact, route, setting.peers(hyena_peers.block, mixer, z))
+
+
+def _fft(setting: _Setting, device: torch.device) -> Instance:
+    u, gate, taps = setting.activation(device), setting.activation(device), setting.taps or setting.length
+    h, skip = torch.randn(setting.groups, taps, device=device) / taps**0.5, torch.randn(setting.channels, device=device)
+    return Instance(
+        partial(ops.fft_conv, u, h, skip, gate=gate),
+        lambda dtype: setting.in_slabs(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
+        "portable" if why_no_kernels(device) else "fft",
+        setting.peers(hyena_peers.fft_conv, u, h, skip, gate),
+    )
+
+
+def _modal_filter(setting: _Setting, device: torch.device) -> Instance:
+    mixer, definition = setting.mixer(device), partial(reference.modal_filter, length=setting.length)
+    return Instance(
+        partial(ops.modal_filter, mixer.residues, mixer.log_poles, setting.length),
+        lambda dtype: setting.in_slabs(definition, *((w, 0) for w in _weights(mixer)), out_axis=0).to(dtype),
+        "portable" if why_no_kernels(device) else "powers",
+        setting.peers(hyena_peers.modal_filter, mixer, setting.length),
+    )
+
+
+def _filter_case(setting: _Setting, target: float | None = None) -> Case:
+    return setting.case(setting.label, _filter, 4 * setting.activation_bytes, target)
+
+
+def _block_case(setting: _Setting, target: float | None = None) -> Case:
+    return setting.case(f"block, {setting.label}", _block, 4 * setting.activation_bytes, target)
+
+
+def _step_case(setting: _Setting) -> Case:
+    size = 4 * _MODES if setting.taps is None else 2 * (setting.taps - 1)
+    return setting.case(f"step, {setting.label}", _block, 4 * setting.activation_bytes + 2 * setting.channels * size)
+
+
+def _fft_case(setting: _Setting) -> Case:
+    name = "fft_conv, full length" if setting.taps is None else f"fft_conv, {setting.label}"
+    return setting.case(
+        name, _fft, 3 * setting.activation_bytes + 4 * setting.groups * (setting.taps or setting.length)
+    )
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    on_gpu = device.type == "cuda"
+    channels, lengths = (4096, [_SHORT, _LONG]) if on_gpu else (256, [4096, 16384])
+    for length in lengths[:1] if quick else lengths:
+        settings = [_Setting(taps, channels, length, with_peers=True) for taps in _TARGETS]
+        yield from (_filter_case(s, _TARGETS[s.taps][length] if on_gpu else None) for s in settings)
+        yield from (_block_case(s, _BLOCK_TARGETS[length] if on_gpu else None) for s in settings)
+        yield from map(_fft_case, settings[1:])
+        modal = replace(settings[2], dtype=torch.float32)
+        yield modal.case("modal_filter", _modal_filter, modal.activation_bytes)
+    yield from (_step_case(_Setting(taps, channels, 1)) for taps in _TARGETS)
+    if quick:
+        return
+
+    settings = [_Setting(taps, channels, lengths[-1]) for taps in _TARGETS]
+    neighbours: list[dict[str, Any]] = [
+        {"length": lengths[0] - 1},
+        {"length": lengths[-1] - 1},
+        {"channels": channels * 15 // 32, "members": 15},  # on a GPU, Evo 2 1B
+        {"dtype": torch.float16},
+        {"dtype": torch.float32},
+    ]
+    for changes in neighbours:
+        yield from (make(replace(s, **changes)) for make in (_filter_case, _block_case) for s in settings)
+    yield from (_filter_case(replace(s, channel_last=True)) for s in settings)
+    yield _fft_case(replace(settings[1], channel_last=True))

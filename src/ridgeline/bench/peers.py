@@ -1,0 +1,27 @@
+"""Load the optional packages that Ridgeline is timed against."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import logging
+import sys
+import types
+from functools import cache
+from typing import Any
+from unittest import mock
+
+
+@cache
+def vortex() -> Any:
+    """Return `vortex.model.model`, or None if it cannot be imported."""
+    if importlib.util.find_spec("vortex") is None:
+        return None
+    if "flash_attn_2_cuda" not in sys.modules and importlib.util.find_spec("flash_attn_2_cuda") is None:
+        sys.modules["flash_attn_2_cuda"] = types.ModuleType("flash_attn_2_cuda")  # only its attention calls it
+    # Left alone, the import configures the root logger and writes a log file into the working directory.
+    with mock.patch("logging.basicConfig"), mock.patch("logging.FileHandler", lambda _: logging.NullHandler()):
+        try:
+            return importlib.import_module("vortex.model.model")
+        except ImportError:
+            return None

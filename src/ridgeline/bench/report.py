@@ -1,0 +1,69 @@
+"""Show results as tables."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_MIB = 2**20
+_COLUMNS = ("case", "route", "error", "µs", "floor", "x floor", "target", "MiB")
+
+
+def _number(value: float | None, unit: float = 1) -> str:
+    return "-" if value is None else f"{value / unit:,.{int(value / unit < 100)}f}"
+
+
+def _setting(case: dict[str, Any]) -> str:
+    shape = case["shape"]
+    return f"{case['family']}: {case['dtype']}, {shape['channels']:,} channels, length {shape['length']:,}"
+
+
+def _rows(case: dict[str, Any]) -> list[list[str]]:
+    if "skipped" in case:
+        return [[case["name"], f"skipped: {case['skipped']}"]]
+    error, ratio, target = case["error"], case["time_us"] / case["floor_us"], case["target"]
+    rows = [
+        [
+            *(case["name"], case["route"], f"{error['rms']:.1e}" if error["passes"] else "[bold red]WRONG[/]"),
+            *(_number(case["time_us"]), _number(case["floor_us"]), f"{ratio:.2f}"),
+            "" if target is None else f"{target:.1f}" if ratio <= target else f"[yellow]over {target:.1f}[/]",
+            _number(case["peak_bytes"], _MIB),
+        ]
+    ]
+    for name, peer in case["peers"].items():
+        if "failed" in peer:
+            rows.append([f"  {name}: failed"])
+        else:
+            times = (_number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", "")
+            label = f"  {name}: {peer['time_us'] / case['time_us']:.1f}x the time"
+            rows.append([label, "", "", *times, _number(peer["peak_bytes"], _MIB)])
+    return rows
+
+
+def show(results: dict[str, Any], console: Console) -> None:
+    console.print(f"[bold]{results['device']}[/], PyTorch {results['versions']['torch']}")
+    console.print(
+        f"The floor is a case's bytes at {results['bandwidth_gb_s']:,.0f} GB/s, an elementwise kernel's rate."
+    )
+    console.print("The error is the relative RMS against float64. MiB is the peak, the output included.")
+    for setting, cases in groupby(results["cases"], _setting):
+        part = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+        for position, name in enumerate(_COLUMNS):
+            part.add_column(name, justify="left" if position < 2 else "right", min_width=23 if position == 0 else 6)
+        for case in cases:
+            for position, row in enumerate(_rows(case)):
+                part.add_row(*row, style="dim" if position else None)
+        console.print(f"\n[bold]{setting}[/]", part)
+
+    for case in results["cases"]:
+        for name, peer in case.get("peers", {}).items():
+            if "failed" in peer:
+                console.print(f"{name} failed on {case['name']} ({_setting(case)}): {peer['failed']}", markup=False)
+    host = sorted(case["host_us"] for case in results["cases"] if case.get("host_us"))
+    if host:
+        plain = results["plain_host_us"]
+        console.print(f"\nMedian host time of an eager call: {host[len(host) // 2]:.0f} µs ({plain:.0f} µs for x + x).")

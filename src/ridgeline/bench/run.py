@@ -1,0 +1,70 @@
+"""Check and time cases."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ridgeline.bench import accuracy, hyena, results, timing
+from ridgeline.bench.case import Case, Instance
+from ridgeline.runtime.device import why_no_kernels
+
+FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {"hyena": hyena.cases}
+
+
+def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
+    exact, plain = instance.reference(torch.float64), instance.reference(dtype)
+    error = accuracy.measure(instance.run().to(exact.device), exact, plain)
+    return {name: x if math.isfinite(x) else None for name, x in asdict(error).items()} | {"passes": error.passes}
+
+
+def _cost(calls: Sequence[timing.Call], device: torch.device) -> dict[str, Any]:
+    time_us = timing.device_us(calls, device)
+    return {
+        "time_us": time_us,
+        "host_us": timing.host_us(calls[0], device, time_us) if device.type == "cuda" else None,
+        "peak_bytes": timing.peak_bytes(calls[0], device),
+    }
+
+
+def _measure(case: Case, device: torch.device) -> dict[str, Any]:
+    torch.manual_seed(0)
+    instances = [case.build(device) for _ in range(timing.input_sets(device, case.moved_bytes))]
+    first = instances[0]
+    found = {"route": first.route, "error": _check(first, case.dtype), "output_bytes": first.run().nbytes}
+    found |= _cost([instance.run for instance in instances], device)
+    peers: dict[str, Any] = {}
+    for name in first.peers:
+        try:
+            peers[name] = _cost([instance.peers[name]() for instance in instances], device)
+        except Exception as error:  # a peer's failure should not cost the other results
+            peers[name] = {"failed": results.summarise(error)}
+    return found | {"peers": peers}
+
+
+def run(
+    families: Sequence[str], device: torch.device, quick: bool, progress: Callable[[str, int, int], None]
+) -> dict[str, Any]:
+    """Return the results file's content. `progress` hears each case's name, the cases done, and their number."""
+    cases = [(family, case) for family in families for case in FAMILIES[family](device, quick)]
+    progress("bandwidth", 0, len(cases))
+    bandwidth, rows = timing.bandwidth(device), []
+    strict = {} if why_no_kernels(device) else {"RIDGELINE_STRICT": "1"}
+    with torch.no_grad(), mock.patch.dict(os.environ, strict):
+        for family, case in cases:
+            progress(f"{family}: {case.name}", len(rows), len(cases))
+            row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
+            row |= {"shape": case.shape, "floor_us": case.moved_bytes / bandwidth, "target": case.target}
+            try:
+                rows.append(row | _measure(case, device))
+            except torch.OutOfMemoryError as error:
+                rows.append(row | {"skipped": results.summarise(error)})
+    small = torch.ones(1024, device=device)
+    plain_host_us = timing.host_us(lambda: small + small, device, 1) if device.type == "cuda" else None
+    return results.assemble(device, quick, bandwidth, plain_host_us, rows)

@@ -1,0 +1,93 @@
+"""The `ridgeline` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from ridgeline import __version__
+from ridgeline.bench import report, results, run
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import nvrtc
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ridgeline", description="GPU kernels for long-context and 4-bit models.")
+    parser.add_argument("--version", action="version", version=f"ridgeline {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the device, the versions and the path that each family takes")
+    bench = commands.add_parser("bench", help="check and time the operations; exits with 1 on a wrong result")
+    bench.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(run.FAMILIES)}; by default all")
+    bench.add_argument("--quick", action="store_true", help="run only the main cases, at the shorter length")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    show = commands.add_parser("show", help="print the tables of a file that bench --json wrote")
+    show.add_argument("file", type=Path, metavar="FILE")
+    return parser
+
+
+def _info() -> int:
+    device = devices.best_device()
+    reason = devices.why_no_kernels(device)
+    lines = {"device": results.device_name(device)}
+    if device.type == "cuda":
+        card = devices.card(device)
+        lines["device"] += f", sm_{card.architecture}, {card.multiprocessors} multiprocessors"
+    lines |= {name: version or "not installed" for name, version in results.versions().items()}
+    if reason is None:
+        lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
+    path = f"portable path ({reason})" if reason else "CUDA kernels; the portable path when gradients are needed"
+    for name, value in (lines | dict.fromkeys(run.FAMILIES, path)).items():
+        print(f"{name:<15}{value}")
+    return 0
+
+
+def _measure(families: Sequence[str], quick: bool) -> dict[str, Any]:
+    console = Console(stderr=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("")
+
+        def progress(name: str, done: int, total: int) -> None:
+            bar.update(task, description=name, completed=done, total=total)
+            if not console.is_terminal:
+                print(f"[{done}/{total}] {name}", file=sys.stderr)
+
+        return run.run(families, devices.best_device(), quick, progress)
+
+
+def _show(found: dict[str, Any]) -> int:
+    report.show(found, Console(highlight=False))
+    for case in results.wrong(found):
+        print(f"wrong result: {case['name']}, {case['dtype']}, {case['shape']}: {case['error']}", file=sys.stderr)
+    return 1 if results.wrong(found) else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command == "info":
+        return _info()
+    if arguments.command == "show":
+        try:
+            return _show(results.load(arguments.file))
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+
+    for family in arguments.families:
+        if family not in run.FAMILIES:
+            parser.error(f"there is no family {family!r}; choose from {', '.join(run.FAMILIES)}")
+    path = arguments.json
+    if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+        parser.error(f"cannot write {path}: it must be a file in a writable folder")
+    found = _measure(list(dict.fromkeys(arguments.families or run.FAMILIES)), arguments.quick)
+    status = _show(found)
+    if path:
+        results.save(found, path)
+    return status

@@ -1,0 +1,109 @@
+"""The arguments of each internal operation, and the shapes, dtypes and layouts of its results."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class FilterCall(NamedTuple):
+    """y = x2 * (filter(u) + skip * u + bias) with u = x1 * v, or with u = x1 and no gate."""
+
+    x1: Tensor  # (batch, channels, length), or (batch, channels) for a step
+    x2: Tensor | None
+    v: Tensor | None
+    weights: Tensor  # taps, or the residues of `log_poles`
+    log_poles: Tensor | None = None
+    skip: Tensor | None = None
+    state: Tensor | None = None
+    want_state: bool = False
+    cu_seqlens: Tensor | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    reverse: bool = False  # the last tap is the current token
+
+
+class BlockCall(NamedTuple):
+    """A short filter over the projection, its split into the streams x2, x1 and v, and a `FilterCall`."""
+
+    z: Tensor  # (batch, length, 3 * channels), or (batch, 3 * channels) for a step
+    short_weight: Tensor  # (3 * channels, K), last tap current
+    short_bias: Tensor | None
+    weights: Tensor
+    log_poles: Tensor | None
+    skip: Tensor | None
+    head_size: int  # the streams alternate in runs of this many columns...
+    interleaved: bool  # ...after every third column has been gathered
+    short_state: Tensor | None = None
+    state: Tensor | None = None
+    want_state: bool = False
+    cu_seqlens: Tensor | None = None
+    mask: Tensor | None = None
+    masks_input: bool = True  # padding is zeroed before the short filter too
+    flipped: bool = False  # x1 comes before x2
+    reverse: bool = False
+
+
+class FftCall(NamedTuple):
+    u: Tensor
+    h: Tensor
+    skip: Tensor | None = None
+    gate: Tensor | None = None
+
+
+class ModalFilterCall(NamedTuple):
+    residues: Tensor
+    log_poles: Tensor
+    length: int
+    times: Tensor | None = None  # in place of 0, 1, 2, ...
+
+
+def is_channel_last(x: Tensor) -> bool:
+    return x.dim() == 3 and x.shape[1] > 1 and x.shape[2] > 1 and 0 < x.stride(1) < x.stride(2)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def count_sequences(call: FilterCall | BlockCall) -> int:
+    return call[0].shape[0] if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
+
+
+def empty_sequence(x: Tensor) -> Tensor:
+    """Return a dense tensor like `x` that is channel-last if `x` is."""
+    if is_channel_last(x):
+        return x.new_empty_strided(x.shape, (x.shape[1] * x.shape[2], 1, x.shape[1]))
+    return x.new_empty(x.shape)
+
+
+def empty_state(x: Tensor, sequences: int, channels: int, weights: Tensor, log_poles: Tensor | None) -> Tensor:
+    if log_poles is None:
+        return x.new_empty((sequences, channels, weights.shape[1] - 1))
+    return x.new_empty((sequences, channels, weights.shape[1]), dtype=working_dtype(x))
+
+
+def filter_results(call: FilterCall) -> list[Tensor]:
+    x = call.x1
+    if not call.want_state:
+        return [empty_sequence(x)]
+    return [empty_sequence(x), empty_state(x, count_sequences(call), x.shape[1], call.weights, call.log_poles)]
+
+
+def block_results(call: BlockCall) -> list[Tensor]:
+    z, columns = call.z, call.z.shape[-1]
+    y = z.new_empty((*z.shape[:-1], columns // 3))
+    if not call.want_state:
+        return [y]
+    short_state = empty_state(z, count_sequences(call), columns, call.short_weight, None)
+    return [y, short_state, empty_state(z, count_sequences(call), columns // 3, call.weights, call.log_poles)]
+
+
+def fft_results(call: FftCall) -> list[Tensor]:
+    return [empty_sequence(call.u)]
+
+
+def modal_filter_results(call: ModalFilterCall) -> list[Tensor]:
+    return [call.residues.new_empty((call.residues.shape[0], call.length), dtype=working_dtype(call.residues))]

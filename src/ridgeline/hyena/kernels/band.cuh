@@ -1,0 +1,94 @@
+// A band of adjacent channels in shared memory, and the copies that stage it. Misaligned input is fetched an
+// element at a time.
+#pragma once
+#if MODAL
+#include "modal.cuh"
+#else
+#include "fir.cuh"
+#endif
+
+constexpr int THREADS = WARPS * WARP;
+constexpr int BAND = WARPS * WARP_CHANNELS;
+constexpr int PAIRS = BAND / 2;
+constexpr int RUN = TILE * PAIRS / THREADS;  // steps a thread takes
+constexpr int HALO = SHORT_TAPS ? SHORT_TAPS - 1 : 0;
+constexpr int ROWS = HALO + TILE;
+constexpr int STREAMS = 3;
+constexpr int GATE_SLOT = FLIPPED ? 1 : 0, KEY_SLOT = 1 - GATE_SLOT, VALUE_SLOT = 2;
+constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
+constexpr int ROW_VECTORS = STREAMS * BAND / VECTOR;
+constexpr int COPY_ROWS = THREADS * 3 / 4 / ROW_VECTORS;  // rows that the block copies at once
+static_assert(HALO <= RUN && COPY_ROWS % RUN == 0 && BAND % VECTOR == 0, "unsupported band");
+
+using Exchanged = Choose<SAME<T, bf16>, bf16, f32>::Type;
+
+// A spare row after each run, and 16 spare bytes after each channel, spread a warp over all banks.
+DEVICE constexpr int padded_row(int row) { return row + row / RUN; }
+
+struct Shared {
+  alignas(128) T staged[STAGES][ROWS + ROWS / RUN][STREAMS * BAND];
+  alignas(VECTOR_BYTES) Exchanged exchange[2][PAIRS][TILE + VECTOR_BYTES / sizeof(Exchanged)];
+  Filter::Scratch scratch[BAND];
+};
+
+// A staged row holds TRIPLES (x2, x1, v of a channel together), or the band of each stream in turn.
+DEVICE int slot_at(int position) { return TRIPLES ? position % STREAMS : position / BAND; }
+DEVICE int channel_at(int position) { return TRIPLES ? position / STREAMS : position % BAND; }
+
+DEVICE i64 column_of(const Params& p, int slot, i64 channel) {
+  return SHORT_TAPS == 0 ? channel : TRIPLES ? STREAMS * channel + slot : p.column(slot, channel);
+}
+
+// Copies the same 16 bytes of every COPY_ROWS-th row.
+struct Copier {
+  const T* origin;
+  int bytes;  // negative: not one aligned run in global memory
+
+  static DEVICE int position() { return threadIdx.x % ROW_VECTORS * VECTOR; }
+  static DEVICE int first_row() { return threadIdx.x / ROW_VECTORS; }
+
+  DEVICE Copier(const Params& p, const Span& span, i64 band) {
+    const int slot = slot_at(position());
+    const i64 channel = band + channel_at(position());
+    const Array& array = p.stream(slot);
+    origin = array.at<T>(span.batch, column_of(p, slot, channel), span.offset + span.first - HALO + first_row());
+    const i64 left = TRIPLES ? STREAMS * (p.channels - band) - position() : p.channels - channel;
+    const bool adjacent = TRIPLES || SHORT_TAPS == 0 || (!p.interleaved && p.head_size % VECTOR == 0);
+    const bool vectorises = adjacent && array.stride[1] == 1 && array.stride[2] % VECTOR == 0 && is_aligned(origin, VECTOR_BYTES);
+    bytes = vectorises ? int(clamp(left, 0, VECTOR) * sizeof(T)) : -1;
+  }
+
+  DEVICE void fetch(const Params& p, const Span& span, i64 band, int tile, Shared& shared) const {
+    if (tile >= span.tiles || first_row() >= COPY_ROWS || (!GATED && slot_at(position()) != KEY_SLOT)) return;
+    const Place place = span.place(tile);
+    const i64 stride = p.stream(SHORT_TAPS ? 0 : slot_at(position())).stride[2];
+    T* target = shared.staged[u32(tile) % STAGES][padded_row(first_row())] + position();
+    constexpr int TARGET_STEP = padded_row(COPY_ROWS) * STREAMS * BAND;
+
+    if (bytes >= 0) {
+      const T* source = origin + i64(tile) * TILE * stride;
+      const bool inside = place.start >= HALO && place.remaining >= TILE;
+      if (inside) {
+#pragma unroll
+        for (int row = 0; row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
+          if (row + COPY_ROWS <= ROWS || row + first_row() < ROWS) copy_async(target, source, bytes);
+      } else {
+#pragma unroll 1
+        for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
+          copy_async(target, source, place.holds(row - HALO) ? bytes : 0);
+      }
+      return;
+    }
+    const int first = opaque(position());
+#pragma unroll 1
+    for (int i = 0; i < VECTOR; ++i) {
+      const int slot = slot_at(first + i);
+      const i64 channel = band + channel_at(first + i);
+      const T* source = p.stream(slot).at<T>(span.batch, column_of(p, slot, channel), span.offset + span.time(tile) - HALO);
+      T* element = target + i;
+#pragma unroll 4
+      for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, element += TARGET_STEP)
+        *element = channel < p.channels && place.holds(row - HALO) ? source[row * stride] : T{};
+    }
+  }
+};

@@ -1,0 +1,103 @@
+"""Sizes that overflow indices and grids, memory bounds, and stores that might stray."""
+
+import pytest
+import torch
+
+import ridgeline
+from ridgeline.bench import timing
+from ridgeline.hyena import reference
+from ridgeline.runtime import checks
+from tests.hyena.common import LAYOUTS, Filter, assert_accurate, make_mixer, mixer_reference, sequence, streams
+
+kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
+layouts = pytest.mark.parametrize("layout", LAYOUTS)
+BF16 = {"device": "cuda", "dtype": torch.bfloat16}
+GUARD, SENTINEL = 4096, 12345.0
+
+
+@pytest.fixture
+def large_card():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@layouts
+def test_past_2_to_the_31_elements(large_card, layout):
+    x = torch.randn(1, 12288, 174763, **BF16) if layout == "rows" else torch.randn(1, 174763, 12288, **BF16).mT
+    last = x[:, -4:]
+    for kind in ("fir7", "fir128", "modal16"):
+        inner = Filter.make(kind, 12288, 3072, "cuda")
+        alone = Filter(tuple(w[-1:] for w in inner.weights), inner.skip[-4:])
+        expected = (alone.reference(last, last, last, dtype=dtype)[0] for dtype in (torch.float64, x.dtype))
+        assert_accurate(inner(x, x, x)[:, -4:], *expected)
+    h = torch.randn(3072, 1000, device="cuda")
+    expected = (reference.fft_conv(last, h[-1:], dtype=dtype) for dtype in (torch.float64, x.dtype))
+    assert_accurate(ridgeline.fft_conv(x, h)[:, -4:], *expected)
+
+
+@pytest.mark.gpu
+def test_a_block_past_2_to_the_31_elements(large_card):
+    z, mixer = torch.randn(1, 174763, 12288, **BF16), make_mixer("modal16", 4096, "cuda", torch.bfloat16)
+    alone = make_mixer("modal16", 4, "cuda", torch.bfloat16)
+    alone.load_state_dict({name: value[-len(value) // 1024 :] for name, value in mixer.state_dict().items()})
+    expected = (mixer_reference(alone, z[..., -12:], dtype) for dtype in (torch.float64, z.dtype))
+    assert_accurate(mixer(z)[..., -4:], *expected)
+
+
+@pytest.mark.parametrize("kind", ["fir7", "modal16"])
+@layouts
+@pytest.mark.parametrize("shape", [(1, 65536, 4), (65536, 2, 4)], ids=str)
+def test_no_grid_limit(real_device, kind, layout, shape):
+    inner, inputs = Filter.make(kind, shape[1], 2, real_device), streams(shape, real_device, layout=layout)
+    inner.check(*inputs)
+    h = inner.weights[0]
+    assert_accurate(ridgeline.fft_conv(inputs[0], h), reference.fft_conv(inputs[0], h))
+
+
+@pytest.mark.gpu
+@kinds
+@layouts
+def test_peak_memory_is_the_output(kind, layout):
+    inner, x = Filter.make(kind, 1024, 64, "cuda"), sequence((1, 1024, 8191), "cuda", torch.bfloat16, layout)
+    mixer, z = make_mixer(kind, 1024, "cuda"), torch.randn(1, 8191, 3072, **BF16)
+    for call in (lambda: inner(x, x, x, return_final_state=True), lambda: mixer(z, return_final_state=True)):
+        assert timing.peak_bytes(call, x.device) <= 1.25 * x.nbytes
+
+
+@pytest.fixture
+def guard_bands(monkeypatch):
+    """Surround all that a plan allocates with sentinels, and check them afterwards."""
+    buffers = []
+
+    def guarded(shape, strides, *, dtype, device):
+        buffers.append(torch.full((torch.Size(shape).numel() + 2 * GUARD,), SENTINEL, dtype=dtype, device=device))
+        return buffers[-1].as_strided(shape, strides, GUARD)
+
+    monkeypatch.setattr(torch, "empty_strided", guarded)
+    yield
+    assert buffers
+    for buffer in buffers:
+        assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == SENTINEL).all()
+
+
+@kinds
+@layouts
+@pytest.mark.parametrize("length", [1, 3, 255, 4099])
+def test_stores_stay_inside_their_buffers(kernel_device, guard_bands, kind, layout, length):
+    inner = Filter.make(kind, 5, 1, kernel_device)
+    inner.check(*streams((1, 5, length), kernel_device, layout=layout), inner.state(1))
+    mixer, z = make_mixer(kind, 5, kernel_device), torch.randn(1, length, 15).to(kernel_device)
+    assert_accurate(mixer(z, return_final_state=True)[0], mixer_reference(mixer, z))
+
+
+@kinds
+@layouts
+def test_bad_boundaries_are_clamped(kernel_device, guard_bands, monkeypatch, kind, layout):
+    monkeypatch.setattr(checks, "sequences", lambda bounds, *_: len(bounds) - 1)  # as on a GPU, where none is read
+    inner, inputs = Filter.make(kind, 4, 2, kernel_device), streams((1, 4, 300), kernel_device, layout=layout)
+    wild, tame = (torch.tensor(b, device=kernel_device) for b in ([7, -99, 100, 2**40, 5], [0, 0, 100, 300, 300]))
+    assert torch.equal(inner(*inputs, cu_seqlens=wild), inner(*inputs, cu_seqlens=tame))

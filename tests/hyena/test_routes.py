@@ -1,0 +1,71 @@
+"""Every route, forced, against the reference; and what the routing promises."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ridgeline.hyena import routes
+from ridgeline.hyena.routes import Features, Route, Shape
+from ridgeline.runtime import device as devices
+from tests.hyena.common import Filter, assert_accurate, make_mixer, mixer_reference, streams
+from tests.hyena.variants import CARDS, ELEMENTS
+
+H200 = CARDS[2]
+BLOCKS = {"fir7": 2, "fir128": 9, "modal16": 1}
+kinds = pytest.mark.parametrize("kind", BLOCKS)
+
+
+@pytest.fixture
+def force(monkeypatch, kernel_device):
+    def force_route(route, element):
+        if routes.shared_bytes(route, Features(element, True, short_taps=3)) > devices.card(kernel_device).shared_bytes:
+            pytest.skip("the card has too little shared memory for this route")
+        monkeypatch.setattr(routes, "choose", lambda *_: route)
+
+    return force_route
+
+
+@kinds
+@pytest.mark.parametrize("segments", [1, 2, 5, 20])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_segments_with_states(kernel_device, force, kind, segments, layout):
+    card, features = devices.card(kernel_device), Features("f32", kind == "modal16")
+    rows, columns = (f(card, features, BLOCKS[kind]) for f in (routes.rows_route, routes.columns_routes))
+    force(replace(rows if layout == "rows" else columns[-1], segments=segments), "f32")
+    inner = Filter.make(kind, 5, 5, kernel_device)
+    inner.check(*streams((2, 5, 2311), kernel_device, layout=layout), inner.state(2))
+
+
+@kinds
+@pytest.mark.parametrize(("warps", "warp_channels"), [(16, 2), (8, 4), (16, 1), (8, 2), (8, 1)])
+@pytest.mark.parametrize("members", [1, 15, 24])
+def test_every_band(kernel_device, force, kind, warps, warp_channels, members):
+    force(Route("columns", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2), "bf16")
+    mixer = make_mixer(kind, 120, kernel_device, torch.bfloat16, groups=120 // members)
+    z = torch.randn(1, 1500, 360).to(kernel_device, torch.bfloat16)
+    first, state = mixer(z[:, :1300], return_final_state=True)
+    y = torch.cat([first, mixer(z[:, 1300:], initial_state=state)], 1)
+    assert_accurate(y, mixer_reference(mixer, z), mixer_reference(mixer, z, torch.bfloat16))
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("channel_last", [False, True])
+@pytest.mark.parametrize(("modal", "size"), [(False, 7), (False, 128), (True, 16), (True, 64)])
+def test_new_shapes_need_few_compilations_and_fit_the_card(card, element, channel_last, modal, size):
+    features, compiled = Features(element, modal, short_taps=3 * channel_last), set()
+    for length in range(2, 200000, 1999):
+        for sequences, channels in ((1, 4096), (3, 1920), (1, 7), (65536, 2)):
+            route = routes.choose(card, features, channel_last, Shape(sequences, channels, length, size))
+            assert 0 < route.grid(sequences, channels) < 2**31
+            assert routes.shared_bytes(route, features) <= card.shared_bytes
+            compiled.add(replace(route, segments=1))
+    assert len(compiled) <= (3 if channel_last else 1)
+
+
+def test_time_is_split_only_when_the_card_would_starve():
+    features = Features("bf16", True)
+    for channel_last in (False, True):
+        assert routes.choose(H200, features, channel_last, Shape(1, 4096, 65536, 16)).segments == 1
+        assert routes.choose(H200, features, channel_last, Shape(1, 64, 65536, 16)).segments > 8

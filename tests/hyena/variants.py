@@ -1,0 +1,39 @@
+"""Enumerate the family's kernels for a card."""
+
+from ridgeline.hyena import routes
+from ridgeline.hyena.kernels import fft, modal_filter
+from ridgeline.hyena.kernels.filters import kernel_for
+from ridgeline.hyena.routes import Features
+from ridgeline.runtime.device import Card
+
+KIB = 1024
+CARDS = [
+    Card(80, 108, 163 * KIB),
+    Card(89, 128, 99 * KIB),
+    Card(90, 132, 227 * KIB),
+    Card(100, 148, 227 * KIB),
+    Card(120, 170, 99 * KIB),
+]
+ELEMENTS = ["bf16", "f16", "f32"]
+EVO2 = {"short_taps": 3, "triples": True}
+EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
+
+
+def filter_sizes(element):
+    """Yield (modal, blocks) for every compiled size."""
+    longest = routes.max_taps(4 if element == "f32" else 2)
+    yield from ((False, blocks) for blocks in routes.FIR_BLOCKS if (blocks - 1) * routes.CHUNK < longest)
+    yield from ((True, blocks) for blocks in routes.MODAL_BLOCKS)
+
+
+def tiled_kernels(card, element, modal, blocks, options=({}, EVO2, EVERY_OPTION)):
+    features = Features(element, modal)
+    yield kernel_for(routes.rows_route(card, features, blocks), features)
+    for chosen in (features._replace(**changes) for changes in options):
+        yield from (kernel_for(route, chosen) for route in routes.columns_routes(card, chosen, blocks))
+
+
+def small_kernels():
+    yield from (modal_filter.KERNEL, fft.PRODUCT)
+    yield from (fft.window_kernel(e, last, end) for e in ELEMENTS for last in (False, True) for end in (False, True))
+    yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))

@@ -54,7 +54,8 @@ def run(
     """Return the results file's content. `progress` hears each case's name, the cases done, and their number."""
     cases = [(family, case) for family in families for case in FAMILIES[family](device, quick)]
     progress("bandwidth", 0, len(cases))
-    bandwidth, rows = timing.bandwidth(device), []
+    bandwidth = timing.bandwidth(device)
+    rows: list[dict[str, Any]] = []
     strict = {} if why_no_kernels(device) else {"RIDGELINE_STRICT": "1"}
     with torch.no_grad(), mock.patch.dict(os.environ, strict):
         for family, case in cases:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ class Card:
 
 @cache
 def card(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(
         10 * properties.major + properties.minor,
         properties.multi_processor_count,

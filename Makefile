@@ -1,0 +1,29 @@
+# Each target sets up .venv first. To use an environment that has the dev extra already: make test BIN=path/to/bin
+PYTHON ?= python3
+BIN ?= .venv/bin
+SETUP := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
+
+.PHONY: demo test test-gpu lint cross-compile
+
+demo: $(SETUP)
+	$(BIN)/python -m ridgeline info
+	$(BIN)/python -m ridgeline bench --quick
+
+test: $(SETUP)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not cross_compile"
+
+test-gpu: $(SETUP)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m gpu
+
+lint: $(SETUP)
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
+
+cross-compile: $(SETUP)
+	$(BIN)/python -m pytest -q -n auto -m cross_compile
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --editable ".[dev]"
+	touch $@

@@ -1,0 +1,73 @@
+"""The compiler and its cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from ridgeline.runtime import nvrtc
+
+pytestmark = pytest.mark.skipif(nvrtc.why_unavailable(80) is not None, reason="needs NVRTC")
+SOURCE = '#include "value.cuh"\nextern "C" __global__ void kernel(int* out) { *out = BASE + EXTRA; }\n'
+
+
+@pytest.fixture
+def variant(tmp_path, monkeypatch):
+    monkeypatch.setenv("RIDGELINE_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "value.cuh").write_text("constexpr int BASE = 1;\n")
+    (tmp_path / "toy.cu").write_text(SOURCE)
+    return nvrtc.Variant(tmp_path / "toy.cu", (("EXTRA", 10),))
+
+
+def test_a_second_request_does_not_compile(variant, monkeypatch):
+    binary = nvrtc.cubin(variant, 80)
+    assert binary.startswith(b"\x7fELF")
+    monkeypatch.setattr(nvrtc, "compile_cubin", None)
+    assert nvrtc.cubin(variant, 80) == binary
+
+
+def test_every_input_is_in_the_key(variant, monkeypatch):
+    binaries = [nvrtc.cubin(variant, 80), nvrtc.cubin(variant, 90)]
+    binaries.append(nvrtc.cubin(nvrtc.Variant(variant.source, (("EXTRA", 20),)), 80))
+    variant.source.with_name("value.cuh").write_text("constexpr int BASE = 2;\n")
+    binaries.append(nvrtc.cubin(variant, 80))
+    variant.source.write_text(SOURCE.replace("+", "-"))
+    binaries.append(nvrtc.cubin(variant, 80))
+    assert len(set(binaries)) == 5
+    monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
+    nvrtc.cubin(variant, 80)
+    assert len(list(nvrtc.cache_folder().iterdir())) == 6
+
+
+@pytest.mark.parametrize("kept", [0, 10, -1])
+def test_a_damaged_entry_is_replaced(variant, kept):
+    binary = nvrtc.cubin(variant, 80)
+    (entry,) = nvrtc.cache_folder().iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:kept])
+    assert nvrtc.cubin(variant, 80) == binary
+    assert entry.read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written(variant, monkeypatch):
+    monkeypatch.setenv("RIDGELINE_CACHE_DIR", str(variant.source / "below a file"))
+    assert nvrtc.cubin(variant, 80).startswith(b"\x7fELF")
+
+
+def test_concurrent_requests_leave_one_entry(variant):
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: nvrtc.cubin(variant, 80), range(8)))) == 1
+    assert len(list(nvrtc.cache_folder().iterdir())) == 1
+
+
+def test_an_error_shows_the_log(variant):
+    with pytest.raises(RuntimeError, match=r'(?s)toy\.cu did not compile.*"EXTRA" is undefined'):
+        nvrtc.cubin(nvrtc.Variant(variant.source, ()), 80)
+
+
+def test_reasons_for_having_no_compiler(monkeypatch):
+    assert "cannot compile for sm_999" in nvrtc.why_unavailable(999)
+    monkeypatch.setattr(torch.version, "cuda", "11.8")
+    assert "newer than PyTorch's CUDA" in nvrtc.why_unavailable(80)
+    monkeypatch.setattr(nvrtc, "_bindings", lambda: __import__("no_such_bindings"))
+    assert "pip install 'cuda-bindings==11.*'" in nvrtc.why_unavailable(80)

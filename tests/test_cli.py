@@ -1,0 +1,86 @@
+"""The ridgeline command and the benchmark behind it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from ridgeline import cli
+from ridgeline.bench import accuracy, hyena, run, timing
+from ridgeline.hyena import ops
+from ridgeline.runtime import device as devices
+
+
+@pytest.fixture
+def small_cases(monkeypatch, real_device):
+    settings = [hyena._Setting(taps, 32, 700, with_peers=real_device.type == "cpu") for taps in (7, 128, None)]
+    cases = [make(s) for make in (hyena._filter_case, hyena._block_case, hyena._fft_case) for s in settings]
+    monkeypatch.setitem(run.FAMILIES, "hyena", lambda device, quick: cases)
+    monkeypatch.setattr(devices, "best_device", lambda: real_device)
+    monkeypatch.setattr(timing, "bandwidth", lambda device: 1e4)
+    return cases
+
+
+def test_info(capsys):
+    assert cli.main(["info"]) == 0
+    lines = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert lines["torch"] == torch.__version__
+    assert lines["hyena"].startswith("CUDA kernels" if torch.cuda.is_available() else "portable path (the kernels need")
+
+
+def test_bench_writes_what_show_reads(small_cases, tmp_path, capsys):
+    path = tmp_path / "results.json"
+    assert cli.main(["bench", "hyena", "--quick", "--json", str(path)]) == 0
+    assert "[8/9] hyena: fft_conv" in capsys.readouterr().err
+    results = json.loads(path.read_text())
+    assert [case["name"] for case in results["cases"]] == [case.name for case in small_cases]
+    assert all(0 < case["error"]["rms"] < 0.01 and case["time_us"] > 0 for case in results["cases"])
+    assert cli.main(["show", str(path)]) == 0
+    assert "block, 16 modes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("factor", [1.02, float("nan")])
+def test_a_wrong_result_fails_the_command(small_cases, monkeypatch, capsys, tmp_path, factor):
+    del small_cases[1:]
+    right = ops.hyena_fir
+    monkeypatch.setattr(ops, "hyena_fir", lambda *arguments: factor * right(*arguments))
+    assert cli.main(["bench", "--json", str(tmp_path / "results.json")]) == 1
+    assert "WRONG" in capsys.readouterr().out
+    assert "NaN" not in (tmp_path / "results.json").read_text()
+
+
+@pytest.mark.parametrize("real_device", ["portable"], indirect=True)
+def test_the_peer_computes_the_same_thing(small_cases, real_device):
+    pytest.importorskip("triton", reason="vtx imports Triton")
+    for case in small_cases:
+        instance = case.build(real_device)
+        exact = instance.reference(torch.float64)
+        assert accuracy.measure(instance.peers["vtx"]()(), exact, exact).rms < 0.01, case.name
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "nope"], "there is no family 'nope'"),
+        (["bench", "--json", "missing/results.json"], "cannot write"),
+        (["show", "missing.json"], "No such file"),
+        (["show", __file__], "is not JSON"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_a_file_of_format_1_opens(capsys):
+    assert cli.main(["show", str(Path(__file__).with_name("data") / "results-format-1.json")]) == 0
+    assert "vtx: " in capsys.readouterr().out
+
+
+def test_a_newer_format_is_refused(tmp_path, capsys):
+    (tmp_path / "new.json").write_text('{"format": 2, "cases": []}')
+    with pytest.raises(SystemExit):
+        cli.main(["show", str(tmp_path / "new.json")])
+    assert "has format 2" in capsys.readouterr().err

@@ -1,0 +1,44 @@
+"""Compile every kernel and route for every architecture, without a GPU. Spills fail.
+
+RIDGELINE_TEST_ALL_VARIANTS=1 adds every filter size, dtype and set of options, which takes far longer.
+"""
+
+import os
+import re
+
+import pytest
+
+from ridgeline.runtime import nvrtc
+from tests.hyena import variants
+
+pytestmark = pytest.mark.cross_compile
+
+
+def kernels(card):
+    yield from variants.small_kernels()
+    if os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1":
+        for element in variants.ELEMENTS:
+            for modal, blocks in variants.filter_sizes(element):
+                yield from variants.tiled_kernels(card, element, modal, blocks)
+        return
+    for modal, blocks in ((False, 2), (False, 9), (True, 1)):
+        yield from variants.tiled_kernels(card, "bf16", modal, blocks, [variants.EVO2])
+    # The ones that need the most registers.
+    yield from variants.tiled_kernels(card, "f16", False, 17, [{}])
+    yield from variants.tiled_kernels(card, "f32", True, 4, [variants.EVERY_OPTION])
+
+
+def cases():
+    for card in variants.CARDS:
+        for kernel in kernels(card):
+            values = "-".join(str(value) for _, value in kernel.variant.parameters)
+            yield pytest.param(card, kernel, id=f"sm_{card.architecture}-{kernel.variant.source.stem}-{values}")
+
+
+@pytest.mark.parametrize(("card", "kernel"), list(cases()))
+def test_compiles_without_spills(card, kernel):
+    assert nvrtc.why_unavailable(card.architecture) is None
+    _, log = nvrtc.compile_cubin(kernel.variant, card.architecture, "--ptxas-options=-v")
+    assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log
+    assert "warning" not in log, log
+    assert kernel.shared_bytes <= card.shared_bytes

@@ -18,14 +18,14 @@ def kernels(card):
     yield from variants.small_kernels()
     if os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1":
         for element in variants.ELEMENTS:
-            for modal, blocks in variants.filter_sizes(element):
-                yield from variants.tiled_kernels(card, element, modal, blocks)
+            for modal, size in variants.SIZES:
+                yield from variants.tiled_kernels(card, element, modal, size)
         return
-    for modal, blocks in ((False, 2), (False, 9), (True, 1)):
-        yield from variants.tiled_kernels(card, "bf16", modal, blocks, [variants.EVO2])
+    for modal, size in ((False, 7), (False, 128), (True, 16)):
+        yield from variants.tiled_kernels(card, "bf16", modal, size, [variants.EVO2])
     # The ones that need the most registers.
-    yield from variants.tiled_kernels(card, "f16", False, 17, [{}])
-    yield from variants.tiled_kernels(card, "f32", True, 4, [variants.EVERY_OPTION])
+    yield from variants.tiled_kernels(card, "f16", False, 257, [{}])
+    yield from variants.tiled_kernels(card, "f32", True, 64, [variants.EVO2])
 
 
 def cases():

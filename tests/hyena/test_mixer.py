@@ -40,6 +40,7 @@ def test_accuracy(device, kind, dtype, channels, groups):
         ("fir7", {"short_taps": 5, "short_bias": True}),
         ("fir400", {}),
         ("modal40", {}),
+        ("modal64", {"short_bias": True}),
     ],
     ids=str,
 )

@@ -19,18 +19,19 @@ EVO2 = {"short_taps": 3, "triples": True}
 EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
 
 
-def filter_sizes(element):
-    """Yield (modal, blocks) for every compiled size."""
-    longest = routes.max_taps(4 if element == "f32" else 2)
-    yield from ((False, blocks) for blocks in routes.FIR_BLOCKS if (blocks - 1) * routes.CHUNK < longest)
-    yield from ((True, blocks) for blocks in routes.MODAL_BLOCKS)
+SIZES = [
+    *((False, (blocks - 1) * routes.CHUNK + 1) for blocks in routes.FIR_BLOCKS),
+    *((True, blocks * routes.CHUNK) for blocks in routes.MODAL_BLOCKS),
+]
 
 
-def tiled_kernels(card, element, modal, blocks, options=({}, EVO2, EVERY_OPTION)):
+def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION)):
     features = Features(element, modal)
-    yield kernel_for(routes.rows_route(card, features, blocks), features)
+    if blocks := routes.blocks_for(features, size):
+        yield kernel_for(routes.rows_route(card, features, blocks), features)
     for chosen in (features._replace(**changes) for changes in options):
-        yield from (kernel_for(route, chosen) for route in routes.columns_routes(card, chosen, blocks))
+        if blocks := routes.blocks_for(chosen, size):
+            yield from (kernel_for(route, chosen) for route in routes.columns_routes(card, chosen, blocks))
 
 
 def small_kernels():

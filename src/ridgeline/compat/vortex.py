@@ -10,13 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from ridgeline.hyena import checks as hyena_checks
-from ridgeline.hyena import ops, routes
+from ridgeline.hyena import ops
 from ridgeline.hyena.calls import FilterCall, ModalFilterCall, working_dtype
 from ridgeline.hyena.operations import FILTER, MODAL_FILTER
 from ridgeline.runtime import checks
 from ridgeline.runtime.dispatch import autocast
 
 __all__ = ["hcl_compute_filter", "hcl_fft_conv", "hcm_fft_conv", "hcs_conv", "hcs_depthwise_conv"]
+
+_DIRECT_TAPS = 128  # Evo 2's medium filter, which is quicker without an FFT
 
 
 def _taps(name: str, weight: Tensor, u: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ def hcm_fft_conv(
     u = _signal(u)
     taps = _taps("k", k, u)
     checks.optional("D", D, u, (u.shape[1],), "(channels,)")
-    if taps.shape[1] > routes.max_taps(u.element_size()):
+    if taps.shape[1] > _DIRECT_TAPS:
         return ops.fft_conv(u, taps, D)
     return FILTER(FilterCall(u, None, None, taps, skip=D), _checked)[0]
 

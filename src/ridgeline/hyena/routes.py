@@ -23,7 +23,8 @@ MAX_MODES = CHUNK * MODAL_BLOCKS[-1]
 _MEASURED_ARCHITECTURE = 90
 _LEAN_REGISTERS = 40  # a filter within this leaves room for 16 warps on a multiprocessor
 _OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
-_MAX_REGISTERS = 110  # of a warp's filters, when there are 8 warps
+_WIDE_REGISTERS = 110  # for several channels in each of 8 warps
+_MAX_REGISTERS = 140  # for one
 _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
@@ -74,11 +75,6 @@ class Route:
         return sequences * self.segments * ceil_div(channels, self.band)
 
 
-def max_taps(itemsize: int) -> int:
-    """Return the longest filter whose Toeplitz blocks fit in registers. Longer ones go through the FFT."""
-    return CHUNK * (FIR_BLOCKS[-1 if itemsize == 2 else -2] - 1) + 1
-
-
 def shared_bytes(route: Route, features: Features) -> int:
     """Return the size of `Shared` in rows.cu or band.cuh; the compiler checks that it is enough."""
     element, blocks = features.element, route.blocks
@@ -102,6 +98,17 @@ def _registers(features: Features, blocks: int, channels: int) -> int:
     return extra + 4 * terms * (blocks + channels - 1)
 
 
+def blocks_for(features: Features, size: int) -> int | None:
+    """Return the compiled size for this many taps or modes, or None if it would not fit in registers."""
+    if features.modal:
+        fitting = [blocks for blocks in MODAL_BLOCKS if size <= blocks * CHUNK]
+    else:
+        fitting = [blocks for blocks in FIR_BLOCKS if size <= (blocks - 1) * CHUNK + 1]
+    if not fitting or features.short_taps > MAX_SHORT_TAPS or _registers(features, fitting[0], 1) > _MAX_REGISTERS:
+        return None
+    return fitting[0]
+
+
 def _is_lean(card: Card, features: Features, blocks: int, channels: int) -> bool:
     """Whether 16 warps fit a multiprocessor without spilling."""
     measured = card.architecture == _MEASURED_ARCHITECTURE and features.element == "bf16"
@@ -120,7 +127,7 @@ def columns_routes(card: Card, features: Features, blocks: int) -> list[Route]:
     found: dict[int, Route] = {}
     for warps, channels in ((16, 2), (8, 4), (16, 1), (8, 2)):
         route = Route("columns", blocks, warps, channels)
-        roomy = warps == 8 and _registers(features, blocks, channels) <= _MAX_REGISTERS
+        roomy = warps == 8 and _registers(features, blocks, channels) <= _WIDE_REGISTERS
         if (roomy or _is_lean(card, features, blocks, channels)) and shared_bytes(route, features) <= card.shared_bytes:
             found.setdefault(route.band, route)
     return [*found.values(), Route("columns", blocks, warps=8)]
@@ -141,12 +148,11 @@ def _columns_cost(route: Route, card: Card, modal: bool, shape: Shape) -> float:
     return waves * tiles * _TILE_COST[route.band] * (2 if modal and route.segments > 1 else 1)
 
 
-def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> Route:
-    modal = features.modal
-    if modal:
-        blocks = next(b for b in MODAL_BLOCKS if shape.size <= b * CHUNK)
-    else:
-        blocks = next(b for b in FIR_BLOCKS if shape.size <= (b - 1) * CHUNK + 1)
+def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> Route | None:
+    """Return the route of a sequence, or None if no single kernel holds its filters."""
+    modal, blocks = features.modal, blocks_for(features, shape.size)
+    if blocks is None:
+        return None
     if not channel_last:
         return replace(rows_route(card, features, blocks), segments=_row_segments(card, modal, blocks, shape))
 

@@ -83,8 +83,6 @@ def route_of(call: FilterCall | BlockCall) -> routes.Route | None:
         return None
     if length == 1 and call.cu_seqlens is None:
         return routes.choose_step(size)
-    if features.short_taps > routes.MAX_SHORT_TAPS or (not features.modal and size > routes.max_taps(x.element_size())):
-        return None
     sequences = calls.count_sequences(call)
     shape = routes.Shape(sequences, channels, ceil_div(x.shape[0] * length, sequences), size)
     channel_last = isinstance(call, BlockCall) or calls.is_channel_last(x)

@@ -79,8 +79,9 @@ def test_a_file_of_format_1_opens(capsys):
     assert "vtx: " in capsys.readouterr().out
 
 
-def test_a_newer_format_is_refused(tmp_path, capsys):
-    (tmp_path / "new.json").write_text('{"format": 2, "cases": []}')
+@pytest.mark.parametrize(("version", "message"), [(2, "has format 2"), (1, "is damaged: KeyError('device')")])
+def test_a_newer_or_damaged_file_is_refused(tmp_path, capsys, version, message):
+    (tmp_path / "new.json").write_text(json.dumps({"format": version, "cases": []}))
     with pytest.raises(SystemExit):
         cli.main(["show", str(tmp_path / "new.json")])
-    assert "has format 2" in capsys.readouterr().err
+    assert message in capsys.readouterr().err

@@ -79,6 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _show(results.load(arguments.file))
         except (OSError, ValueError) as error:
             parser.error(str(error))
+        except (KeyError, TypeError) as error:
+            parser.error(f"{arguments.file} is damaged: {error!r}")
 
     for family in arguments.families:
         if family not in run.FAMILIES:

@@ -14,9 +14,10 @@ _ROUNDS = 9
 _ROUND_US = 3000  # a graph repeats its calls up to this, so that its own launch is negligible
 _MAX_REPEATS = 50
 _HOST_CALLS = 100
-_HOST_ROUND_US = 10000
+_HOST_ROUND_US = 25000
 _SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
 _CACHE_MULTIPLE = 6
+_SETTLE_SECONDS = 0.2  # a capture frees gigabytes of cached memory, and kernels run slower just after that
 
 
 def synchronize(device: torch.device) -> None:
@@ -49,6 +50,7 @@ def _in_graph(calls: Sequence[Call]) -> float:
         for _ in range(repeats):
             held = [call() for call in calls]  # the outputs rotate too
             del held
+    time.sleep(_SETTLE_SECONDS)
     graph.replay()
     return statistics.median(_between_events(graph.replay) for _ in range(_ROUNDS)) / (repeats * len(calls))
 

@@ -56,7 +56,7 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Route:
     name: str  # "rows", "columns" or "step"
-    blocks: int = 0
+    blocks: int  # of 16 lags or modes; in the step kernel, the slots that a lane takes at once
     warps: int = 1
     warp_channels: int = 1
     stages: int = 2
@@ -168,7 +168,8 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
 
 
 def choose_step(size: int) -> Route:
-    return Route("step", warps=4, lanes=8 if size <= 8 else 16 if size <= 16 else WARP)
+    lanes, slots = (4, 2) if size <= 8 else (4, 4) if size <= 16 else (WARP, 4)
+    return Route("step", slots, warps=4, lanes=lanes)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def integers(*values: int) -> bytes:
 
 def describe(tensor: Tensor | None, *, reverse: bool = False) -> bytes:
     """Pack a tensor of up to three axes as an `Array`, with its last axis reversed if asked."""
-    if tensor is None:
+    if tensor is None or tensor.numel() == 0:  # an empty view may still have an address
         return integers(0, 0, *[0] * _AXES)
     address, strides = tensor.data_ptr(), list(tensor.stride())
     if reverse:
@@ -83,7 +83,7 @@ class Plan:
         self._fields: list[Any] = [b""]  # fixed bytes, with the addresses' places between them
         operands = (*call, *allocated)
         for index, description in arrays:
-            if index is None or operands[index] is None:
+            if index is None or description == describe(None):
                 self._fields[-1] += description
             else:
                 self._sources.append((index, _ADDRESS.unpack_from(description)[0] - operands[index].data_ptr()))

@@ -27,7 +27,7 @@ _ARRAYS = (
 def kernel_for(route: routes.Route, features: Features) -> Kernel:
     source = _FOLDER / f"{route.name}.cu"
     if route.name == "step":
-        step = {"LANES": route.lanes, "MODAL": features.modal, "MASKS_INPUT": features.masks_input}
+        step = {"LANES": route.lanes, "OWN": route.blocks, "MODAL": features.modal, "MASKS_INPUT": features.masks_input}
         return Kernel(source, route.warps * WARP, THREADS=route.warps * WARP, **step)
     parameters: dict[str, int | str] = {
         "ELEMENT": features.element,

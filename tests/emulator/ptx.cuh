@@ -214,15 +214,15 @@ inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
   }
 }
 
-inline void copy_async(void* shared, const void* global, int bytes) {
+inline void copy_async(void* shared, const void* global, bool exists) {
   using namespace emulator;
   const i64 offset = static_cast<char*>(shared) - emulator::shared;
-  if (offset < 0 || offset + 16 > SHARED_BYTES || offset % 16 || reinterpret_cast<i64>(global) % 16 || bytes < 0 || bytes > 16) {
+  if (offset < 0 || offset + 16 > SHARED_BYTES || offset % 16 || reinterpret_cast<i64>(global) % 16) {
     fault = "an asynchronous copy is misaligned or out of bounds";
     return;
   }
   Copy copy{shared, {}};
-  if (bytes) memcpy(copy.bytes, global, bytes);
+  if (exists) memcpy(copy.bytes, global, 16);
   memset(shared, 0xff, 16);
   threads[threadIdx.x].open.push_back(copy);
 }

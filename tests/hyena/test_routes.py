@@ -18,8 +18,8 @@ kinds = pytest.mark.parametrize("kind", BLOCKS)
 
 @pytest.fixture
 def force(monkeypatch, kernel_device):
-    def force_route(route, element):
-        if routes.shared_bytes(route, Features(element, True, short_taps=3)) > devices.card(kernel_device).shared_bytes:
+    def force_route(route, features):
+        if routes.shared_bytes(route, features) > devices.card(kernel_device).shared_bytes:
             pytest.skip("the card has too little shared memory for this route")
         monkeypatch.setattr(routes, "choose", lambda *_: route)
 
@@ -32,7 +32,7 @@ def force(monkeypatch, kernel_device):
 def test_segments_with_states(kernel_device, force, kind, segments, layout):
     card, features = devices.card(kernel_device), Features("f32", kind == "modal16")
     rows, columns = (f(card, features, BLOCKS[kind]) for f in (routes.rows_route, routes.columns_routes))
-    force(replace(rows if layout == "rows" else columns[-1], segments=segments), "f32")
+    force(replace(rows if layout == "rows" else columns[-1], segments=segments), features)
     inner = Filter.make(kind, 5, 5, kernel_device)
     inner.check(*streams((2, 5, 2311), kernel_device, layout=layout), inner.state(2))
 
@@ -41,7 +41,8 @@ def test_segments_with_states(kernel_device, force, kind, segments, layout):
 @pytest.mark.parametrize(("warps", "warp_channels"), [(16, 2), (8, 4), (16, 1), (8, 2), (8, 1)])
 @pytest.mark.parametrize("members", [1, 15, 24])
 def test_every_band(kernel_device, force, kind, warps, warp_channels, members):
-    force(Route("columns", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2), "bf16")
+    route = Route("columns", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2)
+    force(route, Features("bf16", kind == "modal16", short_taps=3))
     mixer = make_mixer(kind, 120, kernel_device, torch.bfloat16, groups=120 // members)
     z = torch.randn(1, 1500, 360).to(kernel_device, torch.bfloat16)
     first, state = mixer(z[:, :1300], return_final_state=True)

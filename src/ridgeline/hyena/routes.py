@@ -67,11 +67,10 @@ class Route:
 
     @property
     def band(self) -> int:
-        return self.warps * self.warp_channels
+        """Return the channels of a thread block."""
+        return self.warps * (WARP // self.lanes if self.name == "step" else self.warp_channels)
 
     def grid(self, sequences: int, channels: int) -> int:
-        if self.name == "step":
-            return ceil_div(sequences * channels * self.lanes, self.warps * WARP)
         return sequences * self.segments * ceil_div(channels, self.band)
 
 
@@ -168,7 +167,7 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
 
 
 def choose_step(size: int) -> Route:
-    lanes, slots = (4, 2) if size <= 8 else (4, 4) if size <= 16 else (WARP, 4)
+    lanes, slots = (4, 2) if size <= 8 else (8, 2) if size <= 16 else (WARP, 4)
     return Route("step", slots, warps=4, lanes=lanes)
 
 

@@ -42,7 +42,7 @@ DEVICE i64 column_of(const Params& p, int slot, i64 channel) {
 // Copies the same 16 bytes of every COPY_ROWS-th row.
 struct Copier {
   const T* origin;
-  int bytes;  // negative: not one aligned run in global memory
+  bool exists, vectorises;  // the second: the bytes are one aligned run in global memory, or all absent
 
   static DEVICE int position() { return threadIdx.x % ROW_VECTORS * VECTOR; }
   static DEVICE int first_row() { return threadIdx.x / ROW_VECTORS; }
@@ -54,8 +54,9 @@ struct Copier {
     origin = array.at<T>(span.batch, column_of(p, slot, channel), span.offset + span.first - HALO + first_row());
     const i64 left = TRIPLES ? STREAMS * (p.channels - band) - position() : p.channels - channel;
     const bool adjacent = TRIPLES || SHORT_TAPS == 0 || (!p.interleaved && p.head_size % VECTOR == 0);
-    const bool vectorises = adjacent && array.stride[1] == 1 && array.stride[2] % VECTOR == 0 && is_aligned(origin, VECTOR_BYTES);
-    bytes = vectorises ? int(clamp(left, 0, VECTOR) * sizeof(T)) : -1;
+    exists = left > 0;
+    vectorises = adjacent && (!exists || left >= VECTOR) &&
+                 array.stride[1] == 1 && array.stride[2] % VECTOR == 0 && is_aligned(origin, VECTOR_BYTES);
   }
 
   DEVICE void fetch(const Params& p, const Span& span, i64 band, int tile, Shared& shared) const {
@@ -65,17 +66,17 @@ struct Copier {
     T* target = shared.staged[u32(tile) % STAGES][padded_row(first_row())] + position();
     constexpr int TARGET_STEP = padded_row(COPY_ROWS) * STREAMS * BAND;
 
-    if (bytes >= 0) {
+    if (vectorises) {
       const T* source = origin + i64(tile) * TILE * stride;
       const bool inside = place.start >= HALO && place.remaining >= TILE;
       if (inside) {
 #pragma unroll
         for (int row = 0; row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
-          if (row + COPY_ROWS <= ROWS || row + first_row() < ROWS) copy_async(target, source, bytes);
+          if (row + COPY_ROWS <= ROWS || row + first_row() < ROWS) copy_async(target, source, exists);
       } else {
 #pragma unroll 1
         for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
-          copy_async(target, source, place.holds(row - HALO) ? bytes : 0);
+          copy_async(target, source, exists && place.holds(row - HALO));
       }
       return;
     }

@@ -32,6 +32,15 @@ struct Row {
       : origin(array.at<T>(span.batch, channel, span.offset + span.first)),
         vectorises(!array || (array.stride[2] == 1 && is_aligned(origin, VECTOR_BYTES))) {}
 
+  // A whole vector could reach past the end of the allocation.
+  static DEVICE void fetch_last(const T* source, int count, T* target) {
+    T values[VECTOR];
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) values[i] = i < count ? source[i] : T{};
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) target[i] = values[i];
+  }
+
   // Steps past the end become zero. Steps just before the start may hold a neighbour's values.
   template <bool ALIGNED>
   DEVICE void fetch(const Array& array, int tile, Place place, T* staged) const {
@@ -39,8 +48,10 @@ struct Row {
 #pragma unroll
       for (int base = 0; base < TILE; base += WARP * VECTOR) {
         const int step = base + lane_id() * VECTOR;
-        const int count = place.start + step <= -VECTOR ? 0 : min(max(place.remaining - step, 0), VECTOR);
-        copy_async(staged + swizzle<T>(step), origin + i64(tile) * TILE + step, (ALIGNED ? VECTOR : count) * sizeof(T));
+        const T* source = origin + i64(tile) * TILE + step;
+        const int left = place.remaining - step;
+        if (!ALIGNED && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
+        else copy_async(staged + swizzle<T>(step), source, ALIGNED || (left > 0 && place.start + step > -VECTOR));
       }
       return;
     }

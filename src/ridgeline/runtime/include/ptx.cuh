@@ -62,11 +62,11 @@ DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Starts to fill 16 aligned bytes of shared memory: `bytes` from global memory, then zeros.
+// Starts to fill 16 aligned bytes of shared memory: from global memory if `exists`, else with zeros.
 // L2 fetches the whole line, which a neighbouring block is about to need.
-DEVICE void copy_async(void* shared, const void* global, int bytes) {
+DEVICE void copy_async(void* shared, const void* global, bool exists) {
   u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(exists ? 16 : 0) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -6,6 +6,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from ridgeline.runtime import registration
 
 Implementation = Callable[[Any], list[Tensor]]
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
+_FACTS = attrgetter("shape", "dtype", "device")
+_TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _MAX_PLANS = 4096
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _warned: set[str] = set()
@@ -65,13 +68,8 @@ def _is_transformed() -> bool:
 
 def _signature(call: Any) -> tuple[Any, ...]:
     """Return all that checks and plans may depend on."""
-    tracks = torch.is_grad_enabled()
-    return tuple(
-        [
-            (a.shape, a.stride(), a.dtype, a.device, tracks and a.requires_grad) if type(a) in _PLAIN_TENSORS else a
-            for a in call
-        ]
-    )
+    facts = _TRACKED_FACTS if torch.is_grad_enabled() else _FACTS
+    return tuple([(facts(a), a.stride()) if type(a) in _PLAIN_TENSORS else a for a in call])
 
 
 class Operation:

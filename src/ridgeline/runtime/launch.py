@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import partial
+from operator import add, itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.bool, torch.int32, torch.int64))}
 _AXES = 3
 _ADDRESS = struct.Struct("q")
+_address_of = Tensor.data_ptr
 
 
 class Kernel:
@@ -76,26 +79,27 @@ class Plan:
         arrays: Sequence[tuple[int | None, bytes]],
         tails: Sequence[bytes],
     ) -> None:
-        self._device = allocated[0].device
-        self._launch, self._blocks, self._results, self._tails = kernel.on(self._device), blocks, results, tails
-        self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in allocated]
-        self._sources: list[tuple[int, int]] = []  # operand and offset in bytes
+        self._launch, self._blocks, self._results, self._tails = kernel.on(allocated[0].device), blocks, results, tails
+        self._allocators = [
+            partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device) for t in allocated
+        ]
+        self._offsets: list[int] = []  # in bytes, from each operand's address to its array's
         self._fields: list[Any] = [b""]  # fixed bytes, with the addresses' places between them
-        operands = (*call, *allocated)
+        operands, indices = (*call, *allocated), []
         for index, description in arrays:
             if index is None or description == describe(None):
                 self._fields[-1] += description
             else:
-                self._sources.append((index, _ADDRESS.unpack_from(description)[0] - operands[index].data_ptr()))
+                indices.append(index)
+                self._offsets.append(_ADDRESS.unpack_from(description)[0] - operands[index].data_ptr())
                 self._fields += [0, description[_ADDRESS.size :]]
+        self._select = itemgetter(*indices)
         self._pack = struct.Struct("=" + "q".join(f"{len(fixed)}s" for fixed in self._fields[::2])).pack
 
-    def __call__(self, call: Sequence[Any]) -> list[Tensor]:
-        device = self._device
-        allocated = [torch.empty_strided(shape, step, dtype=kind, device=device) for shape, step, kind in self._layouts]
-        operands = (*call, *allocated)
+    def __call__(self, call: tuple[Any, ...]) -> list[Tensor]:
+        allocated = [allocate() for allocate in self._allocators]
         fields = self._fields.copy()
-        fields[1::2] = [operands[index].data_ptr() + offset for index, offset in self._sources]
+        fields[1::2] = map(add, map(_address_of, self._select((*call, *allocated))), self._offsets)
         arrays = self._pack(*fields)
         for tail in self._tails:
             self._launch(self._blocks, arrays + tail)

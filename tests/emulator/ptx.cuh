@@ -31,7 +31,9 @@ using std::min;
   }                                                                                  \
   static void kernel(const Params& p)
 
-static struct { u32 x; } threadIdx, blockIdx;
+static struct {
+  u32 x;
+} threadIdx, blockIdx;
 
 namespace emulator {
 
@@ -172,7 +174,9 @@ inline Layout& shared_memory() {
 }
 
 template <class Value>
-inline Value opaque(Value value) { return value; }
+inline Value opaque(Value value) {
+  return value;
+}
 
 inline u32 pack_bf16(float low, float high) {
   const auto round = [](float value) -> u32 {

@@ -21,7 +21,7 @@ MODAL_BLOCKS = (1, 2, 4)
 MAX_MODES = CHUNK * MODAL_BLOCKS[-1]
 
 _MEASURED_ARCHITECTURE = 90
-_LEAN_REGISTERS = 40  # a filter within this leaves room for 16 warps on a multiprocessor
+_TUNED = {(False, 2), (False, 9), (True, 1)}  # (modal, blocks): 7 taps, 128 taps and 16 modes
 _OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
 _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
@@ -91,7 +91,7 @@ def shared_bytes(route: Route, features: Features) -> int:
 def _registers(features: Features, blocks: int, channels: int) -> int:
     """Estimate the registers that a warp's filters hold, beyond those of Evo 2's short filter."""
     terms = _TERMS[features.element]
-    extra = _OPTION_REGISTERS if features.short_bias or features.short_taps == MAX_SHORT_TAPS else 0
+    extra = _OPTION_REGISTERS if _has_costly_options(features) else 0
     if features.modal:
         return extra + channels * (3 * terms + 8 * max(terms, 2) * blocks)
     return extra + 4 * terms * (blocks + channels - 1)
@@ -108,16 +108,18 @@ def blocks_for(features: Features, size: int) -> int | None:
     return fitting[0]
 
 
-def _is_lean(card: Card, features: Features, blocks: int, channels: int) -> bool:
-    """Whether 16 warps fit a multiprocessor without spilling."""
+def _has_costly_options(features: Features) -> bool:
+    return features.short_bias or features.short_taps == MAX_SHORT_TAPS
+
+
+def _is_tuned(card: Card, features: Features, blocks: int) -> bool:
+    """Whether this is one of Evo 2's filters on the measured card, where 16 warps fit without spilling."""
     measured = card.architecture == _MEASURED_ARCHITECTURE and features.element == "bf16"
-    return (
-        measured and not (features.modal and blocks > 1) and _registers(features, blocks, channels) <= _LEAN_REGISTERS
-    )
+    return measured and (features.modal, blocks) in _TUNED and not _has_costly_options(features)
 
 
 def rows_route(card: Card, features: Features, blocks: int) -> Route:
-    resident = 16 if _is_lean(card, features, blocks, 1) else 8
+    resident = 16 if _is_tuned(card, features, blocks) else 8
     return Route("rows", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident)
 
 
@@ -127,7 +129,7 @@ def columns_routes(card: Card, features: Features, blocks: int) -> list[Route]:
     for warps, channels in ((16, 2), (8, 4), (16, 1), (8, 2)):
         route = Route("columns", blocks, warps, channels)
         roomy = warps == 8 and _registers(features, blocks, channels) <= _WIDE_REGISTERS
-        if (roomy or _is_lean(card, features, blocks, channels)) and shared_bytes(route, features) <= card.shared_bytes:
+        if (roomy or _is_tuned(card, features, blocks)) and shared_bytes(route, features) <= card.shared_bytes:
             found.setdefault(route.band, route)
     return [*found.values(), Route("columns", blocks, warps=8)]
 

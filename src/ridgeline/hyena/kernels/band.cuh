@@ -55,8 +55,8 @@ struct Copier {
     const i64 left = TRIPLES ? STREAMS * (p.channels - band) - position() : p.channels - channel;
     const bool adjacent = TRIPLES || SHORT_TAPS == 0 || (!p.interleaved && p.head_size % VECTOR == 0);
     exists = left > 0;
-    vectorises = adjacent && (!exists || left >= VECTOR) &&
-                 array.stride[1] == 1 && array.stride[2] % VECTOR == 0 && is_aligned(origin, VECTOR_BYTES);
+    vectorises = adjacent && (!exists || left >= VECTOR) && array.stride[1] == 1 && array.stride[2] % VECTOR == 0 &&
+                 is_aligned(origin, VECTOR_BYTES);
   }
 
   DEVICE void fetch(const Params& p, const Span& span, i64 band, int tile, Shared& shared) const {
@@ -75,7 +75,8 @@ struct Copier {
           if (row + COPY_ROWS <= ROWS || row + first_row() < ROWS) copy_async(target, source, exists);
       } else {
 #pragma unroll 1
-        for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
+        for (int row = opaque(first_row()); row < ROWS;
+             row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
           copy_async(target, source, exists && place.holds(row - HALO));
       }
       return;
@@ -85,7 +86,8 @@ struct Copier {
     for (int i = 0; i < VECTOR; ++i) {
       const int slot = slot_at(first + i);
       const i64 channel = band + channel_at(first + i);
-      const T* source = p.stream(slot).at<T>(span.batch, column_of(p, slot, channel), span.offset + span.time(tile) - HALO);
+      const T* source =
+          p.stream(slot).at<T>(span.batch, column_of(p, slot, channel), span.offset + span.time(tile) - HALO);
       T* element = target + i;
 #pragma unroll 4
       for (int row = opaque(first_row()); row < ROWS; row += COPY_ROWS, element += TARGET_STEP)

@@ -37,7 +37,8 @@ struct Walker {
 #pragma unroll
     for (int row = 0; row < HALO + RUN; ++row) {
       const int step = run * RUN + row - HALO;
-      if (MASKED && place.holds(step)) padding |= u32(!p.is_token(span.batch, span.offset + span.time(tile) + step)) << row;
+      if (MASKED && place.holds(step))
+        padding |= u32(!p.is_token(span.batch, span.offset + span.time(tile) + step)) << row;
     }
 
     float window[HALO + RUN][ShortFilter::VALUES], u[2][RUN];

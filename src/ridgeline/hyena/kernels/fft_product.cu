@@ -8,7 +8,9 @@ struct alignas(8) Complex {
   float re, im;
 
   DEVICE Complex operator+(Complex other) const { return {re + other.re, im + other.im}; }
-  DEVICE Complex operator*(Complex other) const { return {re * other.re - im * other.im, re * other.im + im * other.re}; }
+  DEVICE Complex operator*(Complex other) const {
+    return {re * other.re - im * other.im, re * other.im + im * other.re};
+  }
 };
 
 struct Params {
@@ -49,7 +51,8 @@ KERNEL(THREADS, 1, Params) {
   for (int i = 0; i < OWN; ++i) {
     const i64 bin = first + i * THREADS, mirror = bin == 0 ? 0 : p.bins - bin;
     if (bin >= pairs) break;
-    loaded[i][0] = signal[bin], loaded[i][1] = signal[mirror], loaded[i][2] = filter[bin], loaded[i][3] = filter[mirror];
+    loaded[i][0] = signal[bin], loaded[i][1] = signal[mirror], loaded[i][2] = filter[bin],
+    loaded[i][3] = filter[mirror];
   }
 #pragma unroll
   for (int i = 0; i < OWN; ++i) {

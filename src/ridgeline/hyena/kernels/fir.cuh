@@ -86,7 +86,8 @@ struct Filter {
         }
   }
 
-  static DEVICE Piece<DATA_TERMS> from_quads_back(int quads, const Piece<DATA_TERMS>& now, const Piece<DATA_TERMS>& before) {
+  static DEVICE Piece<DATA_TERMS> from_quads_back(int quads, const Piece<DATA_TERMS>& now,
+                                                  const Piece<DATA_TERMS>& before) {
     const bool wraps = quad_id() + quads >= QUADS;  // this lane's reader looks into the previous tile
     const int source = (lane_id() + WARP - quads * QUAD) % WARP;
     Piece<DATA_TERMS> piece;

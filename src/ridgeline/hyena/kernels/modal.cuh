@@ -57,7 +57,8 @@ struct Filter {
       const float* log_pole = scratch.log_pole + block * CHUNK;
       const float* residue = scratch.residue + block * CHUNK;
       gather[member][block].fill([&](int step, int mode) { return expf(log_pole[mode] * (CHUNK - 1 - step)); });
-      read_out[member][block].fill([&](int mode, int step) { return residue[mode] * expf(log_pole[mode] * (step + 1)); });
+      read_out[member][block].fill(
+          [&](int mode, int step) { return residue[mode] * expf(log_pole[mode] * (step + 1)); });
     }
   }
 
@@ -166,7 +167,9 @@ struct Filter {
 #pragma unroll
       for (int lanes = 1; lanes < WARP; lanes *= 2) state += __shfl_xor_sync(ALL_LANES, state, lanes);
       if (place.start > 0) state += scratch.carry[mode] * expf(log_pole * place.remaining);
-      else state += p.state_in.load_or(0.f, span.sequence, channel, mode) * expf(log_pole * (place.start + place.remaining));
+      else
+        state +=
+            p.state_in.load_or(0.f, span.sequence, channel, mode) * expf(log_pole * (place.start + place.remaining));
       if (lane_id() == 0) p.state_out.store(state, span.sequence, channel, mode);
     }
   }

@@ -52,7 +52,8 @@ KERNEL(THREADS, 1, Params) {
 #pragma unroll
     for (int i = 0; i < OWN; ++i)
 #pragma unroll
-      for (int mode = 0; mode < MODE_BLOCK; ++mode) power[i][mode] = expf(shared.log_pole[mode] * (i * THREADS + threadIdx.x));
+      for (int mode = 0; mode < MODE_BLOCK; ++mode)
+        power[i][mode] = expf(shared.log_pole[mode] * (i * THREADS + threadIdx.x));
 
     for (int pass = 0; pass * PASS < steps; ++pass) {
       float scale[MODE_BLOCK];

@@ -3,21 +3,21 @@
 #include "arrays.cuh"
 
 struct Params {
-  Array x2, x1, v, y;             // (batch, channel, time). In a block all three inputs are the projection.
-  Array weights, log_poles;       // (group, size): taps with lag 0 first, or residues and their poles
-  Array skip, bias;               // (channel)
-  Array state_in, state_out;      // (sequence, channel, history or mode)
-  Array mask;                     // (batch, time)
-  Array cu_seqlens;               // (sequence + 1)
-  Array short_weight, short_bias; // (column, tap) with the current token last, and (column)
-  Array short_in, short_out;      // (sequence, column, history)
-  Array carries;                  // (sequence, channel, segment and mode): what each segment adds to the state
+  Array x2, x1, v, y;              // (batch, channel, time). In a block all three inputs are the projection.
+  Array weights, log_poles;        // (group, size): taps with lag 0 first, or residues and their poles
+  Array skip, bias;                // (channel)
+  Array state_in, state_out;       // (sequence, channel, history or mode)
+  Array mask;                      // (batch, time)
+  Array cu_seqlens;                // (sequence + 1)
+  Array short_weight, short_bias;  // (column, tap) with the current token last, and (column)
+  Array short_in, short_out;       // (sequence, column, history)
+  Array carries;                   // (sequence, channel, segment and mode): what each segment adds to the state
   i64 sequences, channels, length, group_size;
-  i64 size;                       // taps or modes
-  i64 short_taps;                 // 0 outside a block
+  i64 size;        // taps or modes
+  i64 short_taps;  // 0 outside a block
   i64 head_size, interleaved, flipped;
-  i64 segments;                   // parts that each sequence is cut into
-  i64 summarise;                  // fill `carries` and write nothing else
+  i64 segments;   // parts that each sequence is cut into
+  i64 summarise;  // fill `carries` and write nothing else
 
   // The three streams are stored in the order x2, x1, v; `flipped` swaps the roles of the first two.
   DEVICE const Array& stream(int slot) const { return slot == 0 ? x2 : slot == 1 ? x1 : v; }

@@ -7,7 +7,9 @@ struct ShortFilter {
   static constexpr int VALUES = 2 * STREAMS;
   float weight[VALUES][HALO + 1] = {}, bias[VALUES] = {};
 
-  static DEVICE constexpr int index(int slot, int member) { return TRIPLES ? member * STREAMS + slot : slot * 2 + member; }
+  static DEVICE constexpr int index(int slot, int member) {
+    return TRIPLES ? member * STREAMS + slot : slot * 2 + member;
+  }
 
   DEVICE ShortFilter(const Params& p, i64 channel) {
 #pragma unroll
@@ -51,7 +53,8 @@ DEVICE void write_short_state(const Params& p, const Span& span, i64 band) {
     const i64 time = span.length - HALO + slot;
     float value = 0.f;
     if (time < 0) value = p.short_in.load_or(0.f, span.sequence, column, time + HALO);
-    else if (!MASKS_INPUT || p.is_token(span.batch, span.offset + time)) value = p.x1.load(span.batch, column, span.offset + time);
+    else if (!MASKS_INPUT || p.is_token(span.batch, span.offset + time))
+      value = p.x1.load(span.batch, column, span.offset + time);
     p.short_out.store(value, span.sequence, column, slot);
   });
 }

@@ -18,7 +18,7 @@ struct Span {
   i64 offset, length;  // the sequence's place on the time axis
   int segment;
   int segment_tiles;
-  i64 first;           // time, in the sequence, of the first tile
+  i64 first;  // time, in the sequence, of the first tile
   int tiles;
   bool warms_up;
   int first_start, last_remaining;

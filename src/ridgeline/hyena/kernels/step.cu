@@ -28,7 +28,8 @@ DEVICE float short_filter(const Params& p, int batch, int column, float token) {
   float sum = p.short_bias.load_or(0.f, column) + p.short_weight.load(column, history) * token;
   if (!p.short_in) return sum;
 #pragma unroll 2
-  for (int slot = 0; slot < history; ++slot) sum += p.short_weight.load(column, slot) * p.short_in.load(batch, column, slot);
+  for (int slot = 0; slot < history; ++slot)
+    sum += p.short_weight.load(column, slot) * p.short_in.load(batch, column, slot);
   return sum;
 }
 
@@ -36,7 +37,8 @@ DEVICE void shift_short_state(const Params& p, int batch, int column, float toke
   const int history = p.short_taps - 1;
 #pragma unroll 1
   for (int slot = 0; slot < history; ++slot)
-    p.short_out.store(slot + 1 < history ? p.short_in.load_or(0.f, batch, column, slot + 1) : token, batch, column, slot);
+    p.short_out.store(slot + 1 < history ? p.short_in.load_or(0.f, batch, column, slot + 1) : token, batch, column,
+                      slot);
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
@@ -58,7 +60,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   const float stream = p.short_taps ? short_filter(p, batch, column, token) : token;
 
   const float gate = __shfl_sync(ALL_LANES, stream, leader + p.flipped);
-  const float product = __shfl_sync(ALL_LANES, stream, leader + 1 - p.flipped) * __shfl_sync(ALL_LANES, stream, leader + 2);
+  const float product =
+      __shfl_sync(ALL_LANES, stream, leader + 1 - p.flipped) * __shfl_sync(ALL_LANES, stream, leader + 2);
   const float u = is_token ? product : 0.f;
 
   float sum = 0.f;

@@ -13,9 +13,9 @@ using T = ELEMENT;
 
 constexpr int CHUNK = 16;
 constexpr int TILE = 256;
-constexpr int PIECE = 4;          // consecutive steps in a lane
-constexpr int HELD = 2 * PIECE;   // steps in a lane
-constexpr int QUAD = 4;           // lanes that share a pair of chunks
+constexpr int PIECE = 4;         // consecutive steps in a lane
+constexpr int HELD = 2 * PIECE;  // steps in a lane
+constexpr int QUAD = 4;          // lanes that share a pair of chunks
 constexpr int QUADS = WARP / QUAD;
 constexpr int DATA_TERMS = SAME<T, bf16> ? 1 : SAME<T, f16> ? 2 : 3;
 
@@ -91,9 +91,9 @@ DEVICE void multiply_add(float (&sum)[HELD], const Piece<A>& even, const Piece<A
       if (a + b < (A > B ? A : B))
 #pragma unroll
         for (int j = 0; j < 2; ++j)
-          mma_bf16(sum[2 * j], sum[2 * j + 1], sum[PIECE + 2 * j], sum[PIECE + 2 * j + 1],
-                   even.pair[a][0], odd.pair[a][0], even.pair[a][1], odd.pair[a][1],
-                   matrix.half[j].pair[b][0], matrix.half[j].pair[b][1]);
+          mma_bf16(sum[2 * j], sum[2 * j + 1], sum[PIECE + 2 * j], sum[PIECE + 2 * j + 1], even.pair[a][0],
+                   odd.pair[a][0], even.pair[a][1], odd.pair[a][1], matrix.half[j].pair[b][0],
+                   matrix.half[j].pair[b][1]);
 }
 
 // Run-time indexing by selects keeps the array in registers and rare loops rolled.

@@ -7,15 +7,27 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr int VECTOR_BYTES = 16;
 constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;  // selectors of __byte_perm
 
-struct bf16 { u16 bits; };
-struct f16 { u16 bits; };
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
 using f32 = float;
 
-template <class A, class B> constexpr bool SAME = false;
-template <class A> constexpr bool SAME<A, A> = true;
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
 
-template <bool FIRST, class A, class B> struct Choose { using Type = B; };
-template <class A, class B> struct Choose<true, A, B> { using Type = A; };
+template <bool FIRST, class A, class B>
+struct Choose {
+  using Type = B;
+};
+template <class A, class B>
+struct Choose<true, A, B> {
+  using Type = A;
+};
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 DEVICE i64 clamp(i64 value, i64 low, i64 high) { return value < low ? low : value > high ? high : value; }

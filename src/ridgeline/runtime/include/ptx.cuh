@@ -66,7 +66,8 @@ DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
 // L2 fetches the whole line, which a neighbouring block is about to need.
 DEVICE void copy_async(void* shared, const void* global, bool exists) {
   u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(exists ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(exists ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -58,7 +58,7 @@ def nan_filled():
 def _back_end(name, monkeypatch):
     if name == "emulated":
         if emulator.COMPILER is None:
-            pytest.skip("emulating the kernels needs g++")
+            pytest.skip("emulating the kernels needs g++ on Linux")
         monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
         monkeypatch.setattr(devices, "card", lambda device: emulator.CARD)
         monkeypatch.setattr(driver, "load", emulator.load)

@@ -5,13 +5,14 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
 from ridgeline.runtime.device import Card
 
-COMPILER = shutil.which("g++")
+COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 TWIN = Path(__file__).with_name("ptx.cuh")
 BUILD = Path(__file__).parents[2] / "build" / "emulator"
 FLAGS = [

@@ -186,8 +186,16 @@ inline u32 pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
+// Written out, since older compilers have no _Float16.
 inline u32 pack_f16(float low, float high) {
-  return emulator::bits<u16>(_Float16(low)) | u32(emulator::bits<u16>(_Float16(high))) << 16;
+  const auto round = [](float value) -> u32 {
+    const float size = std::fabs(value);
+    const u32 sign = std::signbit(value) << 15;
+    if (!(size < 65520)) return sign | (std::isnan(value) ? 0x7fff : 0x7c00);
+    const int exponent = max(std::ilogb(size), -14);
+    return sign | (((exponent + 14) << 10) + u32(std::nearbyint(std::ldexp(size, 10 - exponent))));
+  };
+  return round(low) | round(high) << 16;
 }
 
 inline u32 multiply_bf16(u32 a, u32 b) {
@@ -201,7 +209,11 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   return result;
 }
 
-inline float unpack_f16(u16 bits) { return emulator::bits<_Float16>(bits); }
+inline float unpack_f16(u16 bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float finite = exponent ? std::ldexp(1024.f + fraction, exponent - 25) : std::ldexp(float(fraction), -24);
+  return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : fraction ? NAN : INFINITY);
+}
 
 inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   const auto& lanes = emulator::exchange(a0, a1, a2, a3, b0, b1);

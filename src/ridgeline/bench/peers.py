@@ -23,5 +23,5 @@ def vortex() -> Any:
     with mock.patch("logging.basicConfig"), mock.patch("logging.FileHandler", lambda _: logging.NullHandler()):
         try:
             return importlib.import_module("vortex.model.model")
-        except ImportError:
+        except (ImportError, RuntimeError):  # with an old Triton, the import needs a GPU
             return None

@@ -122,7 +122,7 @@ class Operation:
 
         targets = [getattr(call, field) for field in updates]
         if updates:  # the backward pass needs the old values
-            call = type(call)(*[a.clone() if f in updates else a for f, a in zip(call._fields, call, strict=True)])
+            call = type(call)(*[a.clone() if any(a is target for target in targets) else a for a in call])
         if eager:
             results = self._run(call, training)
         elif not torch.compiler.is_compiling() and _is_transformed():

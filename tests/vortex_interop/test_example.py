@@ -21,7 +21,7 @@ SAVED_AS = {
     "comment": ("; made up\n" + PLAIN).encode(),
     "BOM": PLAIN.encode("utf-8-sig"),
     "UTF-16": PLAIN.encode("utf-16"),
-    "gzip": gzip.compress(PLAIN.encode()),
+    "gzip": gzip.compress(PLAIN.encode(), mtime=0),  # test ids must not depend on the clock
 }
 
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ridgeline.hyena import operations
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import driver
+from ridgeline.runtime import dispatch, driver
 from tests import emulator
 
 settings.register_profile(
@@ -38,7 +37,7 @@ def _strict_and_seeded(monkeypatch):
     torch.manual_seed(0)
     yield
     # A plan may hold a forced route, or an emulated kernel that the portable path's tests must not find.
-    for operation in (operations.FILTER, operations.BLOCK, operations.FFT_CONV, operations.MODAL_FILTER):
+    for operation in dispatch.OPERATIONS:
         operation.plans.clear()
 
 

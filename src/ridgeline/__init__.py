@@ -6,6 +6,7 @@ The public names are those in `__all__` here, in `ridgeline.nn` and in the modul
 from ridgeline import compat, nn
 from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
 from ridgeline.integrations.patching import Report, accelerate, restore
+from ridgeline.mamba.ops import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
 from ridgeline.runtime.dispatch import FallbackError, FallbackWarning
 
 __version__ = "0.1.0"
@@ -15,6 +16,8 @@ __all__ = [
     "FallbackWarning",
     "Report",
     "accelerate",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "compat",
     "fft_conv",
     "hyena_fir",
@@ -24,4 +27,6 @@ __all__ = [
     "modal_filter",
     "nn",
     "restore",
+    "selective_scan",
+    "selective_scan_step",
 ]

@@ -41,6 +41,7 @@ constexpr size_t STACK_BYTES = 1 << 16;
 
 struct Copy {
   void* target;
+  int size;
   char bytes[16];
 };
 
@@ -148,6 +149,7 @@ inline To bits(From value) {
 inline float __uint_as_float(u32 value) { return emulator::bits<float>(value); }
 inline u32 __float_as_uint(float value) { return emulator::bits<u32>(value); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
+inline u32 __umulhi(u32 a, u32 b) { return static_cast<unsigned long long>(a) * b >> 32; }
 inline void __syncwarp() { emulator::exchange(0u); }
 inline void __syncthreads() { emulator::wait(emulator::block_barrier, emulator::threads.size()); }
 
@@ -167,6 +169,20 @@ inline Value __shfl_up_sync(u32 mask, Value value, int distance) {
   return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
 }
 
+inline u32 __ballot_sync(u32, bool value) {
+  const auto& lanes = emulator::exchange(u32(value));
+  u32 votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= lanes[lane][0] << lane;
+  return votes;
+}
+
+template <int LANES>
+inline bool shift_lanes(float& shifted, float value) {
+  const u32 lane = threadIdx.x % 32, source = lane - LANES;
+  shifted = __shfl_sync(0, value, source < 32 ? source : lane);
+  return source < 32;
+}
+
 template <class Layout>
 inline Layout& shared_memory() {
   static_assert(sizeof(Layout) <= SHARED_BYTES, "the route reserves too little shared memory");
@@ -177,6 +193,8 @@ template <class Value>
 inline Value opaque(Value value) {
   return value;
 }
+
+inline char* advance(char* pointer, int count, int bytes) { return pointer + i64(count) * bytes; }
 
 inline u32 pack_bf16(float low, float high) {
   const auto round = [](float value) -> u32 {
@@ -230,17 +248,26 @@ inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
   }
 }
 
-inline void copy_async(void* shared, const void* global, bool exists) {
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+template <int SIZE>
+inline void copy_part_async(void* shared, const void* global, int bytes) {
   using namespace emulator;
   const i64 offset = static_cast<char*>(shared) - emulator::shared;
-  if (offset < 0 || offset + 16 > SHARED_BYTES || offset % 16 || reinterpret_cast<i64>(global) % 16) {
+  if (offset < 0 || offset + SIZE > SHARED_BYTES || offset % SIZE || reinterpret_cast<i64>(global) % SIZE ||
+      bytes < 0 || bytes > SIZE) {
     fault = "an asynchronous copy is misaligned or out of bounds";
     return;
   }
-  Copy copy{shared, {}};
-  if (exists) memcpy(copy.bytes, global, 16);
-  memset(shared, 0xff, 16);
+  Copy copy{shared, SIZE, {}};
+  memcpy(copy.bytes, global, bytes);
+  memset(shared, 0xff, SIZE);
   threads[threadIdx.x].open.push_back(copy);
+}
+
+inline void copy_async(void* shared, const void* global, bool exists) {
+  copy_part_async<16>(shared, global, exists ? 16 : 0);
 }
 
 inline void commit_copies() {
@@ -253,5 +280,5 @@ template <int PENDING>
 inline void await_copies() {
   auto& groups = emulator::threads[threadIdx.x].committed;
   for (; groups.size() > PENDING; groups.pop_front())
-    for (const emulator::Copy& copy : groups.front()) memcpy(copy.target, copy.bytes, 16);
+    for (const emulator::Copy& copy : groups.front()) memcpy(copy.target, copy.bytes, copy.size);
 }

@@ -14,6 +14,7 @@ from ridgeline.hyena import ops
 from ridgeline.hyena.calls import FilterCall, ModalFilterCall, working_dtype
 from ridgeline.hyena.operations import FILTER, MODAL_FILTER
 from ridgeline.runtime import checks
+from ridgeline.runtime.layouts import SEQUENCE_AXES
 from ridgeline.runtime.dispatch import autocast
 
 __all__ = ["hcl_compute_filter", "hcl_fft_conv", "hcm_fft_conv", "hcs_conv", "hcs_depthwise_conv"]
@@ -36,7 +37,7 @@ def _checked(call: FilterCall) -> None:
 
 def _signal(u: Tensor) -> Tensor:
     u = autocast(u)
-    checks.leader("u", u, *hyena_checks.SEQUENCE_AXES)
+    checks.leader("u", u, *SEQUENCE_AXES)
     return u
 
 
@@ -103,7 +104,7 @@ def hcl_fft_conv(h: Tensor, x1v: Tensor, x2: Tensor, D: Tensor, L: int, fft_size
 
     Ridgeline picks its own transform size, so `fft_size` only has to be one that does not wrap round.
     """
-    checks.leader("x1v", x1v, *hyena_checks.SEQUENCE_AXES)
+    checks.leader("x1v", x1v, *SEQUENCE_AXES)
     checks.require_tensor("h", h)
     if h.dim() != 3 or h.shape[0] != 1:
         raise ValueError(f"h has shape {tuple(h.shape)}, expected (1, channels, L)")

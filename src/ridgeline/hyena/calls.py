@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+from ridgeline.runtime.layouts import count_sequences, empty_sequence, working_dtype
 
 
 class FilterCall(NamedTuple):
@@ -60,25 +61,6 @@ class ModalFilterCall(NamedTuple):
     times: Tensor | None = None  # in place of 0, 1, 2, ...
 
 
-def is_channel_last(x: Tensor) -> bool:
-    return x.dim() == 3 and x.shape[1] > 1 and x.shape[2] > 1 and 0 < x.stride(1) < x.stride(2)
-
-
-def working_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
-
-
-def count_sequences(call: FilterCall | BlockCall) -> int:
-    return call[0].shape[0] if call.cu_seqlens is None else call.cu_seqlens.shape[0] - 1
-
-
-def empty_sequence(x: Tensor) -> Tensor:
-    """Return a dense tensor like `x` that is channel-last if `x` is."""
-    if is_channel_last(x):
-        return x.new_empty_strided(x.shape, (x.shape[1] * x.shape[2], 1, x.shape[1]))
-    return x.new_empty(x.shape)
-
-
 def empty_state(x: Tensor, sequences: int, channels: int, weights: Tensor, log_poles: Tensor | None) -> Tensor:
     if log_poles is None:
         return x.new_empty((sequences, channels, weights.shape[1] - 1))
@@ -89,7 +71,8 @@ def filter_results(call: FilterCall) -> list[Tensor]:
     x = call.x1
     if not call.want_state:
         return [empty_sequence(x)]
-    return [empty_sequence(x), empty_state(x, count_sequences(call), x.shape[1], call.weights, call.log_poles)]
+    sequences = count_sequences(x, call.cu_seqlens)
+    return [empty_sequence(x), empty_state(x, sequences, x.shape[1], call.weights, call.log_poles)]
 
 
 def block_results(call: BlockCall) -> list[Tensor]:
@@ -97,8 +80,9 @@ def block_results(call: BlockCall) -> list[Tensor]:
     y = z.new_empty((*z.shape[:-1], columns // 3))
     if not call.want_state:
         return [y]
-    short_state = empty_state(z, count_sequences(call), columns, call.short_weight, None)
-    return [y, short_state, empty_state(z, count_sequences(call), columns // 3, call.weights, call.log_poles)]
+    sequences = count_sequences(z, call.cu_seqlens)
+    short_state = empty_state(z, sequences, columns, call.short_weight, None)
+    return [y, short_state, empty_state(z, sequences, columns // 3, call.weights, call.log_poles)]
 
 
 def fft_results(call: FftCall) -> list[Tensor]:

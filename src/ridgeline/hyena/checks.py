@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall, working_dtype
+from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
 from ridgeline.runtime import checks
-
-SEQUENCE_AXES = ("batch", "channels", "length")
+from ridgeline.runtime.layouts import SEQUENCE_AXES
 
 
 def filter_rows(name: str, rows: Tensor, x: Tensor, channels: int, axis: str) -> None:
@@ -37,9 +36,9 @@ def _inner_filter(call: FilterCall | BlockCall, channels: int, length: int, stat
 
 
 def _updated_state(name: str, call: FilterCall | BlockCall) -> None:
-    state, x = checks.writable(name, call.state), call[0]
-    if call.log_poles is not None and state.dtype != working_dtype(x):
-        raise TypeError(f"{name} has dtype {state.dtype}, expected {working_dtype(x)} beside {x.dtype} input")
+    checks.writable(name, call.state)
+    if call.log_poles is not None:
+        checks.working_precision(name, call.state, call[0])
 
 
 def streams(x1: Tensor, x2: Tensor | None, v: Tensor | None, axes: tuple[str, ...] = SEQUENCE_AXES) -> None:

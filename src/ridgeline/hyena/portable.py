@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
 from ridgeline.hyena import routes
-from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall, working_dtype
-from ridgeline.hyena.packing import Packing
+from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
 from ridgeline.runtime.launch import ceil_div
+from ridgeline.runtime.layouts import working_dtype
+from ridgeline.runtime.packing import Packing
 
 _CPU_SLAB = 2**20  # elements; about what the caches hold
 _GPU_SLAB = 2**25  # large enough to hide the launches
@@ -107,17 +108,8 @@ def _finite(
     if packing is None:
         extended = _cat([u.new_zeros(*u.shape[:-1], history) if state is None else state, u], -1)
         return _convolve(extended, taps, long_convolve), extended[..., length:]
-
-    # Each sequence is preceded by its own history.
-    gaps = history * torch.arange(packing.count, device=u.device)
-    slots = torch.arange(history, device=u.device)
-    places = packing.spread(packing.starts + gaps + history)
-    extended = u.new_zeros(*u.shape[:-1], length + history * packing.count).index_copy(-1, places, u)
-    if state is not None:
-        state_places = ((packing.starts + gaps)[:, None] + slots).flatten()
-        extended = extended.index_copy(-1, state_places, state.movedim(0, -2).flatten(-2)[None])
-    final = extended[0][..., (packing.ends + gaps)[:, None] + slots].movedim(-2, 0)
-    return _convolve(extended, taps, long_convolve)[..., places - history], final
+    extended, places, final = packing.with_histories(u, state, history)
+    return _convolve(extended, taps, long_convolve)[..., places], final
 
 
 def _scan(inputs: Tensor, log_decay: Tensor, linked: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ridgeline.runtime.device import Card
-from ridgeline.runtime.launch import WARP, ceil_div
+from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
 
 # These mirror tile.cuh and band.cuh.
 CHUNK = 16
@@ -203,15 +203,11 @@ def _power_below(count: int) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
 
-def _power_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 @lru_cache(maxsize=4096)
 def choose_fft(batch: int, channels: int, length: int, groups: int, taps: int, itemsize: int) -> FftRoute:
     taps = min(taps, length)
     whole = round_up(max(length + taps - 1, _WINDOW_ALIGNMENT))
-    size = max(MIN_WINDOW, _power_above(_WINDOW_PER_TAP * taps))
+    size = max(MIN_WINDOW, next_power_of_two(_WINDOW_PER_TAP * taps))
     if whole <= size:
         size, overlap, hop = whole, 0, length
     else:
@@ -222,6 +218,6 @@ def choose_fft(batch: int, channels: int, length: int, groups: int, taps: int, i
     slab = max(MIN_SLAB, batch * channels * length * itemsize // (4 * 4 * 4))
     rows = _power_below(slab // size)
     slab_channels = min(rows, round_up(channels))
-    slab_windows = min(_power_below(rows // slab_channels), _power_above(batch * ceil_div(length, hop)))
+    slab_windows = min(_power_below(rows // slab_channels), next_power_of_two(batch * ceil_div(length, hop)))
     spanned = min(ceil_div(slab_channels - 1, channels // groups) + 1, groups)
     return FftRoute(size, overlap, hop, slab_channels, slab_windows, min(slab_channels, round_up(spanned)))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline.runtime.layouts import working_dtype
+
 _SINGLE_OR_HALF = (torch.float32, torch.float16, torch.bfloat16)
 _FLOATS = (*_SINGLE_OR_HALF, torch.float64)
 
@@ -86,6 +88,12 @@ def writable(name: str, state: Tensor | None) -> Tensor:
             raise ValueError(f"{name} is updated in place, but its elements overlap in memory; pass a clone")
         reach += stride * (size - 1)
     return state
+
+
+def working_precision(name: str, state: Tensor | None, leader: Tensor) -> None:
+    """Check a recurrent state, which would drift if every step rounded it to 16 bits."""
+    if state is not None and state.dtype != working_dtype(leader):
+        raise TypeError(f"{name} has dtype {state.dtype}, expected {working_dtype(leader)} beside {leader.dtype} input")
 
 
 def as_mask(mask: Any) -> Any:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ridgeline.runtime import autograd, registration
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import registration
 
 Implementation = Callable[[Any], list[Tensor]]
 
@@ -24,6 +25,7 @@ _TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _MAX_PLANS = 4096
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _warned: set[str] = set()
+OPERATIONS: list[Operation] = []
 
 
 class FallbackWarning(UserWarning):
@@ -50,6 +52,14 @@ def autocast(tensor: Any) -> Any:
     kind = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and kind != "meta"
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
+
+
+def needs_gradients(call: Any) -> bool:
+    return torch.is_grad_enabled() and any([isinstance(a, Tensor) and a.requires_grad for a in call])  # noqa: C419 (Dynamo)
+
+
+def unchecked(call: Any) -> None:
+    """The check of a call that is built from one that has passed its own."""
 
 
 def _is_eager() -> bool:
@@ -82,6 +92,8 @@ class Operation:
         plan: Takes a call and the fields that it updates in place, and returns what runs such calls on the GPU.
         allocate: Returns empty results, with the shapes and strides that every path gives.
         why_no_kernel: Returns why no kernel takes a call, or None.
+        backward: Returns the gradients of a call's inputs; see `runtime.autograd`. Without it, a call that needs
+            gradients takes the portable path.
     """
 
     def __init__(
@@ -93,6 +105,7 @@ class Operation:
         portable: Implementation,
         allocate: Implementation,
         why_no_kernel: Callable[[Any], str | None] = lambda _: None,
+        backward: Operation | None = None,
     ) -> None:
         self.name = name
         self.plans: dict[Any, Implementation] = {}
@@ -100,7 +113,11 @@ class Operation:
         self._portable = portable
         self._allocate = allocate
         self._why_no_kernel = why_no_kernel
-        self.registered = registration.register(name, call_type, self._run, self._run_portable, allocate)
+        self._backward = backward
+        self._passes = (partial(self._run, training=False), call_type, self._gradients)
+        gradients = self._gradients if backward else registration.recomputing(name, call_type, self._run_portable)
+        self.registered = registration.register(name, call_type, self._run, allocate, gradients)
+        OPERATIONS.append(self)
 
     def __call__(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...] = ()) -> list[Tensor]:
         """Check and run a call. The fields named in `updates` receive the results after the first, in place."""
@@ -114,19 +131,23 @@ class Operation:
                 return self._update(plan, call, updates) if updates else plan(call)
 
         check(call)
-        tensors = [a for a in call if isinstance(a, Tensor)]
-        training = torch.is_grad_enabled() and any([t.requires_grad for t in tensors])  # noqa: C419 (Dynamo)
-        eager = eager and all(type(t) in _PLAIN_TENSORS for t in tensors)
+        training = needs_gradients(call)
+        eager = eager and all(type(a) in _PLAIN_TENSORS for a in call if isinstance(a, Tensor))
+        transformed = not torch.compiler.is_compiling() and _is_transformed()
+        if training and self._backward is not None and not transformed:
+            if eager:
+                return self._cached(call, check, updates, lambda *_: self._record)(call)
+            return self.registered(False, *autograd.with_tail(call, True))[: 1 + call.want_state]
         if eager and self._why_portable(call, training) is None:
-            return self._update(self._planned(call, check, updates), call, updates)
+            return self._update(self._cached(call, check, updates, self._plan), call, updates)
 
         targets = [getattr(call, field) for field in updates]
         if updates:  # the backward pass needs the old values
             call = type(call)(*[a.clone() if any(a is target for target in targets) else a for a in call])
         if eager:
             results = self._run(call, training)
-        elif not torch.compiler.is_compiling() and _is_transformed():
-            self._why_portable(call, True, report=True)
+        elif transformed:
+            self._report(call, "torch.func and forward-mode differentiation have no kernel")
             results = self._run_portable(call)
         else:
             results = self.registered(training, *call)
@@ -139,32 +160,47 @@ class Operation:
         torch.autograd.graph.increment_version([getattr(call, field) for field in updates])
         return plan(call)
 
-    def _planned(self, call: Any, check: Any, updates: tuple[str, ...]) -> Implementation:
+    def _cached(self, call: Any, check: Any, updates: tuple[str, ...], make: Callable[..., Any]) -> Implementation:
         key = (check, updates, _signature(call))
         plan = self.plans.get(key)
         if plan is None:
             if len(self.plans) >= _MAX_PLANS:
                 self.plans.clear()
-            plan = self.plans[key] = self._plan(call, updates)
+            plan = self.plans[key] = make(call, updates)
         return plan
 
-    def _why_portable(self, call: Any, training: bool, report: bool = False) -> str | None:
-        device = call[0].device
-        no_kernels = devices.why_no_kernels(device)
-        reason = (
-            no_kernels
+    def _record(self, call: Any) -> list[Tensor]:
+        return list(autograd.Recorded.apply(self._passes, *autograd.with_tail(call, True))[: 1 + call.want_state])
+
+    def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        gradients = gradients[: 1 + call.want_state]
+        if torch.is_grad_enabled() or not call.keep:
+            self._report(call, "second derivatives have no kernel" if call.keep else "it was traced without gradients")
+            return autograd.differentiate(self._run_portable, autograd.with_tail(call), wanted, gradients)
+        dy = call[0].new_zeros(()).expand(call[0].shape) if gradients[0] is None else gradients[0]
+        call = autograd.with_tail(call, False, call.kept, dy, *gradients[1:])
+        found = dict(zip(autograd.inputs(call), cast(Operation, self._backward)(call, unchecked), strict=True))
+        return [found[i] for i in wanted]
+
+    def _why_portable(self, call: Any, training: bool) -> str | None:
+        return (
+            devices.why_no_kernels(call[0].device)
             or ("there is no float64 kernel" if call[0].dtype is torch.float64 else None)
             or (_NEEDS_GRADIENTS if training else self._why_no_kernel(call))
         )
-        if report and reason and (device.type == "cuda" or not no_kernels):
+
+    def _report(self, call: Any, reason: str) -> None:
+        if call[0].is_cuda or not devices.why_no_kernels(call[0].device):
             _report_fallback(self.name, reason)
-        return reason
 
     def _run(self, call: Any, training: bool) -> list[Tensor]:
-        if self._why_portable(call, training, report=True) is None:
-            return self._planned(call, None, ())(call)
+        reason = self._why_portable(call, training)
+        if reason is None:
+            return self._cached(call, None, (), self._plan)(call)
+        self._report(call, reason)
         # The copy gives both paths the same layout, and results that are no views of larger buffers.
-        return [out.copy_(result) for out, result in zip(self._allocate(call), self._run_portable(call), strict=True)]
+        found = self._run_portable(call)
+        return [out.copy_(result) for out, result in zip(self._allocate(call), found, strict=True)]
 
     def _run_portable(self, call: Any) -> list[Tensor]:
         kind = call[0].device.type

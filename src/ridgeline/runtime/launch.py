@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import add, itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,12 @@ def integers(*values: int) -> bytes:
     return struct.pack(f"{len(values)}q", *values)
 
 
+def divisor(value: int) -> bytes:
+    """Pack a `Divisor`, by the method of Granlund and Montgomery."""
+    shift = max(value - 1, 0).bit_length()
+    return integers(value, (2**32 * (2**shift - value)) // max(value, 1) + 1, shift)
+
+
 def describe(tensor: Tensor | None, *, reverse: bool = False) -> bytes:
     """Pack a tensor of up to three axes as an `Array`, with its last axis reversed if asked."""
     if tensor is None or tensor.numel() == 0:  # an empty view may still have an address
@@ -57,54 +63,84 @@ def describe(tensor: Tensor | None, *, reverse: bool = False) -> bytes:
     return integers(address, _DTYPE_CODES[tensor.dtype], *strides, *[0] * (_AXES - len(strides)))
 
 
-class Plan:
-    """Launches with everything but the addresses worked out, so that repeating them costs little host time.
+class _Located(NamedTuple):
+    """An `Array` whose address changes from call to call."""
 
-    A plan is built from an example call and serves every call with the same shapes, strides and dtypes.
-    Its operands are the call's arguments, then the tensors that it allocates.
+    operand: int
+    offset: int  # in bytes, from the operand's address
+    rest: bytes
 
-    Args:
-        allocated: Examples of what each call allocates: `results` results, then scratch space.
-        arrays: For each `Array` at the start of the parameters, its operand's index and its example's description.
-        tails: The rest of the parameters, for each launch.
-    """
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        blocks: int,
-        call: Sequence[Any],
-        allocated: Sequence[Tensor],
-        results: int,
-        arrays: Sequence[tuple[int | None, bytes]],
-        tails: Sequence[bytes],
-    ) -> None:
-        self._launch, self._blocks, self._results, self._tails = kernel.on(allocated[0].device), blocks, results, tails
-        self._allocators = [
-            partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device) for t in allocated
-        ]
-        self._offsets: list[int] = []  # in bytes, from each operand's address to its array's
+Field = bytes | _Located
+
+
+class _Launch:
+    def __init__(self, launch: driver.Launch, blocks: int, fields: Sequence[Field]) -> None:
+        self._launch, self._blocks = launch, blocks
         self._fields: list[Any] = [b""]  # fixed bytes, with the addresses' places between them
-        operands, indices = (*call, *allocated), []
-        for index, description in arrays:
-            if index is None or description == describe(None):
-                self._fields[-1] += description
+        for field in fields:
+            if isinstance(field, _Located):
+                self._fields += [0, field.rest]
             else:
-                indices.append(index)
-                self._offsets.append(_ADDRESS.unpack_from(description)[0] - operands[index].data_ptr())
-                self._fields += [0, description[_ADDRESS.size :]]
-        self._select = itemgetter(*indices)
+                self._fields[-1] += field
+        located = [field for field in fields if isinstance(field, _Located)]
+        self._offsets = [field.offset for field in located]
+        self._select = itemgetter(*(field.operand for field in located), 0)  # the spare one makes it always a tuple
         self._pack = struct.Struct("=" + "q".join(f"{len(fixed)}s" for fixed in self._fields[::2])).pack
 
-    def __call__(self, call: tuple[Any, ...]) -> list[Tensor]:
-        allocated = [allocate() for allocate in self._allocators]
+    def __call__(self, operands: tuple[Any, ...]) -> None:
         fields = self._fields.copy()
-        fields[1::2] = map(add, map(_address_of, self._select((*call, *allocated))), self._offsets)
-        arrays = self._pack(*fields)
-        for tail in self._tails:
-            self._launch(self._blocks, arrays + tail)
-        return allocated[: self._results]
+        fields[1::2] = map(add, self._offsets, map(_address_of, self._select(operands)))
+        self._launch(self._blocks, self._pack(*fields))
+
+
+class Planner:
+    """Works out launches from an example call, all but their addresses, so that repeating them costs little host time.
+
+    The plan serves every call with the example's shapes, strides and dtypes. Its operands are known by name: the
+    call's fields, and what each call allocates, of which `results` and `scratch` are examples.
+    """
+
+    def __init__(self, call: Any, results: dict[str, Tensor], scratch: dict[str, Tensor] | None = None) -> None:
+        self._allocated = results | (scratch or {})
+        self._operands = call._asdict() | self._allocated
+        self._indices = {name: i for i, name in enumerate((*call._fields, *self._allocated))}
+        self._device, self._results = call[0].device, len(results)
+        self._launches: list[_Launch] = []
+
+    def array(self, name: str, view: Callable[[Tensor], Tensor] | None = None, *, reverse: bool = False) -> Field:
+        """Return the `Array` of an operand, or of a view of it. It is absent if there is no such tensor."""
+        example = self._operands.get(name)
+        description = describe(example if example is None or view is None else view(example), reverse=reverse)
+        if description == describe(None):
+            return description
+        offset = _ADDRESS.unpack_from(description)[0] - example.data_ptr()
+        return _Located(self._indices[name], offset, description[_ADDRESS.size :])
+
+    def launch(self, kernel: Kernel, blocks: int, *parameters: Field) -> None:
+        if blocks > 0:
+            self._launches.append(_Launch(kernel.on(self._device), blocks, parameters))
+
+    def plan(self) -> Callable[[Any], list[Tensor]]:
+        launches, results = self._launches, self._results
+        allocators = [
+            partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device)
+            for t in self._allocated.values()
+        ]
+
+        def run(call: tuple[Any, ...]) -> list[Tensor]:
+            allocated = [allocate() for allocate in allocators]
+            operands = (*call, *allocated)
+            for launch in launches:
+                launch(operands)
+            return allocated[:results]
+
+        return run
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()

@@ -13,7 +13,8 @@ from ridgeline.hyena.calls import BlockCall, FilterCall
 from ridgeline.hyena.routes import Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
-from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Kernel, Plan, ceil_div, describe, integers
+from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Kernel, Planner, ceil_div, integers
+from ridgeline.runtime.layouts import count_sequences, is_channel_last
 
 _FOLDER = Path(__file__).parent
 # The arrays of params.cuh, by the names of a call's fields and results.
@@ -83,9 +84,9 @@ def route_of(call: FilterCall | BlockCall) -> routes.Route | None:
         return None
     if length == 1 and call.cu_seqlens is None:
         return routes.choose_step(size)
-    sequences = calls.count_sequences(call)
+    sequences = count_sequences(call[0], call.cu_seqlens)
     shape = routes.Shape(sequences, channels, ceil_div(x.shape[0] * length, sequences), size)
-    channel_last = isinstance(call, BlockCall) or calls.is_channel_last(x)
+    channel_last = isinstance(call, BlockCall) or is_channel_last(x)
     return routes.choose(devices.card(x.device), features, channel_last, shape)
 
 
@@ -93,7 +94,7 @@ def plan(call: FilterCall | BlockCall, updates: tuple[str, ...]) -> Implementati
     route = route_of(call)
     if route is None:
         return None
-    features, sequences, (channels, length) = _features(call), calls.count_sequences(call), _shape(call)
+    features, sequences, (channels, length) = _features(call), count_sequences(call[0], call.cu_seqlens), _shape(call)
     groups, size = call.weights.shape
     if isinstance(call, BlockCall):
         allocated = dict(zip(("y", "new_short_state", "new_state"), calls.block_results(call), strict=False))
@@ -105,22 +106,18 @@ def plan(call: FilterCall | BlockCall, updates: tuple[str, ...]) -> Implementati
     for field in updates:
         aliases[f"new_{field}"] = field
         del allocated[f"new_{field}"]
-    results = len(allocated)
-    passes = [False]
+    scratch, passes = {}, [False]
     if features.modal and route.segments > 1:
-        allocated["carries"] = call[0].new_empty((sequences, channels, route.segments * size), dtype=torch.float32)
+        scratch["carries"] = call[0].new_empty((sequences, channels, route.segments * size), dtype=torch.float32)
         passes = [True, False]
 
-    operands = {**call._asdict(), **allocated}
-    arrays = []
+    planner, arrays = Planner(call, allocated, scratch), []
     for name in (aliases.get(name, name) for name in _ARRAYS):
-        example = operands.get(name)
-        if example is not None and isinstance(call, BlockCall) and name in ("z", "y"):
-            example = example.movedim(-1, 1)
-        index = None if example is None else list(operands).index(name)
-        arrays.append((index, describe(example, reverse=name == "weights" and call.reverse)))
+        view = (lambda t: t.movedim(-1, 1)) if isinstance(call, BlockCall) and name in ("z", "y") else None
+        arrays.append(planner.array(name, view, reverse=name == "weights" and call.reverse))
 
     sizes = (sequences, channels, length, channels // groups, size, features.short_taps, *layout, route.segments)
-    tails = [integers(*sizes, summarise) for summarise in passes]
     kernel = kernel_for(replace(route, segments=1), features)
-    return Plan(kernel, route.grid(sequences, channels), call, list(allocated.values()), results, arrays, tails)
+    for summarise in passes:
+        planner.launch(kernel, route.grid(sequences, channels), *arrays, integers(*sizes, summarise))
+    return planner.plan()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ridgeline.hyena.calls import ModalFilterCall, modal_filter_results
 from ridgeline.runtime.dispatch import Implementation
-from ridgeline.runtime.launch import Kernel, Plan, ceil_div, describe, integers
+from ridgeline.runtime.launch import Kernel, Planner, ceil_div, integers
 
 _THREADS = 128
 _PASSES = 64
@@ -26,8 +26,7 @@ KERNEL = Kernel(
 def plan(call: ModalFilterCall) -> Implementation:
     groups, modes = call.residues.shape
     blocks = groups * ceil_div(call.length, _PASSES * _THREADS * _OWN)
-    if blocks == 0:
-        return modal_filter_results
-    (h,) = modal_filter_results(call)
-    arrays = [(call._fields.index(name), describe(getattr(call, name))) for name in ("residues", "log_poles", "times")]
-    return Plan(KERNEL, blocks, call, [h], 1, [*arrays, (len(call), describe(h))], [integers(modes, call.length)])
+    planner = Planner(call, {"h": modal_filter_results(call)[0]})
+    arrays = map(planner.array, ("residues", "log_poles", "times", "h"))
+    planner.launch(KERNEL, blocks, *arrays, integers(modes, call.length))
+    return planner.plan()

@@ -84,6 +84,18 @@ DEVICE void store_vector(T* target, const float* values) {
   *reinterpret_cast<Vector<T, N>*>(target) = to_vector<T, N>(values);
 }
 
+// Divides numbers below 2^31 in three instructions instead of twenty-five. `launch.divisor` packs it.
+struct Divisor {
+  i64 value, multiplier, shift;
+
+  // Divides `number` in place, and returns the remainder.
+  DEVICE u32 take(u32& number) const {
+    const u32 quotient = (__umulhi(number, multiplier) + number) >> u32(shift), rest = number - quotient * u32(value);
+    number = quotient;
+    return rest;
+  }
+};
+
 enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64 };
 
 // A strided tensor of up to three axes, or none. Hot loops use `at`. Filters and states use `load` and

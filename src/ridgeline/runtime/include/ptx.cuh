@@ -29,6 +29,13 @@ DEVICE i64 opaque(i64 value) {
   return value;
 }
 
+// pointer + count * bytes. Left to itself, the compiler turns a series of these into 64-bit additions, at twice the cost.
+DEVICE char* advance(char* pointer, int count, int bytes) {
+  i64 offset;
+  asm("mul.wide.s32 %0, %1, %2;" : "=l"(offset) : "r"(count), "r"(bytes));
+  return pointer + offset;
+}
+
 DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -54,6 +61,33 @@ DEVICE float unpack_f16(u16 bits) {
   return value;
 }
 
+// One special-function instruction each, good to about 2^-22. Subnormal values become zero.
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Reads `value` from the lane that is |LANES| below this one, or above if LANES is negative. Returns whether that lane
+// exists, which the instruction tells for free.
+template <int LANES>
+DEVICE bool shift_lanes(float& shifted, float value) {
+  int exists;
+  if constexpr (LANES > 0)
+    asm volatile("{.reg .pred p; shfl.sync.up.b32 %0|p, %2, %3, 0, -1; selp.b32 %1, 1, 0, p;}"
+                 : "=f"(shifted), "=r"(exists)
+                 : "f"(value), "n"(LANES));
+  else
+    asm volatile("{.reg .pred p; shfl.sync.down.b32 %0|p, %2, %3, 31, -1; selp.b32 %1, 1, 0, p;}"
+                 : "=f"(shifted), "=r"(exists)
+                 : "f"(value), "n"(-LANES));
+  return exists;
+}
+
 // c += a (16x16) * b (16x8), with operands in the fragment layout of mma.m16n8k16.
 DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   asm volatile(
@@ -68,6 +102,18 @@ DEVICE void copy_async(void* shared, const void* global, bool exists) {
   u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(exists ? 16 : 0)
                : "memory");
+}
+
+// The same for SIZE (4, 8 or 16) aligned bytes, of which only the first `bytes` are read.
+template <int SIZE>
+DEVICE void copy_part_async(void* shared, const void* global, int bytes) {
+  u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
+  if constexpr (SIZE == 16)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(target), "l"(global), "r"(bytes), "n"(SIZE)
+                 : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

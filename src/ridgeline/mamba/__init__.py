@@ -1,0 +1,1 @@
+"""The Mamba family: the selective scan and its causal convolution."""

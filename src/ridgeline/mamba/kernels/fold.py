@@ -1,0 +1,46 @@
+"""Plan launches of fold.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ridgeline.mamba.routes import QUAD
+from ridgeline.runtime.launch import WARP, Field, Kernel, Planner, ceil_div, describe, integers
+
+_JOBS = 5
+_FEW_BLOCKS = 1024  # too few to hide the latency of walking many parts
+_FEW_PARTS = 16
+
+NARROW, DEEP = (
+    Kernel(Path(__file__).with_suffix(".cu"), warps * WARP, warps * WARP * QUAD * 4, JOBS=_JOBS, WARPS=warps)
+    for warps in (4, 16)
+)
+
+
+class Job(NamedTuple):
+    """`target`, (outer, rows, columns), is the sum of `parts` consecutive slices of `source` for each of `outer`."""
+
+    source: Field
+    target: Field
+    parts: int
+    outer: int
+    rows: int
+    columns: int
+
+
+def padded(columns: int) -> int:
+    """Return the width of a source's rows."""
+    return ceil_div(columns, QUAD) * QUAD
+
+
+def launch(planner: Planner, jobs: Sequence[Job]) -> None:
+    fields: list[Field] = []
+    blocks, nothing = 0, Job(describe(None), describe(None), 0, 0, 0, 0)
+    for job in (*jobs, *[nothing] * (_JOBS - len(jobs))):
+        if job.target != nothing.target:
+            blocks += ceil_div(job.outer * job.rows * ceil_div(job.columns, QUAD), WARP)
+        fields += [job.source, job.target, integers(*job[2:], blocks)]
+    is_deep = blocks < _FEW_BLOCKS and any(job.parts > _FEW_PARTS for job in jobs)
+    planner.launch(DEEP if is_deep else NARROW, blocks, *fields)

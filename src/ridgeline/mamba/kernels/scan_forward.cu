@@ -1,0 +1,128 @@
+// The selective scan, chunk by chunk.
+//
+// A thread holds STEPS consecutive steps of one channel in registers and takes the states one after another. For
+// each, it runs its steps from zero, a scan over the SLOTS lanes of its channel gives the state that enters its run,
+// and it runs them again from there. Each exponential is computed once, and they are what bounds the time.
+// The next chunk is copied while this one is scanned.
+#include "scan.cuh"
+
+struct Shared {
+  Work work;
+  Activations<U_LAST> u, y;
+  Activations<DELTA_LAST> delta;
+  Activations<Z_LAST> z;
+  Matrices matrices;
+  Table rates, states;
+};
+
+// What a thread knows of its run across the states.
+struct Runs {
+  Run dt, drive, y;  // drive is dt * u
+  float elapsed;
+  float* checkpoint;  // of the run's start, or null
+};
+
+// One state of one run, in two halves. The first is bound by the exponentials and the second by the shuffles'
+// latency, so each state's first half is issued together with the second half of the state before it.
+struct Pass {
+  Run decay, input;
+  float carried, run_decay, from_zero;
+
+  DEVICE void begin(Shared& shared, const Runs& runs, int first_state, int member) {
+    const float rate = shared.rates[first_state + member];
+    carried = shared.states[first_state + member];
+    shared.matrices.b.read(input, first_state, member);
+    run_decay = fast_exp2(rate * runs.elapsed);
+    from_zero = own_slot() == 0 ? carried : 0.f;
+#pragma unroll
+    for (int i = 0; i < STEPS; ++i) {
+      decay[i] = fast_exp2(rate * runs.dt[i]);
+      input[i] *= runs.drive[i];
+      from_zero = fmaf(decay[i], from_zero, input[i]);
+    }
+  }
+
+  DEVICE void end(Shared& shared, Runs& runs, int first_state, int member, bool exists = true) {
+    Run c;
+    const float leaving = scan_slots<1>(run_decay, from_zero);
+    float h = from_previous_slot<1>(leaving, carried);
+    if (runs.checkpoint && exists) runs.checkpoint[first_state + member] = h;
+    shared.matrices.c.read(c, first_state, member);
+#pragma unroll
+    for (int i = 0; i < STEPS; ++i) {
+      h = fmaf(decay[i], h, input[i]);
+      runs.y[i] = fmaf(c[i], h, runs.y[i]);
+    }
+    if (own_slot() == SLOTS - 1) shared.states[first_state + member] = leaving;
+  }
+};
+
+// An odd count is made up with a state whose A, B and C are zero.
+DEVICE void scan_group(Shared& shared, Runs& runs, int first_state, int count) {
+  Pass even, odd;
+  even.begin(shared, runs, first_state, 0);
+  int member = 0;
+#pragma unroll 1
+  for (; member + 2 < count; member += 2) {
+    odd.begin(shared, runs, first_state, member + 1), even.end(shared, runs, first_state, member);
+    even.begin(shared, runs, first_state, member + 2), odd.end(shared, runs, first_state, member + 1);
+  }
+  member = opaque(member);  // or the compiler would merge the next line's start into the loop's end
+  odd.begin(shared, runs, first_state, member + 1), even.end(shared, runs, first_state, member);
+  odd.end(shared, runs, first_state, member + 1, member + 1 < count);
+}
+
+DEVICE float* checkpoint_of_run(const Params& p, const Work& work, int chunk) {
+  if (!p.checkpoints) return nullptr;
+  const i64 time = i64(chunk) * CHUNK + own_slot() * STEPS;
+  if (time % INTERVAL || time == 0 || time < work.start || time >= work.end || own_row() >= work.rows) return nullptr;
+  return p.checkpoints.at<float>(work.batch, time / INTERVAL - 1) + (work.channel + own_row()) * p.states;
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+  Shared& shared = shared_memory<Shared>();
+  const Work& work = shared.work;
+  shared.work.find(p);
+
+  const auto at = [&](Stream stream, int chunk) { return Place(p, work, stream, chunk); };
+  const auto fetch = [&](int chunk) { shared.u.fetch(at(U, chunk)), shared.delta.fetch(at(DELTA, chunk)); };
+  if (work.first_chunk < work.end_chunk) fetch(work.first_chunk), shared.matrices.fetch(p, work, work.first_chunk, 0);
+  const float skip = own_value(p, p.D, work), bias = own_value(p, p.bias, work);
+  load_rates(p, work, shared.rates);
+  load_carried(p, work, shared.states, 1);
+  shared.matrices.start(p, work);
+
+  // The gate arrives while its chunk is scanned, and is applied at the start of the next turn.
+  Runs runs;
+  for (int chunk = work.first_chunk;; ++chunk) {
+    await_tiles();
+    if (chunk > work.first_chunk) {
+      Run gate;
+      if (GATED) shared.z.read(gate, at(Z, chunk - 1));
+#pragma unroll
+      for (int i = 0; i < STEPS && GATED; ++i) runs.y[i] *= silu(gate[i]);
+      shared.y.write(runs.y, at(Y, chunk - 1));
+    }
+    if (chunk == work.end_chunk) break;
+
+    shared.delta.read(runs.dt, at(DELTA, chunk));
+    shared.u.read(runs.drive, at(U, chunk));
+    to_steps(runs.dt, p, at(DELTA, chunk), bias);
+#pragma unroll
+    for (int i = 0; i < STEPS; ++i) runs.y[i] = skip * runs.drive[i], runs.drive[i] *= runs.dt[i];
+    runs.elapsed = elapsed_time(runs.dt);
+    runs.checkpoint = checkpoint_of_run(p, work, chunk);
+
+    const int next = chunk + 1 < work.end_chunk ? chunk + 1 : -1;
+    const auto release = [&] {
+      if (GATED) shared.z.fetch(at(Z, chunk));
+      if (next >= 0) fetch(next);
+      if (chunk > work.first_chunk) shared.y.store(at(Y, chunk - 1));
+    };
+    const auto scan = [&](int first_state, int count) { scan_group(shared, runs, first_state, count); };
+    for_each_group(p, work, shared.matrices, chunk, next, release, scan);
+  }
+  __syncthreads();
+  if (work.first_chunk < work.end_chunk) shared.y.store(at(Y, work.end_chunk - 1));
+  if (p.outgoing && work.segment == p.segments - 1) shared.states.store(p, work, p.outgoing, work.sequence);
+}

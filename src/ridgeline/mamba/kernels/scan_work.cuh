@@ -1,0 +1,136 @@
+// The parameters of the scan's kernels, and a block's share of the work.
+#pragma once
+#include "sequences.cuh"
+#include "tile.cuh"
+
+using Element = ELEMENT;
+constexpr int GROUP = MAX_STATES < 16 ? MAX_STATES : 16;    // states whose B and C are staged together
+constexpr int INTERVAL = INTERVAL_BYTES / sizeof(Element);  // steps between checkpoints
+
+enum MatrixLayout { TIME_CONTIGUOUS, STATE_CONTIGUOUS, CONSTANT };
+
+// The tensors that pass through tiles. Backward, Y is the output's gradient. B and C are (batch, states, length) of
+// their first group, or (channels, states) if constant.
+enum Stream { U, DELTA, Z, Y, DU, DDELTA, DZ, B, C, STREAMS };
+
+// `incoming` and `outgoing` are (sequences, channels, states): forward the initial and the final state, backward the
+// gradients of the state after and before the launch's window of time.
+struct Params {
+  Array streams[STREAMS];
+  Array A, D, bias, state, incoming, outgoing;
+  Array checkpoints;    // (batch, boundary, channels * states): the state before step (boundary + 1) * INTERVAL
+  Array summaries;      // (sequences * segments, channels, states + 1): see scan_summary.cu
+  Array dA, dD, dbias;  // parts, one for each sequence and segment
+  Array dB, dC;         // parts: (batch * bands, states, window), or like dA
+  Sequences sequences;
+  i64 channels, states;
+  i64 members;  // channels in a run that shares both B and C
+  struct {
+    i64 stride, members;
+  } groups[2];                      // of B and C
+  i64 window_start, segment_steps;  // multiples of CHUNK
+  i64 segments;
+  i64 softplus;
+  i64 adds_to_parts;  // an earlier launch has covered a later window
+};
+
+// A band of channels, over the part of one sequence that lies in one segment. Chunks lie on the row's own grid
+// wherever a packed sequence starts, which keeps them aligned and lets checkpoints be indexed by time.
+// It lives in shared memory, where it takes no registers.
+struct Work {
+  char* origins[STREAMS];
+  i64 sequence, batch, start, end, channel;
+  int rows, band, bands, segment;
+  int first_chunk, end_chunk;
+  int first_whole;
+  u32 plain_chunks[2];  // from `first_whole` on, of the activations and of B and C
+
+  // Called by the whole block.
+  DEVICE void find(const Params& p) {
+    if (threadIdx.x < WARP) {
+      Work own;
+      own.locate(p);
+      const u32 irregular = __ballot_sync(ALL_LANES, lane_id() < STREAMS && !bind(p, own, lane_id()));
+      const u32 whole = p.sequences.length >> 31 ? 0 : max(int(own.end / CHUNK) - own.first_whole, 0);
+      if (lane_id() == 0) {
+        sequence = own.sequence, batch = own.batch, start = own.start, end = own.end, channel = own.channel;
+        rows = own.rows, band = own.band, bands = own.bands, segment = own.segment;
+        first_chunk = own.first_chunk, end_chunk = own.end_chunk, first_whole = own.first_whole;
+        plain_chunks[0] = rows == CHANNELS && irregular % (1 << B) == 0 ? whole : 0;
+        plain_chunks[1] = p.states % GROUP == 0 && irregular >> B == 0 ? whole : 0;
+      }
+    }
+    __syncthreads();
+  }
+
+  DEVICE i64 part(const Params& p) const { return sequence * p.segments + segment; }
+
+  DEVICE Extent extent(int chunk) const {
+    const i64 time = i64(chunk) * CHUNK;
+    return {rows, int(max(start - time, i64(0))), int(min(end - time, i64(CHUNK)))};
+  }
+
+ private:
+  DEVICE void locate(const Params& p) {
+    const u32 members = p.members, run_bands = (members + CHANNELS - 1) / CHANNELS;
+    bands = u32(p.channels) / members * run_bands;
+    band = blockIdx.x % bands;
+    const u32 rest = blockIdx.x / bands, member = band % run_bands * CHANNELS;
+    channel = band / run_bands * members + member;
+    rows = min(members - member, u32(CHANNELS));
+
+    segment = rest % u32(p.segments);
+    const Sequence whole = p.sequences[rest / u32(p.segments)];
+    sequence = whole.index, batch = whole.batch, start = whole.start, end = whole.end;
+    const i64 segment_start = p.window_start + segment * p.segment_steps;
+    const i64 low = max(start, segment_start), high = min(end, segment_start + p.segment_steps);
+    first_chunk = low / CHUNK;
+    end_chunk = low < high ? ceil_div(high, CHUNK) : first_chunk;
+    first_whole = ceil_div(start, CHUNK);
+  }
+
+  // Notes a stream's origin, and returns whether its whole tiles are plain.
+  DEVICE bool bind(const Params& p, const Work& own, int stream) {
+    constexpr u32 LAST = (U_LAST << U | U_LAST << DU | DELTA_LAST << DELTA | DELTA_LAST << DDELTA) |
+                         (Z_LAST << Z | Z_LAST << DZ | Y_LAST << Y) |
+                         ((B_LAYOUT == STATE_CONTIGUOUS) << B | (C_LAYOUT == STATE_CONTIGUOUS) << C);
+    const Array& array = p.streams[stream];
+    if (!array || (stream == B && B_LAYOUT == CONSTANT) || (stream == C && C_LAYOUT == CONSTANT)) return true;
+    const int bytes = array.dtype == F32 ? 4 : 2, channel_last = LAST >> stream & 1;
+    const auto& group = p.groups[stream == C];
+    const i64 offset = stream < B ? own.channel * array.stride[1] : u32(own.channel) / u32(group.members) * group.stride;
+    char* origin = origins[stream] = array.data + (own.batch * array.stride[0] + offset) * bytes;
+    const i64 across = array.stride[channel_last ? 2 : 1], along = array.stride[channel_last ? 1 : 2];
+    const int piece = stream < B && channel_last ? piece_bytes(CHANNELS * sizeof(Element)) : VECTOR_BYTES;
+    return along == 1 && across >> 31 == 0 && ((reinterpret_cast<i64>(origin) | across * bytes) & (piece - 1)) == 0;
+  }
+};
+
+// A tile of a stream; see `Tile`. Those of B and C hold the states from `first_state` on.
+struct Place {
+  const Work& work;
+  const Array& array;
+  Stream stream;
+  int chunk, first_state, states;
+  bool is_plain;
+
+  DEVICE Place(const Params& p, const Work& work, Stream stream, int chunk, int first_state = 0)
+      : work(work),
+        array(p.streams[stream]),
+        stream(stream),
+        chunk(chunk),
+        first_state(first_state),
+        states(p.states),
+        is_plain(u32(chunk - work.first_whole) < work.plain_chunks[stream >= B]) {}
+
+  template <class T>
+  DEVICE T* origin() const {
+    return reinterpret_cast<T*>(work.origins[stream]) + first_state * array.stride[1];
+  }
+
+  DEVICE Extent extent() const {
+    Extent extent = work.extent(opaque(chunk));
+    if (stream >= B) extent.rows = min(states - first_state, GROUP);
+    return extent;
+  }
+};

@@ -1,0 +1,99 @@
+"""Join operations to autograd.
+
+A call whose operation has a backward pass of its own ends with four fields:
+    keep: The forward pass also returns, after its results, the tensor that the backward pass needs, if there is one.
+    kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Takes a call, the indices of the fields that need gradients, and the results' gradients.
+Backward = Callable[[Any, list[int], Any], Sequence[Tensor]]
+_KEEP = -4
+
+
+def with_tail(call: Any, *tail: Any) -> Any:
+    """Replace the four last fields."""
+    return type(call)(*call[:_KEEP], *tail)
+
+
+def inputs(call: Any) -> list[int]:
+    """Return the indices of the fields whose gradients the backward pass returns."""
+    return [i for i, a in enumerate(call[:_KEEP]) if isinstance(a, Tensor) and a.is_floating_point()]
+
+
+def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
+    if getattr(call, "keep", False):
+        call = with_tail(call, True, *results[1 + call.want_state :])
+    ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
+    ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call])
+
+
+def propagate(ctx: Any, backward: Backward, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """Return the gradients of one leading constant and of the call's fields."""
+    call = type(ctx.call)(*[c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.call, strict=True)])
+    wanted = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+    found = dict(zip(wanted, backward(call, wanted, gradients), strict=True))
+    return (None, *map(found.get, range(len(ctx.needs_input_grad) - 1)))
+
+
+class Recorded(torch.autograd.Function):
+    """An eager call's node. It costs far less host time than a registered operator's."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: tuple[Callable[[Any], list[Tensor]], Any, Backward], *arguments: Any) -> Any:
+        run, call_type, ctx.backward_pass = passes
+        call = call_type(*arguments)
+        results = run(call)
+        save(ctx, call, results)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return propagate(ctx, ctx.backward_pass, gradients)
+
+
+def pull_back(
+    function: Callable[..., Sequence[Tensor]], values: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Return the gradients of `values`, given those of the first results of `function(*values)`."""
+    given = [gradient for gradient in gradients if gradient is not None]
+
+    def used(*arguments: Tensor) -> list[Tensor]:
+        pairs = zip(function(*arguments), gradients, strict=False)
+        return [result.to(gradient.dtype) for result, gradient in pairs if gradient is not None]
+
+    builds_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        leaves = [(x if builds_graph and x.requires_grad else x.detach().requires_grad_()).view_as(x) for x in values]
+        if leaves[0].requires_grad:
+            results = used(*leaves)
+            live = [i for i, result in enumerate(results) if result.requires_grad]
+            return torch.autograd.grad(
+                [results[i] for i in live],
+                leaves,
+                [given[i] for i in live],
+                create_graph=builds_graph,
+                materialize_grads=True,
+            )
+    # Autograd is switched off inside a registered operator. torch.func brings its own, but refuses saved-tensor hooks.
+    return torch.func.vjp(used, *values)[1](given)
+
+
+def differentiate(
+    run: Callable[[Any], list[Tensor]], call: Any, wanted: list[int], gradients: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Return the gradients of a call's `wanted` fields by running it again."""
+
+    def function(*values: Tensor) -> list[Tensor]:
+        replaced = dict(zip(wanted, values, strict=True))
+        return run(type(call)(*[replaced.get(i, a) for i, a in enumerate(call)]))
+
+    return pull_back(function, [call[i] for i in wanted], gradients)

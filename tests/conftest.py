@@ -23,6 +23,7 @@ settings.load_profile("ridgeline")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+GUARD, SENTINEL = 4096, 12345.0
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -78,3 +79,28 @@ def kernel_device(request, monkeypatch, nan_filled):
 def real_device(request, monkeypatch):
     """For what the emulator is too slow for, or adds nothing to."""
     return _back_end(request.param, monkeypatch)
+
+
+@pytest.fixture
+def large_card():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def guard_bands(monkeypatch):
+    """Surround all that a plan allocates with sentinels, and check them afterwards."""
+    buffers = []
+
+    def guarded(shape, strides, *, dtype, device):
+        buffers.append(torch.full((torch.Size(shape).numel() + 2 * GUARD,), SENTINEL, dtype=dtype, device=device))
+        return buffers[-1].as_strided(shape, strides, GUARD)
+
+    monkeypatch.setattr(torch, "empty_strided", guarded)
+    yield
+    assert buffers
+    for buffer in buffers:
+        assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == SENTINEL).all()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ridgeline import cli
-from ridgeline.bench import accuracy, hyena, run, timing
+from ridgeline.bench import accuracy, hyena, mamba, run, timing
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -45,9 +45,24 @@ def test_a_wrong_result_fails_the_command(small_cases, monkeypatch, capsys, tmp_
     del small_cases[1:]
     right = ops.hyena_fir
     monkeypatch.setattr(ops, "hyena_fir", lambda *arguments: factor * right(*arguments))
-    assert cli.main(["bench", "--json", str(tmp_path / "results.json")]) == 1
+    assert cli.main(["bench", "hyena", "--json", str(tmp_path / "results.json")]) == 1
     assert "WRONG" in capsys.readouterr().out
     assert "NaN" not in (tmp_path / "results.json").read_text()
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_mamba_cases_check_every_gradient(small_cases, monkeypatch, capsys, wrong):
+    setting = mamba._Setting(2, 8, 40)
+    cases = [mamba._scan_case(setting, passes) for passes in ("forward", "backward", "both passes")]
+    cases += [mamba._conv_case(setting, passes) for passes in ("forward", "backward")]
+    cases += mamba._step_cases(mamba._Setting(2, 8, 1))
+    monkeypatch.setitem(run.FAMILIES, "mamba", lambda device, quick: cases)
+    monkeypatch.setattr(mamba, "_REFERENCE_SLAB", 3 * 2 * 40 * 16)
+    if wrong:
+        right = mamba.operations.SCAN_BACKWARD
+        monkeypatch.setattr(mamba.operations, "SCAN_BACKWARD", lambda *call: [*right(*call)[:-1], 2 * right(*call)[-1]])
+    assert cli.main(["bench", "mamba"]) == wrong
+    assert capsys.readouterr().out.count("WRONG") == wrong
 
 
 @pytest.mark.parametrize("real_device", ["portable"], indirect=True)

@@ -9,15 +9,19 @@ import re
 import pytest
 
 from ridgeline.runtime import nvrtc
+from tests.common import CARDS, ELEMENTS
 from tests.hyena import variants
+from tests.mamba import variants as mamba_variants
 
 pytestmark = pytest.mark.cross_compile
 
 
 def kernels(card):
+    exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
+    yield from mamba_variants.kernels(card, exhaustive)
     yield from variants.small_kernels()
-    if os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1":
-        for element in variants.ELEMENTS:
+    if exhaustive:
+        for element in ELEMENTS:
             for modal, size in variants.SIZES:
                 yield from variants.tiled_kernels(card, element, modal, size)
         return
@@ -29,7 +33,7 @@ def kernels(card):
 
 
 def cases():
-    for card in variants.CARDS:
+    for card in CARDS:
         for kernel in kernels(card):
             values = "-".join(str(value) for _, value in kernel.variant.parameters)
             yield pytest.param(card, kernel, id=f"sm_{card.architecture}-{kernel.variant.source.stem}-{values}")

@@ -9,7 +9,9 @@ import pytest
 
 import ridgeline
 
-STATE = "*, initial_state=None, return_final_state=False, cu_seqlens=None, padding_mask=None"
+MAMBA_STATE = "*, initial_state=None, return_final_state=False, cu_seqlens=None"
+STATE = f"{MAMBA_STATE}, padding_mask=None"
+SCAN = "u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False"
 SIGNATURES = {
     "hyena_fir": f"(x1, x2, v, taps, skip=None, {STATE})",
     "hyena_modal": f"(x1, x2, v, residues, log_poles, skip=None, {STATE})",
@@ -17,6 +19,10 @@ SIGNATURES = {
     "hyena_modal_step": "(x1, x2, v, residues, log_poles, skip=None, *, state)",
     "modal_filter": "(residues, log_poles, length)",
     "fft_conv": "(u, h, skip=None, *, gate=None)",
+    "selective_scan": f"({SCAN}, {MAMBA_STATE})",
+    "selective_scan_step": f"({SCAN}, *, state)",
+    "causal_conv1d": f"(x, weight, bias=None, activation=None, {MAMBA_STATE})",
+    "causal_conv1d_step": "(x, weight, bias=None, activation=None, *, state)",
     "accelerate": "(model)",
     "restore": "(model)",
     "Report": "(replaced=<factory>, restored=<factory>, left=<factory>)",
@@ -27,6 +33,24 @@ SIGNATURES = {
     "nn.HyenaMixer.zero_state": "(self, batch)",
     "nn.HyenaMixer.reset_parameters": "(self)",
     "nn.HyenaState": "(short, inner)",
+    "nn.MambaMixer": "(d_model, d_state=16, d_conv=4, expand=2, dt_rank='auto', dt_min=0.001, dt_max=0.1, *, "
+    "conv_bias=True, bias=False, device=None, dtype=None)",
+    "nn.MambaMixer.forward": f"(self, hidden_states, {STATE})",
+    "nn.MambaMixer.step": "(self, hidden_states, state)",
+    "nn.MambaMixer.zero_state": "(self, batch)",
+    "nn.MambaMixer.reset_parameters": "(self)",
+    "nn.MambaState": "(conv, scan)",
+    "compat.mamba_ssm.selective_scan_fn": f"({SCAN}, return_last_state=False)",
+    "compat.mamba_ssm.selective_state_update": "(state, x, dt, A, B, C, D=None, z=None, dt_bias=None, "
+    "dt_softplus=False, state_batch_indices=None)",
+    "compat.mamba_ssm.mamba_inner_fn": "(xz, conv1d_weight, conv1d_bias, x_proj_weight, delta_proj_weight, "
+    "out_proj_weight, out_proj_bias, A, B=None, C=None, D=None, delta_bias=None, B_proj_bias=None, C_proj_bias=None, "
+    "delta_softplus=True, checkpoint_lvl=1, b_rms_weight=None, c_rms_weight=None, dt_rms_weight=None, "
+    "b_c_dt_rms_eps=1e-06)",
+    "compat.causal_conv1d.causal_conv1d_fn": "(x, weight, bias=None, seq_idx=None, initial_states=None, "
+    "return_final_states=False, final_states_out=None, activation=None)",
+    "compat.causal_conv1d.causal_conv1d_update": "(x, conv_state, weight, bias=None, activation=None, "
+    "cache_seqlens=None, conv_state_indices=None)",
     "compat.vortex.hcs_depthwise_conv": "(u, weight)",
     "compat.vortex.hcs_conv": "(x1, x2, v, weight, bias=None, *, gated_bias=False, padding_mask=None)",
     "compat.vortex.hcm_fft_conv": "(u, k, D, dropout_mask, gelu=False, k_rev=None, bidirectional=False, "
@@ -44,14 +68,15 @@ def test_signature(name):
 
 
 def test_every_exported_name_is_listed():
-    modules = {"": ridgeline, "nn.": ridgeline.nn, "compat.vortex.": ridgeline.compat.vortex}
+    modules = {"": ridgeline, "nn.": ridgeline.nn}
+    modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     assert exported - set(SIGNATURES) == {"FallbackError", "FallbackWarning", "compat", "nn"}
 
 
 def test_import_needs_no_context_no_triton_and_no_compiler():
     program = (
-        "import sys; sys.modules.update(dict.fromkeys(['triton', 'cuda', 'vortex']));"
+        "import sys; sys.modules.update(dict.fromkeys(['triton', 'cuda', 'vortex', 'transformers']));"
         "import ridgeline, torch; x = torch.ones(1, 1, 3);"
         "print(ridgeline.hyena_fir(x, x, x, x[0]).tolist(), torch.cuda.is_initialized())"
     )

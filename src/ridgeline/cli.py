@@ -17,6 +17,8 @@ from ridgeline.bench import report, results, run
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import nvrtc
 
+_FORWARD_ONLY = ("hyena",)
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ridgeline", description="GPU kernels for long-context and 4-bit models.")
@@ -25,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="show the device, the versions and the path that each family takes")
     bench = commands.add_parser("bench", help="check and time the operations; exits with 1 on a wrong result")
     bench.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(run.FAMILIES)}; by default all")
-    bench.add_argument("--quick", action="store_true", help="run only the main cases, at the shorter length")
+    bench.add_argument("--quick", action="store_true", help="run only the main cases, on the smaller shapes")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     show = commands.add_parser("show", help="print the tables of a file that bench --json wrote")
     show.add_argument("file", type=Path, metavar="FILE")
@@ -42,8 +44,10 @@ def _info() -> int:
     lines |= {name: version or "not installed" for name, version in results.versions().items()}
     if reason is None:
         lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
-    path = f"portable path ({reason})" if reason else "CUDA kernels; the portable path when gradients are needed"
-    for name, value in (lines | dict.fromkeys(run.FAMILIES, path)).items():
+    for family in run.FAMILIES:
+        kernels = "CUDA kernels" + "; the portable path when gradients are needed" * (family in _FORWARD_ONLY)
+        lines[family] = f"portable path ({reason})" if reason else kernels
+    for name, value in lines.items():
         print(f"{name:<15}{value}")
     return 0
 

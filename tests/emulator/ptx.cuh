@@ -176,9 +176,9 @@ inline u32 __ballot_sync(u32, bool value) {
   return votes;
 }
 
-template <int LANES>
+template <int OFFSET>
 inline bool shift_lanes(float& shifted, float value) {
-  const u32 lane = threadIdx.x % 32, source = lane - LANES;
+  const u32 lane = threadIdx.x % 32, source = lane - OFFSET;
   shifted = __shfl_sync(0, value, source < 32 ? source : lane);
   return source < 32;
 }
@@ -251,23 +251,18 @@ inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
-template <int SIZE>
-inline void copy_part_async(void* shared, const void* global, int bytes) {
+template <int SIZE = 16>
+inline void copy_async(void* shared, const void* global, bool exists = true) {
   using namespace emulator;
   const i64 offset = static_cast<char*>(shared) - emulator::shared;
-  if (offset < 0 || offset + SIZE > SHARED_BYTES || offset % SIZE || reinterpret_cast<i64>(global) % SIZE ||
-      bytes < 0 || bytes > SIZE) {
+  if (offset < 0 || offset + SIZE > SHARED_BYTES || offset % SIZE || reinterpret_cast<i64>(global) % SIZE) {
     fault = "an asynchronous copy is misaligned or out of bounds";
     return;
   }
   Copy copy{shared, SIZE, {}};
-  memcpy(copy.bytes, global, bytes);
+  if (exists) memcpy(copy.bytes, global, SIZE);
   memset(shared, 0xff, SIZE);
   threads[threadIdx.x].open.push_back(copy);
-}
-
-inline void copy_async(void* shared, const void* global, bool exists) {
-  copy_part_async<16>(shared, global, exists ? 16 : 0);
 }
 
 inline void commit_copies() {

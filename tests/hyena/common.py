@@ -6,28 +6,12 @@ from dataclasses import dataclass
 import torch
 
 import ridgeline
-from ridgeline.bench import accuracy
 from ridgeline.hyena import reference
-
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-LAYOUTS = ["rows", "columns"]
-
-
-def sequence(shape, device, dtype=torch.float32, layout="rows"):
-    batch, channels, length = shape
-    if layout == "columns":
-        return torch.randn(batch, length, channels).to(device, dtype).transpose(1, 2)
-    return torch.randn(shape).to(device, dtype)
+from tests.common import assert_accurate, sequence
 
 
 def streams(*args, **kwargs):
     return [sequence(*args, **kwargs) for _ in range(3)]
-
-
-def assert_accurate(result, exact, plain=None):
-    """Without `plain` the limit is fp32's."""
-    error = accuracy.measure(result, exact, exact if plain is None else plain)
-    assert error.passes, error
 
 
 def random_log_poles(groups, modes):

@@ -6,7 +6,8 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import ridgeline
-from tests.hyena.common import Filter, assert_accurate, make_mixer, streams
+from tests.common import assert_accurate
+from tests.hyena.common import Filter, make_mixer, streams
 
 pytestmark = pytest.mark.usefixtures("allow_fallback")
 

@@ -8,7 +8,8 @@ import torch
 import ridgeline
 from ridgeline.nn import HyenaMixer
 from ridgeline.runtime import dispatch
-from tests.hyena.common import Filter, assert_accurate, streams
+from tests.common import assert_accurate
+from tests.hyena.common import Filter, streams
 
 X, TAPS = torch.ones(1, 4, 5), torch.ones(2, 3)
 

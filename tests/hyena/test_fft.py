@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import ridgeline
 from ridgeline.hyena import portable, reference, routes
-from tests.hyena.common import DTYPES, LAYOUTS, assert_accurate, random_log_poles, sequence
+from tests.common import DTYPES, LAYOUTS, assert_accurate, sequence
+from tests.hyena.common import random_log_poles
 
 
 def check(shape, groups, taps, device, dtype=torch.float32, layout="rows"):

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ridgeline
-from tests.hyena.common import DTYPES, LAYOUTS, Filter, assert_accurate, sequence, streams
+from tests.common import DTYPES, LAYOUTS, assert_accurate, sequence
+from tests.hyena.common import Filter, streams
 
 KINDS = ["fir7", "fir128", "modal16"]
 kinds = pytest.mark.parametrize("kind", KINDS)

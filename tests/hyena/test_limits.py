@@ -7,21 +7,12 @@ import ridgeline
 from ridgeline.bench import timing
 from ridgeline.hyena import reference
 from ridgeline.runtime import checks
-from tests.hyena.common import LAYOUTS, Filter, assert_accurate, make_mixer, mixer_reference, sequence, streams
+from tests.common import LAYOUTS, assert_accurate, sequence
+from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
-GUARD, SENTINEL = 4096, 12345.0
-
-
-@pytest.fixture
-def large_card():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB of free GPU memory")
-    yield
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
@@ -66,22 +57,6 @@ def test_peak_memory_is_the_output(kind, layout):
     mixer, z = make_mixer(kind, 1024, "cuda"), torch.randn(1, 8191, 3072, **BF16)
     for call in (lambda: inner(x, x, x, return_final_state=True), lambda: mixer(z, return_final_state=True)):
         assert timing.peak_bytes(call, x.device) <= 1.25 * x.nbytes
-
-
-@pytest.fixture
-def guard_bands(monkeypatch):
-    """Surround all that a plan allocates with sentinels, and check them afterwards."""
-    buffers = []
-
-    def guarded(shape, strides, *, dtype, device):
-        buffers.append(torch.full((torch.Size(shape).numel() + 2 * GUARD,), SENTINEL, dtype=dtype, device=device))
-        return buffers[-1].as_strided(shape, strides, GUARD)
-
-    monkeypatch.setattr(torch, "empty_strided", guarded)
-    yield
-    assert buffers
-    for buffer in buffers:
-        assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == SENTINEL).all()
 
 
 @kinds

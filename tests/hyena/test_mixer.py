@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from ridgeline.nn import HyenaMixer
 from ridgeline.runtime.launch import Kernel
-from tests.hyena.common import DTYPES, assert_accurate, make_mixer, mixer_reference
+from tests.common import DTYPES, assert_accurate
+from tests.hyena.common import make_mixer, mixer_reference
 
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
 

@@ -8,7 +8,8 @@ import torch
 import ridgeline
 from ridgeline.hyena import operations
 from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
-from tests.hyena.common import LAYOUTS, Filter, assert_accurate, make_mixer, sequence, streams
+from tests.common import LAYOUTS, assert_accurate, sequence
+from tests.hyena.common import Filter, make_mixer, streams
 
 
 def everything(device):

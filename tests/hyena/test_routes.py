@@ -8,8 +8,8 @@ import torch
 from ridgeline.hyena import routes
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
-from tests.hyena.common import Filter, assert_accurate, make_mixer, mixer_reference, streams
-from tests.hyena.variants import CARDS, ELEMENTS
+from tests.common import CARDS, ELEMENTS, assert_accurate
+from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 H200 = CARDS[2]
 BLOCKS = {"fir7": 2, "fir128": 9, "modal16": 1}

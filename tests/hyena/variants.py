@@ -4,17 +4,8 @@ from ridgeline.hyena import routes
 from ridgeline.hyena.kernels import fft, modal_filter
 from ridgeline.hyena.kernels.filters import kernel_for
 from ridgeline.hyena.routes import Features
-from ridgeline.runtime.device import Card
+from tests.common import ELEMENTS
 
-KIB = 1024
-CARDS = [
-    Card(80, 108, 163 * KIB),
-    Card(89, 128, 99 * KIB),
-    Card(90, 132, 227 * KIB),
-    Card(100, 148, 227 * KIB),
-    Card(120, 170, 99 * KIB),
-]
-ELEMENTS = ["bf16", "f16", "f32"]
 EVO2 = {"short_taps": 3, "triples": True}
 EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
 

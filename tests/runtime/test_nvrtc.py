@@ -1,5 +1,10 @@
 """The compiler and its cache."""
 
+import errno
+import hashlib
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,6 +63,39 @@ def test_concurrent_requests_leave_one_entry(variant):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: nvrtc.cubin(variant, 80), range(8)))) == 1
     assert len(list(nvrtc.cache_folder().iterdir())) == 1
+
+
+def request_in_a_new_process(variant):
+    """Start a process that prints the binary's digest. It loads the module alone, since PyTorch is slow to import."""
+    program = (
+        "import hashlib, pathlib, runpy, sys; sys.modules['torch'] = sys; module = runpy.run_path(sys.argv[1]);"
+        "variant = module['Variant'](pathlib.Path(sys.argv[2]), (('EXTRA', 10),));"
+        "print(hashlib.sha256(module['cubin'](variant, 80)).hexdigest())"
+    )
+    return subprocess.Popen([sys.executable, "-c", program, nvrtc.__file__, variant.source], stdout=subprocess.PIPE)
+
+
+def test_concurrent_processes_leave_one_whole_entry(variant, monkeypatch):
+    processes = [request_in_a_new_process(variant) for _ in range(4)]
+    digests = {process.communicate()[0].decode().strip() for process in processes}
+    monkeypatch.setattr(nvrtc, "compile_cubin", None)
+    assert digests == {hashlib.sha256(nvrtc.cubin(variant, 80)).hexdigest()}
+    assert len(list(nvrtc.cache_folder().iterdir())) == 1
+
+
+def test_a_read_only_home(variant, monkeypatch, tmp_path):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    for name in ("RIDGELINE_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    stored, other = nvrtc.cubin(variant, 80), nvrtc.Variant(variant.source, (("EXTRA", 20),))
+    monkeypatch.setattr(os, "mkdir", refuse)  # permission bits would not stop root
+    assert nvrtc.cubin(other, 80).startswith(b"\x7fELF")
+    assert len(list((tmp_path / ".cache" / "ridgeline").iterdir())) == 1
+    monkeypatch.setattr(nvrtc, "compile_cubin", None)
+    assert nvrtc.cubin(variant, 80) == stored
 
 
 def test_an_error_shows_the_log(variant):

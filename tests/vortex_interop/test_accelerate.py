@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ridgeline
-from tests.hyena.common import assert_accurate
+from tests.common import assert_accurate
 
 only_portable = pytest.mark.parametrize("device", ["portable"], indirect=True)
 HYENA_LAYERS = [f"blocks.{layer}.filter" for layer in (0, 1, 2, 4, 5, 6)]

@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import conv1d
 
 from ridgeline.compat import vortex as compat
-from tests.hyena.common import LAYOUTS, assert_accurate, random_log_poles, streams
+from tests.common import LAYOUTS, assert_accurate
+from tests.hyena.common import random_log_poles, streams
 
 ORIGINALS = ["hcs_depthwise_conv", "hcs_conv", "hcm_fft_conv", "hcl_fft_conv", "_hcl_compute_filter"]
 

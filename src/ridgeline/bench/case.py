@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+Results = Tensor | Sequence[Tensor]
+
 
 @dataclass(frozen=True)
 class Instance:
     """A case on one set of random inputs."""
 
-    run: Callable[[], Tensor]
+    run: Callable[[], Results]
     # The right result when every elementwise step is rounded to a dtype. A step matches it on its first call.
-    reference: Callable[[torch.dtype], Tensor]
+    reference: Callable[[torch.dtype], Results]
     route: str
     # Each prepares an installed peer on the same inputs, and returns its call.
     peers: dict[str, Callable[[], Callable[[], Any]]] = field(default_factory=dict)
@@ -30,3 +32,4 @@ class Case:
     moved_bytes: int  # that must be read and written
     build: Callable[[torch.device], Instance]
     target: float | None = None  # the most that time / floor should be on an H200
+    exponentials: int = 0  # that must be computed, which can take longer than the bytes

@@ -25,3 +25,12 @@ def vortex() -> Any:
             return importlib.import_module("vortex.model.model")
         except (ImportError, RuntimeError):  # with an old Triton, the import needs a GPU
             return None
+
+
+@cache
+def optional(name: str) -> Any:
+    """Return a module, or None if it cannot be imported."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import groupby
+from statistics import geometric_mean
 from typing import Any
 
 from rich import box
@@ -10,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 _MIB = 2**20
+_FEWEST_FOR_A_MEAN = 3
 _COLUMNS = ("case", "route", "error", "µs", "floor", "x floor", "target", "MiB")
 
 
@@ -19,7 +22,11 @@ def _number(value: float | None, unit: float = 1) -> str:
 
 def _setting(case: dict[str, Any]) -> str:
     shape = case["shape"]
-    return f"{case['family']}: {case['dtype']}, {shape['channels']:,} channels, length {shape['length']:,}"
+    batch = f"batch {shape['batch']:,}, " * (shape["batch"] > 1)
+    states = f", {shape['states']} states" if "states" in shape else ""
+    return (
+        f"{case['family']}: {case['dtype']}, {batch}{shape['channels']:,} channels, length {shape['length']:,}{states}"
+    )
 
 
 def _rows(case: dict[str, Any]) -> list[list[str]]:
@@ -30,7 +37,7 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
         [
             *(case["name"], case["route"], f"{error['rms']:.1e}" if error["passes"] else "[bold red]WRONG[/]"),
             *(_number(case["time_us"]), _number(case["floor_us"]), f"{ratio:.2f}"),
-            "" if target is None else f"{target:.1f}" if ratio <= target else f"[yellow]over {target:.1f}[/]",
+            "" if target is None else f"{target:g}" if ratio <= target else f"[yellow]over {target:g}[/]",
             _number(case["peak_bytes"], _MIB),
         ]
     ]
@@ -39,9 +46,22 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
             rows.append([f"  {name}: failed"])
         else:
             times = (_number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", "")
-            label = f"  {name}: {peer['time_us'] / case['time_us']:.1f}x the time"
+            label = f"  {name}: {peer['time_us'] / case['time_us']:.1f}x"
             rows.append([label, "", "", *times, _number(peer["peak_bytes"], _MIB)])
     return rows
+
+
+def _means(results: dict[str, Any]) -> Iterator[str]:
+    """Compare with each peer over the shapes on which a case ran."""
+    ratios: dict[tuple[str, str], list[float]] = {}
+    for case in results["cases"]:
+        for name, peer in case.get("peers", {}).items():
+            if "failed" not in peer:
+                ratios.setdefault((case["name"], name), []).append(peer["time_us"] / case["time_us"])
+    for (case, peer), found in ratios.items():
+        if len(found) >= _FEWEST_FOR_A_MEAN:
+            mean = f"{geometric_mean(found):.2f}x the time by geometric mean"
+            yield f"{case}, {len(found)} shapes: {peer} takes {mean}, and at least {min(found):.2f}x."
 
 
 def show(results: dict[str, Any], console: Console) -> None:
@@ -49,7 +69,10 @@ def show(results: dict[str, Any], console: Console) -> None:
     console.print(
         f"The floor is a case's bytes at {results['bandwidth_gb_s']:,.0f} GB/s, an elementwise kernel's rate."
     )
+    if any(case["name"].startswith("scan") for case in results["cases"]):
+        console.print("On a GPU, a scan's floor is the time of its exponentials where that is longer.")
     console.print("The error is the relative RMS against float64. MiB is the peak, the output included.")
+    console.print("After a peer's name stands its time over Ridgeline's.")
     for setting, cases in groupby(results["cases"], _setting):
         part = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
         for position, name in enumerate(_COLUMNS):
@@ -59,6 +82,8 @@ def show(results: dict[str, Any], console: Console) -> None:
                 part.add_row(*row, style="dim" if position else None)
         console.print(f"\n[bold]{setting}[/]", part)
 
+    if means := list(_means(results)):
+        console.print("", *means, sep="\n")
     for case in results["cases"]:
         for name, peer in case.get("peers", {}).items():
             if "failed" in peer:

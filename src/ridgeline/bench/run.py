@@ -11,16 +11,24 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hyena, results, timing
-from ridgeline.bench.case import Case, Instance
+from ridgeline.bench import accuracy, hyena, mamba, results, timing
+from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
-FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {"hyena": hyena.cases}
+FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {"hyena": hyena.cases, "mamba": mamba.cases}
+
+
+def _listed(results: Results) -> Sequence[torch.Tensor]:
+    return [results] if isinstance(results, torch.Tensor) else results
 
 
 def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
-    exact, plain = instance.reference(torch.float64), instance.reference(dtype)
-    error = accuracy.measure(instance.run().to(exact.device), exact, plain)
+    """Return the error of the result that comes closest to its limit, or passes it."""
+    results = map(_listed, (instance.run(), instance.reference(torch.float64), instance.reference(dtype)))
+    errors = [
+        accuracy.measure(found.to(exact.device), exact, plain) for found, exact, plain in zip(*results, strict=True)
+    ]
+    error = max(errors, key=lambda each: (not each.passes, each.rms / each.rms_limit))
     return {name: x if math.isfinite(x) else None for name, x in asdict(error).items()} | {"passes": error.passes}
 
 
@@ -37,7 +45,8 @@ def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
     instances = [case.build(device) for _ in range(timing.input_sets(device, case.moved_bytes))]
     first = instances[0]
-    found = {"route": first.route, "error": _check(first, case.dtype), "output_bytes": first.run().nbytes}
+    found: dict[str, Any] = {"route": first.route, "error": _check(first, case.dtype)}
+    found["output_bytes"] = sum(result.nbytes for result in _listed(first.run()))
     found |= _cost([instance.run for instance in instances], device)
     peers: dict[str, Any] = {}
     for name in first.peers:
@@ -61,7 +70,8 @@ def run(
         for family, case in cases:
             progress(f"{family}: {case.name}", len(rows), len(cases))
             row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
-            row |= {"shape": case.shape, "floor_us": case.moved_bytes / bandwidth, "target": case.target}
+            floor_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
+            row |= {"shape": case.shape, "floor_us": floor_us, "target": case.target}
             try:
                 rows.append(row | _measure(case, device))
             except torch.OutOfMemoryError as error:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,6 +20,7 @@ _HOST_CALLS = 100
 _HOST_ROUND_US = 25000
 _SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
 _CACHE_MULTIPLE = 6
+_EXPONENTIALS_A_CLOCK = 16  # of a multiprocessor
 _SETTLE_SECONDS = 0.2  # a capture frees gigabytes of cached memory, and kernels run slower just after that
 
 
@@ -84,10 +88,18 @@ def host_us(call: Call, device: torch.device, device_us: float) -> float:
     return 1e6 * statistics.median(times) / count
 
 
+def _cpu_peak_bytes(call: Call) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or a CUDA build complains that there is no GPU
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+
+
 def peak_bytes(call: Call, device: torch.device) -> int | None:
-    """Return the most that a call allocates, its result included. Only CUDA keeps count."""
+    """Return the most that a call allocates, its result included, on the devices that keep count."""
     if device.type != "cuda":
-        return None
+        return _cpu_peak_bytes(call) if device.type == "cpu" else None
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()
@@ -99,3 +111,10 @@ def bandwidth(device: torch.device) -> float:
     source = torch.randn(2**29 if device.type == "cuda" else 2**25, device=device)
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_us([lambda: torch.neg(source, out=target)], device)
+
+
+def exponential_rate(device: torch.device) -> float:
+    """Return the exponentials a microsecond of a GPU at its top clock, or infinity where that is not known."""
+    properties = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    kilohertz = getattr(properties, "clock_rate", math.inf)
+    return _EXPONENTIALS_A_CLOCK * getattr(properties, "multi_processor_count", 1) * kilohertz / 1e3

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ridgeline.hyena import checks as hyena_checks
 from ridgeline.hyena import ops
-from ridgeline.hyena.calls import FilterCall, ModalFilterCall, working_dtype
+from ridgeline.hyena.calls import FilterCall, ModalFilterCall
 from ridgeline.hyena.operations import FILTER, MODAL_FILTER
 from ridgeline.runtime import checks
-from ridgeline.runtime.layouts import SEQUENCE_AXES
 from ridgeline.runtime.dispatch import autocast
+from ridgeline.runtime.layouts import SEQUENCE_AXES, working_dtype
 
 __all__ = ["hcl_compute_filter", "hcl_fft_conv", "hcm_fft_conv", "hcs_conv", "hcs_depthwise_conv"]
 

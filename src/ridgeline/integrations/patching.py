@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from ridgeline.integrations import vortex
+from ridgeline.integrations import transformers, vortex
 
 _NAMES_SHOWN = 3
+_HOOKED_FORWARD = "_old_forward"  # what a hook of Hugging Face's accelerate calls
 
 
 @dataclass(frozen=True)
@@ -63,27 +65,35 @@ def _modules(model: Any) -> Iterable[tuple[str, nn.Module]]:
     return root.named_modules()
 
 
+def _innermost_forward(module: nn.Module) -> tuple[str, Any]:
+    """Return the attribute to replace, and what already stands there in place of the class's own forward."""
+    slot = _HOOKED_FORWARD if {"_hf_hook", _HOOKED_FORWARD} <= vars(module).keys() else "forward"
+    current = vars(module).get(slot)
+    return slot, None if getattr(current, "__func__", None) is type(module).forward else current
+
+
 def accelerate(model: Any) -> Report:
     """Make the layers that Ridgeline knows run on its kernels, in place, and report what was done.
 
     Parameters, hooks and the `state_dict` stay as they are. A second call changes nothing.
 
     Args:
-        model: A vortex `StripedHyena`, a module that contains one or a part of one, or an `evo2.Evo2`.
+        model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba or Jamba; or a module that
+            contains one of those or a part of one.
     """
     report = Report()
     for name, module in _modules(model):
-        verdict = vortex.inspect(module)
+        verdict = vortex.inspect(module) or transformers.inspect(module)
         if verdict is None:
             continue
         description, function = verdict
-        current = vars(module).get("forward")
+        slot, current = _innermost_forward(module)
         if function is None:
             report.left[name] = description
         elif current is not None and not isinstance(current, Forward):
             report.left[name] = f"{type(module).__name__}: something else has replaced its forward"
         else:
-            vars(module).setdefault("forward", Forward(function, module))
+            vars(module)[slot] = current or Forward(function, module)
             report.replaced[name] = description
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
@@ -94,9 +104,11 @@ def restore(model: Any) -> Report:
     """Undo `accelerate`, in place, and report what was done."""
     report = Report()
     for name, module in _modules(model):
-        current = vars(module).get("forward")
+        slot, current = _innermost_forward(module)
         if isinstance(current, Forward):
-            del module.forward
+            del vars(module)[slot]
+            if slot == _HOOKED_FORWARD:
+                vars(module)[slot] = MethodType(type(module).forward, module)
             report.restored[name] = type(module).__name__
         elif current is not None and any(isinstance(value, Forward) for value in vars(module).values()):
             report.left[name] = f"{type(module).__name__}: a hook has wrapped Ridgeline's forward; remove it first"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from torch.nn.functional import conv1d, pad
 from ridgeline.hyena import checks
 from ridgeline.hyena.calls import BlockCall
 from ridgeline.hyena.operations import BLOCK
+from ridgeline.integrations.verdicts import Verdict, class_name, known_base
 from ridgeline.runtime.checks import as_mask
 from ridgeline.runtime.dispatch import autocast
 
@@ -23,15 +23,10 @@ _WITHOUT_KERNELS = {
 _FFT_TAPS = 128
 
 
-def _name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def inspect(module: nn.Module) -> tuple[str, Callable[..., Any] | None] | None:
-    """Return a description and a new forward, a reason and None, or None for a module of no interest."""
-    if reason := _WITHOUT_KERNELS.get(_name(type(module))):
+def inspect(module: nn.Module) -> Verdict | None:
+    if reason := _WITHOUT_KERNELS.get(class_name(type(module))):
         return reason, None
-    if _CASCADE not in map(_name, type(module).__mro__):
+    if not known_base(module, [_CASCADE]):
         return None
     if reason := _obstacle(module):
         return f"{type(module).__name__}: {reason}", None
@@ -40,7 +35,7 @@ def inspect(module: nn.Module) -> tuple[str, Callable[..., Any] | None] | None:
 
 
 def _obstacle(cascade: Any) -> str | None:
-    if _name(type(cascade)) != _CASCADE:
+    if class_name(type(cascade)) != _CASCADE:
         return "a subclass may compute something else"
     if getattr(cascade, "fir_fn", None) is not conv1d:
         return "use_flash_depthwise keeps its own copy of the short filter"

@@ -55,9 +55,10 @@ def checkpoint_interval(dtype: torch.dtype) -> int:
 
 
 def checkpoint_shape(call: ScanCall) -> tuple[int, int, int]:
-    """The states before every step that is a positive multiple of the interval. They are returned flat."""
+    """The states before every step that is a multiple of the interval. They are returned flat."""
     batch, channels, length = call.u.shape
-    return batch, torch.sym_max(length - 1, 0) // checkpoint_interval(call.u.dtype), channels * call.A.shape[1]
+    interval = checkpoint_interval(call.u.dtype)
+    return batch, (length + interval - 1) // interval, channels * call.A.shape[1]
 
 
 def scan_results(call: ScanCall) -> dict[str, Tensor]:

@@ -61,7 +61,7 @@ def patch_for(card: Card, features: ConvFeatures) -> Patch:
     patch = _TUNED[features.channel_last, features.backward][0]
     if ELEMENT_BYTES[features.element] == 4 or features.taps > _TUNED_TAPS:
         return Patch(patch.rows, 8, 2 if features.backward else 4)
-    # The tuned patches use every register that their residency leaves them, which only one compiler target was seen to meet.
+    # At their tuned residency the patches have no register to spare for packing, or for another target's code.
     is_tuned = card.architecture == 90 and not features.packed
     return patch if is_tuned else Patch(patch.rows, patch.steps, max(patch.resident_blocks * 2 // 3, 2))
 

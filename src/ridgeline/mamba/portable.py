@@ -7,6 +7,8 @@ time, from that interval's checkpoint, so no more than one interval's states eve
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -16,11 +18,13 @@ from torch.nn.functional import conv2d, silu, softplus
 from ridgeline.mamba import calls
 from ridgeline.mamba.calls import ConvCall, ScanCall
 from ridgeline.runtime import autograd
+from ridgeline.runtime.dispatch import is_transformed, needs_gradients
 from ridgeline.runtime.layouts import is_channel_last, working_dtype
 from ridgeline.runtime.packing import Packing
 
 _CPU_PIECE = 2**18  # states; about what the caches hold
 _GPU_PIECE = 2**24  # large enough to hide the launches
+_LINEAR_SOFTPLUS = 40  # from here on, softplus(x) is x even in float64
 
 
 def _has_time(name: str, value: Any) -> bool:
@@ -41,53 +45,63 @@ def _time_first(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.movedim(-1, 0).to(dtype).contiguous()
 
 
-def _times(values: Tensor, matrix: Tensor) -> Tensor:
-    """Multiply (time, batch, N or 1, channels) by B or C."""
+def _matrix_pieces(matrix: Tensor, steps: int, dtype: torch.dtype) -> Iterable[Tensor]:
+    """Return B or C as (time, batch, N, groups) pieces. A constant one has a group for each channel."""
     if matrix.dim() == 2:
-        return values * matrix.T.to(values.dtype)
-    grouped = _time_first(matrix[:, None] if matrix.dim() == 3 else matrix, values.dtype).mT
-    if grouped.shape[-1] <= 1:
-        return values * grouped
-    return (values.unflatten(-1, (grouped.shape[-1], -1)) * grouped[..., None]).flatten(-2)
+        return repeat(matrix.T.to(dtype).contiguous()[None, None])
+    return _time_first(matrix[:, None] if matrix.dim() == 3 else matrix, dtype).mT.split(steps)
 
 
-def _piece(call: ScanCall, h: Tensor, final: Tensor, packing: Packing | None, time: int) -> list[Tensor]:
-    """Scan a few steps from `time` on. States are (rows, N, channels); `final` is updated only if packed."""
-    u, dt = _time_first(call.u, h.dtype), _time_first(call.delta, h.dtype)
-    if call.delta_bias is not None:
-        dt = dt + call.delta_bias.to(h.dtype)
-    if call.softplus:
-        dt = softplus(dt, threshold=40)
-    decays = (dt[:, :, None] * call.A.T.to(h.dtype).contiguous()).exp()
-    inputs = _times((dt * u)[:, :, None], call.B)
+def _times(values: Tensor, matrix: Tensor) -> Tensor:
+    """Multiply (time, batch, N or 1, channels) by a piece of B or C."""
+    groups = matrix.shape[-1]
+    if groups in (1, values.shape[-1]):
+        return values * matrix
+    return (values.unflatten(-1, (groups, -1)) * matrix[..., None]).flatten(-2)
 
-    history = []
+
+def _recur(call: ScanCall, decays: Tensor, inputs: Tensor, h: Tensor, packing: Packing | None, time: int) -> Tensor:
+    """Return the states of a piece that starts at `time`. It may overwrite `inputs`."""
+    in_place, history = packing is None and not needs_gradients((decays, inputs, h)) and not is_transformed(), []
     for step, (decay, value) in enumerate(zip(decays, inputs, strict=True), time):
         if packing is not None:
             start = 0 if call.state is None else call.state[packing.sequence[step : step + 1]].mT.to(h.dtype)
             h = torch.where(packing.position[step] == 0, start, h)
-        h = torch.addcmul(value, decay, h)
+        h = value.addcmul_(decay, h) if in_place else torch.addcmul(value, decay, h)
         history.append(h)
-    states = torch.stack(history) if history else inputs
-    if packing is not None and history:
-        last = packing.ends - 1 - time
-        ends_here = (last >= 0) & (last < len(history)) & (packing.ends > packing.starts)
-        final = torch.where(ends_here[:, None, None], states[last.clamp(0, len(history) - 1), 0], final)
-
-    y = _times(states, call.C).sum(2)
-    if call.D is not None:
-        y = torch.addcmul(y, u, call.D.to(h.dtype))
-    if call.z is not None:
-        y = y * silu(_time_first(call.z, h.dtype))
-    return [y.to(call.u.dtype), h, final]
+    return inputs if in_place or not history else torch.stack(history)
 
 
 def _interval(call: ScanCall, h: Tensor, final: Tensor, packing: Packing | None, time: int) -> list[Tensor]:
-    steps, ys = max((_CPU_PIECE if h.is_cpu else _GPU_PIECE) // max(h.numel(), 1), 1), []
-    for i, piece in enumerate(_split(call, steps)):
-        y, h, final = _piece(piece, h, final, packing, time + i * steps)
-        ys.append(y)
-    return [torch.cat(ys), h, final]
+    """Scan from `time` on. States are (rows, N, channels); `final` is updated only if sequences are packed."""
+    dtype, steps = h.dtype, max((_CPU_PIECE if h.is_cpu else _GPU_PIECE) // max(h.numel(), 1), 1)
+    u, dt, A = _time_first(call.u, dtype), _time_first(call.delta, dtype), call.A.T.to(dtype).contiguous()
+    if call.delta_bias is not None:
+        dt = dt + call.delta_bias.to(dtype)
+    if call.softplus:
+        dt = softplus(dt, threshold=_LINEAR_SOFTPLUS)
+
+    ys = []
+    pieces = (dt[:, :, None].split(steps), (dt * u)[:, :, None].split(steps))
+    for elapsed, drive, B, C in zip(
+        *pieces, *(_matrix_pieces(m, steps, dtype) for m in (call.B, call.C)), strict=False
+    ):
+        states = _recur(call, (elapsed * A).exp_(), _times(drive, B), h, packing, time)
+        ys.append((C.mT @ states)[:, :, 0] if C.shape[-1] == 1 else _times(states, C).sum(2))
+        if len(states) > 0:
+            h = states[-1]
+            if packing is not None:
+                last = packing.ends - 1 - time
+                ends_here = (last >= 0) & (last < len(states)) & (packing.ends > packing.starts)
+                final = torch.where(ends_here[:, None, None], states[last.clamp(0, len(states) - 1), 0], final)
+        time += steps
+
+    y = torch.cat(ys)
+    if call.D is not None:
+        y = torch.addcmul(y, u, call.D.to(dtype))
+    if call.z is not None:
+        y = y * silu(_time_first(call.z, dtype))
+    return [y.to(call.u.dtype), h, final]
 
 
 def _initial_states(call: ScanCall, packing: Packing | None) -> Tensor:
@@ -103,8 +117,8 @@ def scan(call: ScanCall) -> list[Tensor]:
     h, ys = final[: len(call.u)], []
     kept = final.new_empty(calls.checkpoint_shape(call)) if call.keep else None
     for i, part in enumerate(_split(call, steps)):
-        if kept is not None and i > 0:
-            kept[:, i - 1] = h.flatten(1)
+        if kept is not None:
+            kept[:, i : i + 1] = h.flatten(1)[:, None]
         y, h, final = _interval(part, h, final, packing, i * steps)
         ys.append(y)
     results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 1 + call.want_state]
@@ -125,10 +139,10 @@ def scan_backward(call: Any) -> list[Tensor]:
     for i, part in reversed(list(enumerate(_split(call, steps)))):
         window = slice(i * steps, (i + 1) * steps)
 
-        def run(h: Tensor, final: Tensor, *values: Tensor, part: ScanCall = part, time: int = window.start) -> Any:
+        def run(h: Tensor, final: Tensor, *values: Tensor, part: Any = part, time: int = window.start) -> Any:
             return _interval(part._replace(**dict(zip(names, values, strict=True))), h, final, packing, time)
 
-        values = [kept[:, i - 1].view_as(first) if i > 0 else first, initial, *(getattr(part, name) for name in names)]
+        values = [kept[:, i].view_as(first) if i > 0 else first, initial, *(getattr(part, name) for name in names)]
         dh, dfinal, *found = autograd.pull_back(run, values, [call.dy[..., window].movedim(-1, 0), dh, dfinal])
         for name, gradient in zip(names, found, strict=True):
             if _has_time(name, gradient):
@@ -151,7 +165,8 @@ def _convolve(extended: Tensor, call: ConvCall) -> Tensor:
     weight, length = call.weight.to(dtype), extended.shape[2] - taps + 1
     bias = None if call.bias is None else call.bias.to(dtype)
     if extended.is_cpu and extended.numel() > 0 and length > 1:  # cuDNN's gradients would differ from run to run
-        y = conv2d(extended[:, :, None], weight[:, None, None], bias, groups=len(weight))[:, :, 0]  # keeps the layout
+        y = conv2d(extended[:, :, None], weight[:, None, None], groups=len(weight))[:, :, 0]  # conv1d drops the layout
+        y = y if bias is None else y + bias[:, None]  # conv2d would sum its gradient too coarsely
     else:
         y = extended.new_zeros(()) if bias is None else bias[:, None]
         for tap in range(taps):

@@ -8,15 +8,33 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import pad, silu, softplus
+
+_MOST_SINGLE_STEPS = 128
 
 
-def _per_channel(matrix: Tensor, channels: int, length: int) -> list[Tensor]:
+def _per_channel(matrix: Tensor, channels: int) -> Tensor:
     if matrix.dim() == 2:
-        return [matrix] * length
-    matrix = matrix[:, None] if matrix.dim() == 3 else matrix
-    groups = matrix.shape[1]
-    return [step if groups == 1 else step.repeat_interleave(channels // groups, 1) for step in matrix.unbind(-1)]
+        return matrix[..., None]
+    return matrix[:, None] if matrix.dim() == 3 else matrix.repeat_interleave(channels // matrix.shape[1], 1)
+
+
+def recur_by_steps(decays: Tensor, inputs: Tensor) -> Tensor:
+    """h[t] = decays[t] * h[t - 1] + inputs[t], from h[0] = inputs[0]."""
+    states: list[Tensor] = []
+    for decay, value in zip(decays.unbind(-1), inputs.unbind(-1), strict=True):
+        states.append(decay * states[-1] + value if states else value)
+    return torch.stack(states, -1)
+
+
+def recur_by_doubling(decays: Tensor, inputs: Tensor) -> Tensor:
+    """The same in log2(length) rounds, each of which doubles the steps that every element has taken in."""
+    reach = 1
+    while reach < inputs.shape[-1]:
+        inputs = inputs + decays * pad(inputs[..., :-reach], (reach, 0))
+        decays = decays * pad(decays[..., :-reach], (reach, 0))
+        reach *= 2
+    return inputs
 
 
 def selective_scan(
@@ -39,15 +57,14 @@ def selective_scan(
     if delta_softplus:
         dt = softplus(dt, threshold=40)
     h = A.new_zeros(batch, *A.shape) if initial_state is None else initial_state.to(wide)
-    Bs, Cs = (_per_channel(matrix.to(wide), channels, length) for matrix in (B, C))
-    ys = [h[..., :0]]
-    for u_t, dt_t, B_t, C_t in zip(u.to(wide).unbind(-1), dt.to(wide).unbind(-1), Bs, Cs, strict=True):
-        h = torch.exp(dt_t[..., None] * A) * h + (dt_t * u_t)[..., None] * B_t
-        ys.append((C_t * h).sum(-1, keepdim=True))
-    y = torch.cat(ys, -1).to(dtype)
+    B, C = (_per_channel(matrix.to(wide), channels) for matrix in (B, C))
+    decays, inputs = torch.exp(dt.to(wide)[:, :, None] * A[..., None]), (dt.to(wide) * u.to(wide))[:, :, None] * B
+    recur = recur_by_steps if length <= _MOST_SINGLE_STEPS else recur_by_doubling
+    states = recur(pad(decays, (1, 0)), torch.cat([h[..., None], inputs], -1))
+    y = (C * states[..., 1:]).sum(2).to(dtype)
     if D is not None:
         y = y + D.to(dtype)[:, None] * u
-    return y if z is None else y * silu(z.to(dtype)), h
+    return y if z is None else y * silu(z.to(dtype)), states[..., -1]
 
 
 def causal_conv1d(

@@ -183,7 +183,9 @@ def _fastest(
             continue
         windows, part_bytes = _windows(features, shape, tiling) if backward else (1, 0)
         extra_us = part_bytes / _FOLD_BYTES_A_MICROSECOND + windows * _LAUNCH_US
-        estimates[ScanRoute(candidate.name, tiling, 1, windows)] = _estimate_us(card, shape, candidate, 1, windows) + extra_us
+        estimates[ScanRoute(candidate.name, tiling, 1, windows)] = (
+            _estimate_us(card, shape, candidate, 1, windows) + extra_us
+        )
         if tiling.slots != _SLOTS or candidate.name == "short":
             continue
         room = card.multiprocessors * tiling.resident_blocks / max(shape.batch * tiling.bands(shape), 1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ridgeline.hyena import checks
 from ridgeline.hyena.calls import BlockCall, empty_state
 from ridgeline.hyena.operations import BLOCK
-from ridgeline.runtime.checks import as_mask, integer
+from ridgeline.runtime.checks import as_mask, integer, pair
 from ridgeline.runtime.dispatch import autocast
 
 _PARAMETERS = ("short_weight", "short_bias", "taps", "residues", "log_poles", "skip")
@@ -123,14 +123,15 @@ class HyenaMixer(nn.Module):
 
         Where `padding_mask` (batch, length) is zero, the input is ignored and the output is zero.
         """
-        states = (None, None) if initial_state is None else _as_pair("initial_state", initial_state)
+        states = (None, None) if initial_state is None else pair("initial_state", initial_state, HyenaState)
         options = (bool(return_final_state), cu_seqlens, as_mask(padding_mask))
         y, *final = BLOCK(self._call(z, *states, *options), checks.block_sequence)
         return (y, HyenaState(*final)) if return_final_state else y
 
     def step(self, z: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:
         """Map one (batch, 3 * channels) token to (batch, channels) in one launch, updating `state` in place."""
-        return BLOCK(self._call(z, *_as_pair("state", state), True), checks.block_step, ("short_state", "state"))[0]
+        call = self._call(z, *pair("state", state, HyenaState), True)
+        return BLOCK(call, checks.block_step, ("short_state", "state"))[0]
 
     def zero_state(self, batch: int) -> HyenaState:
         """Return the state before the first token."""
@@ -154,9 +155,3 @@ class HyenaMixer(nn.Module):
     def extra_repr(self) -> str:
         size = f"{'modes' if self.taps is None else 'taps'}={self._call(self.short_weight).weights.shape[1]}"
         return f"{self.channels}, {size}, groups={self.groups}, short_taps={self.short_weight.shape[1]}"
-
-
-def _as_pair(name: str, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    if not isinstance(state, (tuple, list)) or len(state) != len(HyenaState._fields):
-        raise TypeError(f"{name} must be a HyenaState (short, inner), got {type(state).__name__}")
-    return state[0], state[1]

@@ -7,7 +7,8 @@ A call whose operation has a backward pass of its own ends with four fields:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -60,31 +61,25 @@ class Recorded(torch.autograd.Function):
         return propagate(ctx, ctx.backward_pass, gradients)
 
 
+@contextmanager
+def _recording() -> Iterator[None]:
+    """Switch autograd on, also inside a registered operator, where the dispatcher has shut it out."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
+        yield
+
+
 def pull_back(
     function: Callable[..., Sequence[Tensor]], values: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """Return the gradients of `values`, given those of the first results of `function(*values)`."""
-    given = [gradient for gradient in gradients if gradient is not None]
-
-    def used(*arguments: Tensor) -> list[Tensor]:
-        pairs = zip(function(*arguments), gradients, strict=False)
-        return [result.to(gradient.dtype) for result, gradient in pairs if gradient is not None]
-
     builds_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        leaves = [(x if builds_graph and x.requires_grad else x.detach().requires_grad_()).view_as(x) for x in values]
-        if leaves[0].requires_grad:
-            results = used(*leaves)
-            live = [i for i, result in enumerate(results) if result.requires_grad]
-            return torch.autograd.grad(
-                [results[i] for i in live],
-                leaves,
-                [given[i] for i in live],
-                create_graph=builds_graph,
-                materialize_grads=True,
-            )
-    # Autograd is switched off inside a registered operator. torch.func brings its own, but refuses saved-tensor hooks.
-    return torch.func.vjp(used, *values)[1](given)
+    with _recording():
+        leaves = [x.view_as(x) if builds_graph and x.requires_grad else x.detach().requires_grad_() for x in values]
+        pairs = zip(function(*leaves), gradients, strict=False)
+        live = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
+        results, weights = [result for result, _ in live], [gradient.to(result.dtype) for result, gradient in live]
+        return torch.autograd.grad(results, leaves, weights, create_graph=builds_graph, materialize_grads=True)
 
 
 def differentiate(

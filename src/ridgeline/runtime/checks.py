@@ -96,6 +96,23 @@ def working_precision(name: str, state: Tensor | None, leader: Tensor) -> None:
         raise TypeError(f"{name} has dtype {state.dtype}, expected {working_dtype(leader)} beside {leader.dtype} input")
 
 
+def pair(name: str, state: Any, kind: Any) -> tuple[Tensor, Tensor]:
+    """Check a module's state, which is a named tuple of two tensors."""
+    if not isinstance(state, (tuple, list)) or len(state) != len(kind._fields):
+        raise TypeError(f"{name} must be a {kind.__name__} ({', '.join(kind._fields)}), got {type(state).__name__}")
+    return state[0], state[1]
+
+
+def _integers(name: str, value: Tensor, leader: Tensor) -> None:
+    if _require_beside(name, value, leader).dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has dtype {value.dtype}, expected int32 or int64")
+
+
+def per_row_integers(name: str, value: Tensor, leader: Tensor, *length: int) -> None:
+    _integers(name, value, leader)
+    shape(name, value, (leader.shape[0], *length), "(batch, length)" if length else "(batch,)")
+
+
 def as_mask(mask: Any) -> Any:
     """Return a padding mask as booleans, true at real tokens."""
     return mask != 0 if mask is not None and isinstance(mask, Tensor) and mask.dtype != torch.bool else mask
@@ -111,9 +128,7 @@ def sequences(cu_seqlens: Tensor | None, leader: Tensor, length: int) -> int:
     batch = leader.shape[0]
     if cu_seqlens is None:
         return batch
-    _require_beside("cu_seqlens", cu_seqlens, leader)
-    if cu_seqlens.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"cu_seqlens has dtype {cu_seqlens.dtype}, expected int32 or int64")
+    _integers("cu_seqlens", cu_seqlens, leader)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}, expected (sequences + 1,)")
     if batch != 1:

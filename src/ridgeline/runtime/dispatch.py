@@ -68,11 +68,11 @@ def _is_eager() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
-        or _is_transformed()
+        or is_transformed()
     )
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
@@ -133,7 +133,7 @@ class Operation:
         check(call)
         training = needs_gradients(call)
         eager = eager and all(type(a) in _PLAIN_TENSORS for a in call if isinstance(a, Tensor))
-        transformed = not torch.compiler.is_compiling() and _is_transformed()
+        transformed = not torch.compiler.is_compiling() and is_transformed()
         if training and self._backward is not None and not transformed:
             if eager:
                 return self._cached(call, check, updates, lambda *_: self._record)(call)

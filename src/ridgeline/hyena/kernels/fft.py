@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ridgeline.hyena import routes
 from ridgeline.hyena.calls import FftCall, fft_results
-from ridgeline.runtime.layouts import is_channel_last
 from ridgeline.runtime.launch import ELEMENT_NAMES, Kernel, ceil_div, describe, integers
+from ridgeline.runtime.layouts import is_channel_last
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256

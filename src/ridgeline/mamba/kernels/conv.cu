@@ -134,7 +134,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   const i64 span_start = i64(span) * u32(p.span_steps) - (CHANNEL_LAST ? 0 : address % WIDTH);
   const bool is_last = span + 1 == u32(p.spans.value), exists = batch < u32(p.batch);
   const int span_steps = !exists ? 0 : is_last ? p.sequences.length - span_start : p.span_steps, stride = lanes * STEPS;
-  const Cursors at = {{p.x, batch, place, span_start}, {p.y, batch, place, span_start}, {p.dx, batch, place, span_start}};
+  const Cursors at = {
+      {p.x, batch, place, span_start}, {p.y, batch, place, span_start}, {p.dx, batch, place, span_start}};
 
   Filters filters, dfilters = {};
   Sequence sequence = {batch, batch, 0, p.sequences.length};

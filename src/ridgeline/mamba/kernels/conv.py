@@ -10,8 +10,8 @@ import torch
 
 from ridgeline.mamba import calls, conv_routes
 from ridgeline.mamba.calls import ConvCall
-from ridgeline.mamba.kernels import fold
 from ridgeline.mamba.conv_routes import THREADS, ConvFeatures, ConvRoute, Patch
+from ridgeline.mamba.kernels import fold
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
@@ -32,7 +32,9 @@ def kernel_for(patch: Patch, features: ConvFeatures) -> Kernel:
 
 
 def _features(call: ConvCall) -> ConvFeatures:
-    x, weight, bias = (ELEMENT_NAMES[t.dtype] for t in (call.x, call.weight, call.x if call.bias is None else call.bias))
+    x, weight, bias = (
+        ELEMENT_NAMES[t.dtype] for t in (call.x, call.weight, call.x if call.bias is None else call.bias)
+    )
     flags = (call.silu, is_channel_last(call.x), call.cu_seqlens is not None, call.dy is not None)
     return ConvFeatures(x, weight, bias, call.weight.shape[1], *flags)
 

@@ -78,8 +78,7 @@ struct Window {
     for (int i = 0; i < WIDTH; ++i) {
       const int row = CHANNEL_LAST ? i : 0, step = CHANNEL_LAST ? first : first + i;
       Element value = {};
-      if (row < place.rows && place.holds(step))
-        value = cursor.element(row, step);
+      if (row < place.rows && place.holds(step)) value = cursor.element(row, step);
       else if (BEFORE > 0 && row < place.rows && step >= low && step < place.low)
         value = narrow<Element>(state.load(opaque(int(place.sequence)), opaque(int(place.channel)) + row, step - low));
       push(piece, value);

@@ -17,6 +17,7 @@ KERNEL(THREADS, 1, Params) {
   if (!p.dstate) return;
   float dstate = slot < length ? 0.f : p.final_state.load_or(0.f, sequence.index, channel, slot - length);
   for (int step = 0; step <= slot && step < length; ++step)
-    dstate = fmaf(p.weight.load(channel, slot - step), sum_gradient(p, sequence, channel, sequence.start + step), dstate);
+    dstate =
+        fmaf(p.weight.load(channel, slot - step), sum_gradient(p, sequence, channel, sequence.start + step), dstate);
   p.dstate.store(dstate, sequence.index, channel, slot);
 }

@@ -6,11 +6,13 @@ enum Task { OUTPUT, SUM_GRADIENT, INPUT_GRADIENT, WEIGHT_GRADIENT };
 // A warp sums one tap of one channel over one span.
 DEVICE void weight_gradient(const Params& p, i64 warp) {
   const i64 tap = warp % (p.taps + 1), channel = warp / (p.taps + 1) % p.channels;
-  const i64 part = warp / (p.taps + 1) / p.channels, batch = part / p.spans.value, start = part % p.spans.value * p.span_steps;
+  const i64 part = warp / (p.taps + 1) / p.channels, batch = part / p.spans.value,
+            start = part % p.spans.value * p.span_steps;
   if (batch >= p.batch) return;
   float sum = 0.f;
   for (i64 time = start + lane_id(); time < min(start + p.span_steps, p.sequences.length); time += WARP) {
-    const float x = tap == p.taps ? 1.f : extended(p, p.sequences.holding(batch, time), channel, time + tap + 1 - p.taps);
+    const float x =
+        tap == p.taps ? 1.f : extended(p, p.sequences.holding(batch, time), channel, time + tap + 1 - p.taps);
     sum = fmaf(*p.dsums.at<float>(batch, channel, time), x, sum);
   }
 #pragma unroll

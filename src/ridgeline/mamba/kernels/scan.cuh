@@ -36,8 +36,8 @@ struct Table {
   DEVICE void store(const Params& p, const Work& work, const Array& target, i64 index, bool adds = false) {
     for_each([&](int row, int state) {
       if (row >= work.rows || state >= int(p.states)) return;
-      float& value = *target.at<float>(index, work.channel + row, state);
-      value = values[state][row] + (adds ? value : 0.f);
+      const i64 channel = work.channel + row;
+      target.store(values[state][row] + (adds ? target.load(index, channel, state) : 0.f), index, channel, state);
     });
   }
 };

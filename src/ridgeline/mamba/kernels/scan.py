@@ -54,6 +54,10 @@ def _first_group(matrix: Tensor) -> Tensor:
     return matrix[:, :1].flatten(1, 2) if matrix.dim() == 4 else matrix
 
 
+def _reach(x: Tensor | None) -> int:
+    return 0 if x is None else 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
 def _groups(matrix: Tensor) -> int:
     return max(matrix.shape[1], 1) if matrix.dim() == 4 else 1
 
@@ -72,7 +76,10 @@ def _features(call: ScanCall) -> ScanFeatures:
         _kind(call.B),
         _kind(call.C),
         call.z is not None,
-        *(x is not None and is_channel_last(x) for x in (call.u, call.delta, call.z, call.u if call.dy is None else call.dy)),
+        *(
+            x is not None and is_channel_last(x)
+            for x in (call.u, call.delta, call.z, call.u if call.dy is None else call.dy)
+        ),
     )
 
 
@@ -109,9 +116,10 @@ class _Launcher:
 
     def launch(self, planner: Planner, incoming: str, outgoing: str, start: int = 0, adds: bool = False) -> None:
         call, shape, forward = self.call, self.shape, self.call.dy is None
+        streams = ("u", "delta", "z", "y" if forward else "dy", "du", "ddelta", "dz", "B", "C")
         fields: list[Field] = [
-            *map(planner.array, ("u", "delta", "z", "y" if forward else "dy", "du", "ddelta", "dz")),
-            *(planner.array(name, _first_group) for name in "BC"),
+            *(planner.array(name, _first_group) for name in streams),
+            integers(*(_reach(getattr(call, name, None)) for name in streams)),
             *map(planner.array, ("A", "D", "delta_bias", "state", incoming, outgoing)),
             planner.array("kept", lambda flat: flat.view(calls.checkpoint_shape(call))),
             *map(planner.array, ("summaries", *_PARTS, "cu_seqlens")),
@@ -150,7 +158,9 @@ def plan_backward(call: ScanCall) -> Implementation:
     planner = launcher.planner(calls.gradients(call), scratch)
 
     def job(name: str, parts: int, *sizes: int, start: int = 0) -> fold.Job:
-        target = planner.array(f"d{name}", lambda whole: whole.view(*sizes[:2], -1)[..., start:] if all(sizes) else whole[:0])
+        target = planner.array(
+            f"d{name}", lambda whole: whole.view(*sizes[:2], -1)[..., start:] if all(sizes) else whole[:0]
+        )
         return fold.Job(planner.array(f"{name}_parts"), target, parts, *sizes)
 
     for start, incoming, outgoing in zip(reversed(starts), ["dfinal", *carries], [*carries, "dstate"], strict=True):

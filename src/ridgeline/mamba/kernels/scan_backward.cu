@@ -132,7 +132,8 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
   }
   shared.matrices.c.read(c, first_state, member);
 #pragma unroll
-  for (int i = STEPS - 1; i >= 0; --i) after = i + 1 < STEPS ? fmaf(decay[i + 1], after, runs.dy[i] * c[i]) : fmaf(runs.dy[i], c[i], after);
+  for (int i = STEPS - 1; i >= 0; --i)
+    after = i + 1 < STEPS ? fmaf(decay[i + 1], after, runs.dy[i] * c[i]) : fmaf(runs.dy[i], c[i], after);
   after *= decay[0];
 
   const float run_decay = fast_exp2(rate * runs.elapsed), leaving = scan_slots<-1>(run_decay, after);
@@ -222,12 +223,13 @@ DEVICE void finish_runs(const Params& p, Shared& shared, Stage& stage, Runs& run
 }
 
 DEVICE void fetch_entering(const Params& p, const Work& work, Table& entering, int chunk) {
-  if (chunk == 0 || i64(chunk) * CHUNK < work.start)
-    return entering.fill(p, work, [&](i64 channel, int state) { return p.state.load_or(0.f, work.sequence, channel, state); });
-  const float* checkpoint = p.checkpoints.at<float>(work.batch, chunk - 1) + work.channel * p.states;
+  if (i64(chunk) * CHUNK < work.start)
+    return entering.fill(p, work,
+                         [&](i64 channel, int state) { return p.state.load_or(0.f, work.sequence, channel, state); });
+  const float* checkpoint = p.checkpoints.at<float>(work.batch, chunk) + work.channel * p.states;
   Table::for_each([&](int row, int state) {
     const bool exists = row < work.rows && state < int(p.states);
-    copy_part_async<4>(&entering.values[state][row], checkpoint + (exists ? row * int(p.states) + state : 0), 4 * exists);
+    copy_async<4>(&entering.values[state][row], checkpoint + (exists ? row * int(p.states) + state : 0), exists);
   });
 }
 
@@ -272,7 +274,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
 #pragma unroll 1
       for (int member = 0; member < count; ++member) {
         differentiate_state(shared, runs, first_state, member);
-        if (u32(member) % BATCH < BATCH - 1 && member + 1 < count) continue;
+        if (u32(member + 1) % BATCH && member + 1 < count) continue;
         __syncthreads();
         const u32 thread = opaque(int(threadIdx.x));
         shared.dB.flush(p, work, p.dB, chunk, first_state + (member & -BATCH), thread);

@@ -75,8 +75,8 @@ DEVICE void scan_group(Shared& shared, Runs& runs, int first_state, int count) {
 DEVICE float* checkpoint_of_run(const Params& p, const Work& work, int chunk) {
   if (!p.checkpoints) return nullptr;
   const i64 time = i64(chunk) * CHUNK + own_slot() * STEPS;
-  if (time % INTERVAL || time == 0 || time < work.start || time >= work.end || own_row() >= work.rows) return nullptr;
-  return p.checkpoints.at<float>(work.batch, time / INTERVAL - 1) + (work.channel + own_row()) * p.states;
+  if (time % INTERVAL || time < work.start || time >= work.end || own_row() >= work.rows) return nullptr;
+  return p.checkpoints.at<float>(work.batch, time / INTERVAL) + (work.channel + own_row()) * p.states;
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS, Params) {

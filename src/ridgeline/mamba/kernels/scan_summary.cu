@@ -23,7 +23,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   if (work.segment == (REVERSE ? 0 : p.segments - 1)) return;  // it has no neighbour on that side
 
   const int chunks = work.end_chunk - work.first_chunk;
-  const auto chunk_at = [&](int i) { return i == chunks ? -1 : REVERSE ? work.end_chunk - 1 - i : work.first_chunk + i; };
+  const auto chunk_at = [&](int i) {
+    return i == chunks ? -1 : REVERSE ? work.end_chunk - 1 - i : work.first_chunk + i;
+  };
   const auto fetch = [&](int chunk) {
     shared.source.fetch(Place(p, work, SOURCE, chunk));
     shared.delta.fetch(Place(p, work, DELTA, chunk));

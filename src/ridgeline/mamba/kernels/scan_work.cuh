@@ -17,8 +17,9 @@ enum Stream { U, DELTA, Z, Y, DU, DDELTA, DZ, B, C, STREAMS };
 // gradients of the state after and before the launch's window of time.
 struct Params {
   Array streams[STREAMS];
+  i64 reaches[STREAMS];  // elements from each input's first to just past its last
   Array A, D, bias, state, incoming, outgoing;
-  Array checkpoints;    // (batch, boundary, channels * states): the state before step (boundary + 1) * INTERVAL
+  Array checkpoints;    // (batch, boundary, channels * states): the state before step boundary * INTERVAL
   Array summaries;      // (sequences * segments, channels, states + 1): see scan_summary.cu
   Array dA, dD, dbias;  // parts, one for each sequence and segment
   Array dB, dC;         // parts: (batch * bands, states, window), or like dA
@@ -98,7 +99,8 @@ struct Work {
     if (!array || (stream == B && B_LAYOUT == CONSTANT) || (stream == C && C_LAYOUT == CONSTANT)) return true;
     const int bytes = array.dtype == F32 ? 4 : 2, channel_last = LAST >> stream & 1;
     const auto& group = p.groups[stream == C];
-    const i64 offset = stream < B ? own.channel * array.stride[1] : u32(own.channel) / u32(group.members) * group.stride;
+    const i64 offset =
+        stream < B ? own.channel * array.stride[1] : u32(own.channel) / u32(group.members) * group.stride;
     char* origin = origins[stream] = array.data + (own.batch * array.stride[0] + offset) * bytes;
     const i64 across = array.stride[channel_last ? 2 : 1], along = array.stride[channel_last ? 1 : 2];
     const int piece = stream < B && channel_last ? piece_bytes(CHANNELS * sizeof(Element)) : VECTOR_BYTES;
@@ -108,19 +110,20 @@ struct Work {
 
 // A tile of a stream; see `Tile`. Those of B and C hold the states from `first_state` on.
 struct Place {
+  const Params& p;
   const Work& work;
   const Array& array;
   Stream stream;
-  int chunk, first_state, states;
+  int chunk, first_state;
   bool is_plain;
 
   DEVICE Place(const Params& p, const Work& work, Stream stream, int chunk, int first_state = 0)
-      : work(work),
+      : p(p),
+        work(work),
         array(p.streams[stream]),
         stream(stream),
         chunk(chunk),
         first_state(first_state),
-        states(p.states),
         is_plain(u32(chunk - work.first_whole) < work.plain_chunks[stream >= B]) {}
 
   template <class T>
@@ -128,9 +131,14 @@ struct Place {
     return reinterpret_cast<T*>(work.origins[stream]) + first_state * array.stride[1];
   }
 
+  template <class T>
+  DEVICE T* end() const {
+    return reinterpret_cast<T*>(array.data) + p.reaches[stream];
+  }
+
   DEVICE Extent extent() const {
     Extent extent = work.extent(opaque(chunk));
-    if (stream >= B) extent.rows = min(states - first_state, GROUP);
+    if (stream >= B) extent.rows = min(int(p.states) - first_state, GROUP);
     return extent;
   }
 };

@@ -31,8 +31,9 @@ struct Extent {
 
 constexpr int piece_bytes(int line_bytes) { return line_bytes % VECTOR_BYTES ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
 
-// A `Place` tells where a tile lies in global memory: its `array`, `origin<T>()` at time zero, `chunk` and `extent()`.
-// It `is_plain` if the tile is complete and made of aligned pieces; then the extent is not even worked out.
+// A `Place` tells where a tile lies in global memory: its `array`, `origin<T>()` at time zero, `chunk`, `extent()`
+// and the tensor's `end<T>()`. It `is_plain` if the tile is complete and made of aligned pieces; then the extent is not
+// even worked out.
 template <class T, int ROWS, bool CHANNEL_LAST>
 struct Tile {
   static constexpr int LINES = CHANNEL_LAST ? CHUNK : ROWS, LINE = CHANNEL_LAST ? ROWS : CHUNK;
@@ -47,10 +48,11 @@ struct Tile {
   template <class Place>
   DEVICE void fetch(const Place& place) {
     for_each_piece(
-        place, [](T* shared, T* global) { copy_part_async<PIECE_BYTES>(shared, global, PIECE_BYTES); },
-        [](T* shared, T* global, i64 stride, int from, int to) {
-          if (stride == 1 && is_aligned(global, PIECE_BYTES))
-            return copy_part_async<PIECE_BYTES>(shared, global, to * sizeof(T));
+        place, [](T* shared, T* global) { copy_async<PIECE_BYTES>(shared, global); },
+        [&](T* shared, T* global, i64 stride, int from, int to) {
+          // An aligned piece cannot start before the allocation, but it can end after it.
+          if (stride == 1 && is_aligned(global, PIECE_BYTES) && global + PIECE <= place.template end<T>())
+            return copy_async<PIECE_BYTES>(shared, global);
 #pragma unroll 1
           for (int i = from; i < to; ++i) shared[i] = global[i * stride];
         });

@@ -29,7 +29,8 @@ DEVICE i64 opaque(i64 value) {
   return value;
 }
 
-// pointer + count * bytes. Left to itself, the compiler turns a series of these into 64-bit additions, at twice the cost.
+// pointer + count * bytes. Left to itself, the compiler turns a series of these into 64-bit additions, at twice the
+// cost.
 DEVICE char* advance(char* pointer, int count, int bytes) {
   i64 offset;
   asm("mul.wide.s32 %0, %1, %2;" : "=l"(offset) : "r"(count), "r"(bytes));
@@ -72,19 +73,19 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
-// Reads `value` from the lane that is |LANES| below this one, or above if LANES is negative. Returns whether that lane
-// exists, which the instruction tells for free.
-template <int LANES>
+// Reads `value` from the lane that is |OFFSET| below this one, or above if OFFSET is negative. Returns whether that
+// lane exists, which the instruction tells for free.
+template <int OFFSET>
 DEVICE bool shift_lanes(float& shifted, float value) {
   int exists;
-  if constexpr (LANES > 0)
+  if constexpr (OFFSET > 0)
     asm volatile("{.reg .pred p; shfl.sync.up.b32 %0|p, %2, %3, 0, -1; selp.b32 %1, 1, 0, p;}"
                  : "=f"(shifted), "=r"(exists)
-                 : "f"(value), "n"(LANES));
+                 : "f"(value), "n"(OFFSET));
   else
     asm volatile("{.reg .pred p; shfl.sync.down.b32 %0|p, %2, %3, 31, -1; selp.b32 %1, 1, 0, p;}"
                  : "=f"(shifted), "=r"(exists)
-                 : "f"(value), "n"(-LANES));
+                 : "f"(value), "n"(-OFFSET));
   return exists;
 }
 
@@ -96,23 +97,17 @@ DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Starts to fill 16 aligned bytes of shared memory: from global memory if `exists`, else with zeros.
+// Starts to fill SIZE (4, 8 or 16) aligned bytes of shared memory: from global memory if `exists`, else with zeros.
 // L2 fetches the whole line, which a neighbouring block is about to need.
-DEVICE void copy_async(void* shared, const void* global, bool exists) {
-  u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(exists ? 16 : 0)
-               : "memory");
-}
-
-// The same for SIZE (4, 8 or 16) aligned bytes, of which only the first `bytes` are read.
-template <int SIZE>
-DEVICE void copy_part_async(void* shared, const void* global, int bytes) {
-  u32 target = static_cast<u32>(__cvta_generic_to_shared(shared));
+template <int SIZE = 16>
+DEVICE void copy_async(void* shared, const void* global, bool exists = true) {
+  const u32 target = static_cast<u32>(__cvta_generic_to_shared(shared)), bytes = exists ? SIZE : 0;
   if constexpr (SIZE == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes)
                  : "memory");
   else
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(target), "l"(global), "r"(bytes), "n"(SIZE)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(target), "l"(global), "r"(bytes),
+                 "n"(SIZE)
                  : "memory");
 }
 

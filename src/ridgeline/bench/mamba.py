@@ -1,0 +1,209 @@
+"""The Mamba family's cases: the scan and the convolution in both directions, then their neighbours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline.bench import mamba_peers
+from ridgeline.bench.case import Case, Instance
+from ridgeline.mamba import operations, ops, reference
+from ridgeline.mamba.calls import ConvCall, ScanCall
+from ridgeline.mamba.kernels import conv, scan
+from ridgeline.runtime.device import why_no_kernels
+from ridgeline.runtime.dispatch import unchecked
+
+_TAPS = 4
+_REFERENCE_SLAB = 2**24  # states that the float64 reference takes at once
+_CONV_TARGETS = {"forward": 1.15, "backward": 1.5}
+
+
+@dataclass(frozen=True)
+class _Setting:
+    batch: int
+    channels: int
+    length: int
+    states: int = 16
+    dtype: torch.dtype = torch.bfloat16
+    channel_last: bool = False
+
+    def sequence(self, device: torch.device, rows: int | None = None) -> Tensor:
+        rows = rows or self.channels
+        if self.channel_last:
+            return torch.randn(self.batch, self.length, rows, device=device, dtype=self.dtype).mT
+        return torch.randn(self.batch, rows, self.length, device=device, dtype=self.dtype)
+
+    def scan_inputs(self, device: torch.device) -> list[Tensor]:
+        """A and the steps are spread as a new Mamba's are."""
+        u, delta, z = (self.sequence(device) for _ in range(3))
+        B, C = (self.sequence(device, self.states) for _ in range(2))
+        A = -torch.empty(self.channels, self.states, device=device).uniform_(1, self.states)
+        bias = torch.empty(self.channels, device=device).uniform_(math.log(1e-3), math.log(0.1))
+        return [u, delta, A, B, C, torch.randn_like(bias), z, bias]
+
+    def conv_inputs(self, device: torch.device) -> list[Tensor]:
+        weight = torch.randn(self.channels, _TAPS, device=device, dtype=self.dtype) / _TAPS**0.5
+        return [self.sequence(device), weight, torch.randn(self.channels, device=device, dtype=self.dtype)]
+
+    def case(self, name: str, build: Callable[..., Instance], activations: int, **facts: Any) -> Case:
+        shape = {"batch": self.batch, "channels": self.channels, "length": self.length, "states": self.states}
+        moved = activations * self.batch * self.channels * self.length * self.dtype.itemsize
+        return Case(
+            name + ", channel-last" * self.channel_last, self.dtype, shape, moved, partial(build, self), **facts
+        )
+
+
+_SCAN_AXES = (1, 1, 0, None, None, 0, 1, 0)  # of the channels, in each input
+_CONV_AXES = (1, 0, 0)
+
+
+def _in_slabs(
+    definition: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    axes: Sequence[int | None],
+    dy: Tensor | None,
+    states: int,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """Run a reference on a few channels at a time. Return its output, or with `dy` its inputs' gradients."""
+    batch, channels, length = inputs[0].shape
+    step, slabs = max(_REFERENCE_SLAB // (batch * length * states), 1), []
+    wide = torch.promote_types(dtype, torch.float32)
+
+    def part(x: Tensor, axis: int | None, first: int) -> Tensor:
+        x = x.detach() if axis is None else x.detach().narrow(axis, first, min(step, channels - first))
+        return (x if x.is_cuda else x.cpu()).to(wide)  # MPS has no float64
+
+    for first in range(0, channels, step):
+        with torch.set_grad_enabled(dy is not None):
+            parts = [part(x, axis, first).requires_grad_() for x, axis in zip(inputs, axes, strict=True)]
+            y = definition(*parts, dtype=dtype)[0]
+            slabs.append([y] if dy is None else torch.autograd.grad(y, parts, part(dy, 1, first).to(y.dtype)))
+    if dy is None:
+        return [torch.cat([y for (y,) in slabs], 1)]
+    columns = zip(zip(*slabs, strict=True), axes, inputs, strict=True)
+    totals = [(torch.stack(found).sum(0) if axis is None else torch.cat(found, axis), x) for found, axis, x in columns]
+    return [total if dtype == torch.float64 else total.to(x.dtype) for total, x in totals]
+
+
+def _route(kernels: Any, *calls: ScanCall | ConvCall) -> str:
+    if why_no_kernels(calls[0][0].device):
+        return "portable"
+    return "/".join(dict.fromkeys(kernels.route_of(call).name for call in calls))
+
+
+def _scan(passes: str, setting: _Setting, device: torch.device) -> Instance:
+    inputs: list[Any] = setting.scan_inputs(device)
+    dy = None if passes == "forward" else setting.sequence(device)
+    forward = ScanCall(*inputs)._replace(softplus=True)
+    backward, function = forward._replace(dy=dy), partial(ops.selective_scan, delta_softplus=True)
+    if passes == "forward":
+        run, route = partial(function, *inputs), _route(scan, forward)
+    elif passes == "backward":
+        backward = backward._replace(kept=operations.SCAN(forward._replace(keep=True), unchecked)[-1])
+        run, route = partial(operations.SCAN_BACKWARD, backward, unchecked), _route(scan, backward)
+    else:
+        run, route = partial(mamba_peers.both_passes, function, inputs, dy), _route(scan, forward, backward)
+    definition = partial(reference.selective_scan, delta_softplus=True)
+    exact = partial(_in_slabs, definition, inputs, _SCAN_AXES, dy, setting.states)
+    return Instance(run, exact, route, mamba_peers.scan(passes, inputs, dy))
+
+
+def _conv(passes: str, setting: _Setting, device: torch.device) -> Instance:
+    x, weight, bias = inputs = setting.conv_inputs(device)
+    call = ConvCall(x, weight, bias, True, dy=None if passes == "forward" else setting.sequence(device))
+    run = partial(ops.causal_conv1d, x, weight, bias, "silu")
+    return Instance(
+        run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
+        partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, _CONV_AXES, call.dy, 1),
+        _route(conv, call),
+        mamba_peers.conv(inputs, call.dy),
+    )
+
+
+def _scan_step(setting: _Setting, device: torch.device) -> Instance:
+    inputs, state = setting.scan_inputs(device), torch.zeros(setting.batch, setting.channels, setting.states).to(device)
+    token: list[Any] = [x[..., 0] if x.dim() == 3 else x for x in inputs] + [True]
+    definition = partial(reference.selective_scan, delta_softplus=True)
+    return Instance(
+        partial(ops.selective_scan_step, *token, state=state),
+        lambda dtype: _in_slabs(definition, inputs, _SCAN_AXES, None, 1, dtype)[0][..., 0],
+        "portable" if why_no_kernels(device) else "step",
+    )
+
+
+def _conv_step(setting: _Setting, device: torch.device) -> Instance:
+    x, weight, bias = inputs = setting.conv_inputs(device)
+    state = x.new_zeros(setting.batch, setting.channels, _TAPS - 1)
+    definition = partial(reference.causal_conv1d, activation="silu")
+    return Instance(
+        partial(ops.causal_conv1d_step, x[..., 0], weight, bias, "silu", state=state),
+        lambda dtype: _in_slabs(definition, inputs, _CONV_AXES, None, 1, dtype)[0][..., 0],
+        "portable" if why_no_kernels(device) else "step",
+    )
+
+
+def _scan_case(setting: _Setting, passes: str) -> Case:
+    activations, sweeps = {"forward": (4, 1), "backward": (7, 1), "both passes": (11, 2)}[passes]
+    exponentials = sweeps * setting.batch * setting.channels * setting.length * setting.states
+    return setting.case(f"scan {passes}", partial(_scan, passes), activations, exponentials=exponentials)
+
+
+def _conv_case(setting: _Setting, passes: str, has_target: bool = False) -> Case:
+    target = _CONV_TARGETS[passes] if has_target else None
+    return setting.case(f"conv {passes}", partial(_conv, passes), 2 if passes == "forward" else 3, target=target)
+
+
+def _step_cases(setting: _Setting) -> Iterator[Case]:
+    yield setting.case("scan step", _scan_step, 4 + 2 * 4 * setting.states // setting.dtype.itemsize)
+    yield setting.case("conv step", _conv_step, 2 * _TAPS)
+
+
+_MAIN = [
+    _Setting(8, 768, 33),
+    _Setting(8, 768, 256),
+    _Setting(4, 768, 1024),
+    _Setting(8, 768, 4096),
+    _Setting(8, 768, 4096, dtype=torch.float32),
+    _Setting(8, 4096, 2048),
+    _Setting(1, 1536, 65536),
+    _Setting(8, 1536, 2048, states=64),
+]
+_NEIGHBOURS = [
+    _Setting(8, 768, 4096, channel_last=True),
+    _Setting(1, 1536, 65536, channel_last=True),
+    _Setting(8, 768, 4095),
+    _Setting(8, 768, 4096, dtype=torch.float16),
+    _Setting(8, 768, 4096, states=8),
+    _Setting(1, 256, 65536),
+]
+_LEAST_CONV_ELEMENTS = 2**24  # below this, the launch takes longer than the floor allows for
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    if device.type != "cuda":
+        for setting in [_Setting(1, 768, 256, dtype=torch.float32), _Setting(2, 768, 512, dtype=torch.float32)][
+            : 2 - quick
+        ]:
+            yield from (_scan_case(setting, passes) for passes in ("forward", "both passes"))
+            yield from (_conv_case(setting, passes) for passes in _CONV_TARGETS)
+        yield from _step_cases(_Setting(1, 768, 1, dtype=torch.float32))
+        return
+
+    for setting in [_MAIN[1], _MAIN[3]] if quick else _MAIN:
+        yield from (_scan_case(setting, passes) for passes in ("forward", "backward", "both passes"))
+        is_large = setting.batch * setting.channels * setting.length >= _LEAST_CONV_ELEMENTS
+        for each in (setting, replace(setting, channel_last=True)):
+            yield from (_conv_case(each, passes, is_large) for passes in _CONV_TARGETS)
+    yield from _step_cases(_Setting(1, 4096, 1))
+    for setting in [] if quick else _NEIGHBOURS:
+        for passes in _CONV_TARGETS:
+            case = _scan_case(setting, passes)
+            yield replace(case, name=case.name if setting.channel_last else f"{case.name}, neighbour")
+    yield from [] if quick else (_conv_case(_NEIGHBOURS[2], passes) for passes in _CONV_TARGETS)

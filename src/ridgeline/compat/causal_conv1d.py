@@ -1,0 +1,123 @@
+"""The functions of `causal-conv1d`, with its arguments. It need not be installed.
+
+Unlike its own, these run on any device, and take any width and every option in either layout.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ridgeline.compat._rows import on_rows
+from ridgeline.mamba import checks as mamba_checks
+from ridgeline.mamba import ops
+from ridgeline.mamba.calls import ConvCall
+from ridgeline.runtime import checks
+
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
+
+
+def _indexed(x: Tensor, weight: Tensor, bias: Any, activation: str | None, seq_idx: Tensor, states: Any) -> Tensor:
+    """Pack the batch into one row. How many sequences it has stays on the GPU, so spare ones are left empty."""
+    mamba_checks.conv_sequence(ConvCall(x, weight, bias, state=states))
+    batch, _, length = x.shape
+    checks.per_row_integers("seq_idx", seq_idx, x, length)
+    if x.numel() == 0:
+        return ops.causal_conv1d(x, weight, bias, activation)
+    history = 0 if states is None else states.shape[2]
+    if states is not None:  # they belong to the row's first sequence
+        x = torch.cat([states.mT.to(x.dtype), x.mT], 1).mT
+        seq_idx = torch.cat([seq_idx[:, :1].expand(-1, history), seq_idx], 1)
+    sequence = pad(seq_idx.diff() != 0, (1, 0), value=True).flatten().cumsum(0) - 1
+    bounds = torch.searchsorted(sequence, torch.arange(len(sequence) + 1, device=x.device))
+    y = ops.causal_conv1d(x.mT.flatten(0, 1)[None].mT, weight, bias, activation, cu_seqlens=bounds)
+    return y[0].mT.unflatten(0, (batch, -1)).masked_fill(seq_idx[..., None] < 0, 0)[:, history:].mT
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Any:
+    """`ridgeline.causal_conv1d`.
+
+    Args:
+        seq_idx: (batch, length), each token's sequence within its row. A negative one marks padding, whose output is 0.
+        final_states_out: (batch, dim, K - 1), which receives the final states if they are asked for.
+    """
+    if seq_idx is not None:
+        if return_final_states:
+            raise ValueError("seq_idx gives no final states; use ridgeline.causal_conv1d with cu_seqlens")
+        return _indexed(x, weight, bias, activation, seq_idx, initial_states)
+    if return_final_states and final_states_out is not None:
+        mamba_checks.conv_sequence(ConvCall(x, weight, bias))
+        expected = (*x.shape[:2], weight.shape[1] - 1)
+        checks.optional("final_states_out", final_states_out, x, expected, "(batch, dim, K - 1)")
+        # They may be the very tensor that is about to be overwritten, and the backward pass needs them.
+        initial_states = (
+            None if initial_states is None else checks.require_tensor("initial_states", initial_states).clone()
+        )
+    found = ops.causal_conv1d(
+        x, weight, bias, activation, initial_state=initial_states, return_final_state=return_final_states
+    )
+    return (
+        (found[0], final_states_out.copy_(found[1])) if return_final_states and final_states_out is not None else found
+    )
+
+
+def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Any, activation: str | None, positions: Any) -> Tensor:
+    if positions is None and x.shape[2] == 1:
+        return ops.causal_conv1d_step(x[..., 0], weight, bias, activation, state=state)[..., None]
+    mamba_checks.conv_step(ConvCall(x.new_empty(x.shape[:2]), weight, bias, state=state))
+    steps, history = state.shape[2], weight.shape[1] - 1
+
+    def oldest_first(tokens_later: int) -> Tensor:
+        """Return the places in the ring of its steps."""
+        places = (positions[:, None].long() + tokens_later + torch.arange(steps, device=x.device)) % max(steps, 1)
+        return places[:, None].expand_as(state)
+
+    past = state.clone() if positions is None else state.gather(2, oldest_first(0))
+    y = ops.causal_conv1d(x, weight, bias, activation, initial_state=past[..., steps - history :])
+    newest = torch.cat([past, x.to(state.dtype)], 2)[..., x.shape[2] :]
+    if positions is None:
+        state.copy_(newest)
+    else:
+        state.scatter_(2, oldest_first(x.shape[2]), newest)
+    return y
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """Convolve new tokens, updating `conv_state` in place.
+
+    Args:
+        x: (batch, dim) or (batch, dim, length).
+        conv_state: (rows, dim, K - 1 or more).
+        cache_seqlens: (batch,), the tokens seen so far. With it, `conv_state` is a ring buffer.
+        conv_state_indices: (batch,), each sequence's row of `conv_state`. A negative one marks padding.
+    """
+    tokens = x[..., None] if checks.require_tensor("x", x).dim() == 2 else x
+    checks.leader("x", tokens, "batch", "dim", "length")
+    if cache_seqlens is not None:
+        checks.per_row_integers("cache_seqlens", cache_seqlens, x)
+
+    def step(rows: Tensor) -> Tensor:
+        return _update(tokens, rows, weight, bias, activation, cache_seqlens)
+
+    y = on_rows(step, checks.writable("conv_state", conv_state), "conv_state_indices", conv_state_indices, x)
+    return y[..., 0] if x.dim() == 2 else y

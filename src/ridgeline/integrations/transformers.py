@@ -1,0 +1,123 @@
+"""transformers' Mamba, FalconMamba and Jamba mixers. Modules are known by name, so transformers is never imported."""
+
+from __future__ import annotations
+
+import sys
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ridgeline.integrations.verdicts import Verdict, class_name, known_base
+from ridgeline.mamba import checks, operations, ops
+from ridgeline.nn.mamba import conv_filter, scan_arguments
+
+_MIXERS = (
+    "transformers.models.mamba.modeling_mamba.MambaMixer",
+    "transformers.models.falcon_mamba.modeling_falcon_mamba.FalconMambaMixer",
+    "transformers.models.jamba.modeling_jamba.JambaMambaMixer",
+)
+_WITHOUT_KERNELS = {
+    "transformers.models.jamba.modeling_jamba.JambaAttention": "attention: Ridgeline has no kernel for it",
+    "transformers.models.jamba.modeling_jamba.JambaMLP": "gated MLP: Ridgeline has no kernel for it",
+    "transformers.models.mamba2.modeling_mamba2.Mamba2Mixer": "Mamba-2: Ridgeline has no kernel for it",
+}
+_OLDEST_VERSION = (5, 17)  # whose caches have been tested
+_NORMS = ("dt_layernorm", "b_layernorm", "c_layernorm")
+_SILU = ("silu", "swish")
+
+
+def inspect(module: nn.Module) -> Verdict | None:
+    if reason := _WITHOUT_KERNELS.get(class_name(type(module))):
+        return reason, None
+    if not known_base(module, _MIXERS):
+        return None
+    if reason := _obstacle(module):
+        return f"{type(module).__name__}: {reason}", None
+    return f"Mamba mixer, {module.ssm_state_size} states", mixer_forward
+
+
+def _obstacle(mixer: Any) -> str | None:
+    version = sys.modules["transformers"].__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_VERSION:
+        return f"it needs transformers {'.'.join(map(str, _OLDEST_VERSION))} or newer, and this is {version}"
+    if class_name(type(mixer)) not in _MIXERS:
+        return "a subclass may compute something else"
+    if not isinstance(mixer.conv1d, nn.Conv1d):
+        return f"its conv1d is a {type(mixer.conv1d).__name__}, whose weight may not be all that it applies"
+    return None
+
+
+def mixer_forward(
+    mixer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, cache_params: Any = None, **_: Any
+) -> Tensor:
+    # Hugging Face's accelerate brings offloaded weights in when a layer is called, and these two are only read.
+    hooked = [layer for layer in (mixer.conv1d, mixer.dt_proj) if hasattr(layer, "_hf_hook")]
+    for layer in hooked:
+        layer._hf_hook.pre_forward(layer)
+    output = _mix(mixer, hidden_states, cache_params if cache is None else cache, attention_mask)
+    for layer in hooked:
+        layer._hf_hook.post_forward(layer, ())
+    return output
+
+
+def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
+    length = hidden_states.shape[1]
+    layer = cache.layers[mixer.layer_idx] if cache is not None and cache.has_previous_state(mixer.layer_idx) else None
+    in_place = layer is not None and length == 1 and not layer.record_past
+    if mask is not None:  # generation may pass the mask of the whole text
+        mask = mask[:, -1:] if in_place else mask[:, mask.shape[1] - length :, None]
+
+    def masked(x: Tensor) -> Tensor:
+        return x if mask is None else x * mask.to(x.dtype)
+
+    x, z = mixer.in_proj(masked(hidden_states[:, 0]) if in_place else masked(hidden_states)).chunk(2, -1)
+    activation = "silu" if mixer.activation in _SILU else None
+    x = _conv_step(mixer, x, activation, cache) if in_place else _conv(mixer, x.mT, activation, cache, layer).mT
+    norms = tuple([getattr(mixer, name) for name in _NORMS]) if _NORMS[0] in mixer._modules else ()
+    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, norms)
+    if layer is not None and in_place:
+        call = ops.scan_call(*arguments, layer.recurrent_states[0], True)
+        return mixer.out_proj(operations.scan_step(call, checks.scan_step_in_any_precision)[:, None])
+    return mixer.out_proj(_scan(mixer, arguments, cache, layer).mT)
+
+
+def _conv_step(mixer: Any, x: Tensor, activation: str | None, cache: Any) -> Tensor:
+    y = ops.causal_conv1d_step(x, *conv_filter(mixer), activation, state=cache.layers[mixer.layer_idx].conv_states[0])
+    if hasattr(cache, "increase_count"):
+        cache.increase_count(mixer.layer_idx, 0)
+    return y
+
+
+def _conv(mixer: Any, x: Tensor, activation: str | None, cache: Any, warm_layer: Any) -> Tensor:
+    taps, state = mixer.conv_kernel_size, None
+    if warm_layer is not None:  # a copy, since the cache is about to change, of as many steps as the taps need
+        state = warm_layer.conv_states[0]
+        state = pad(state, (taps - 1 - state.shape[-1], 0))
+    y = ops.causal_conv1d(x, *conv_filter(mixer), activation, initial_state=state)
+    if cache is not None:
+        cache.update_conv_state(x, mixer.layer_idx, conv_kernel_size=taps)
+    return y
+
+
+def _scan(mixer: Any, arguments: tuple[Any, ...], cache: Any, warm_layer: Any) -> Tensor:
+    if cache is None:
+        return ops.selective_scan(*arguments)
+    state = None if warm_layer is None else warm_layer.recurrent_states[0].clone()
+    layer, length = cache.layers[mixer.layer_idx], arguments[0].shape[2]
+    # Assisted generation rolls back, and for that the cache wants the states after each of the last few tokens.
+    wanted = getattr(layer, "recurrent_states_to_keep", 0) if layer.record_past else 0
+    ys, states = [], []
+    for start, end in pairwise([0, *range(max(length - wanted, 1), length), length]):
+        part = (
+            [a[..., start:end] if isinstance(a, Tensor) and a.dim() == 3 else a for a in arguments]
+            if wanted
+            else arguments
+        )
+        y, state = ops.selective_scan(*part, initial_state=state, return_final_state=True)
+        ys.append(y)
+        states.append(state)
+    cache.update_recurrent_state(states if wanted else state, mixer.layer_idx)
+    return torch.cat(ys, 2) if wanted else y

@@ -1,0 +1,19 @@
+"""What an integration says of a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import nn
+
+# A description and a new forward, or the reason for leaving the module alone and None.
+Verdict = tuple[str, Callable[..., Any] | None]
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def known_base(module: nn.Module, names: Collection[str]) -> bool:
+    return any(class_name(cls) in names for cls in type(module).__mro__)

@@ -1,0 +1,170 @@
+"""The Mamba mixer as a module."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ridgeline.mamba import ops
+from ridgeline.runtime import checks
+from ridgeline.runtime.layouts import working_dtype
+
+_WIDTH_PER_RANK = 16  # of the default step projection
+
+
+class MambaState(NamedTuple):
+    """What a `MambaMixer` remembers."""
+
+    conv: Tensor  # (sequences, d_inner, d_conv - 1), oldest step first
+    scan: Tensor  # (sequences, d_inner, d_state) in float32
+
+
+def conv_filter(mixer: Any) -> tuple[Tensor, Tensor | None]:
+    """Return the weight and the bias of a mixer with the usual submodules."""
+    conv = mixer.conv1d
+    return conv.weight.squeeze(1), conv.bias
+
+
+def scan_arguments(mixer: Any, x: Tensor, z: Tensor, norms: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+    """Return the positional arguments of `selective_scan`, or of its step, for a mixer with the usual submodules.
+
+    Args:
+        x, z: (batch, length, d_inner) or (batch, d_inner).
+        norms: Modules for the low-rank step, B and C.
+    """
+    A_log, dt_proj = mixer.A_log, mixer.dt_proj
+    projected, states = mixer.x_proj(x), A_log.shape[1]
+    parts = projected.split([projected.shape[-1] - 2 * states, states, states], -1)
+    dt, B, C = [norm(part) for norm, part in zip(norms, parts, strict=True)] if norms else parts
+    if type(dt_proj) is nn.Linear:  # the kernel adds the bias, in float32
+        delta, bias = linear(dt, dt_proj.weight), dt_proj.bias
+    else:  # adapted or quantised
+        delta, bias = dt_proj(dt), None
+    if x.dim() == 3:
+        x, delta, B, C, z = x.mT, delta.mT, B.mT, C.mT, z.mT
+    return x, delta, -A_log.to(working_dtype(A_log)).exp(), B, C, mixer.D, z, bias, True
+
+
+class MambaMixer(nn.Module):
+    """Mamba's mixer, from the input projection to the output projection.
+
+    It loads the `state_dict` of `mamba_ssm.Mamba` and of transformers' `MambaMixer`.
+
+    Args:
+        d_model: Width of the input and the output.
+        d_state: States of each channel.
+        d_conv: Taps of the convolution.
+        expand: The inner width, `d_inner`, over `d_model`.
+        dt_rank: Rank of the step's projection; "auto" is `ceil(d_model / 16)`.
+        dt_min, dt_max: Range of the initial steps.
+        conv_bias: Whether the convolution has a bias.
+        bias: Whether the input and output projections have one.
+
+    Attributes:
+        A_log, D: (d_inner, d_state) and (d_inner,). They are made in float32 when `dtype` has 16 bits.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: float = 2,
+        dt_rank: int | str = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        *,
+        conv_bias: bool = True,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.d_model = checks.integer("d_model", d_model, least=1)
+        self.d_state = checks.integer("d_state", d_state, least=1)
+        self.d_conv = checks.integer("d_conv", d_conv, least=1)
+        self.d_inner = inner = checks.integer("expand * d_model", int(expand * d_model), least=1)
+        rank = math.ceil(d_model / _WIDTH_PER_RANK) if dt_rank == "auto" else dt_rank
+        self.dt_rank = checks.integer("dt_rank", rank, least=1)
+        if not 0 < dt_min <= dt_max:
+            raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}, expected 0 < dt_min <= dt_max")
+        self.dt_min, self.dt_max = dt_min, dt_max
+
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
+        wide = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+        self.A_log = nn.Parameter(torch.empty(inner, d_state, device=device, dtype=wide))
+        self.D = nn.Parameter(torch.empty(inner, device=device, dtype=wide))
+        self.in_proj = nn.Linear(d_model, 2 * inner, bias, **place)
+        self.conv1d = nn.Conv1d(inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **place)
+        self.x_proj = nn.Linear(inner, self.dt_rank + 2 * d_state, False, **place)
+        self.dt_proj = nn.Linear(self.dt_rank, inner, **place)
+        self.out_proj = nn.Linear(inner, d_model, bias, **place)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Set Mamba's own start: A = -1, -2, ..., D = 1 and log-uniform steps. The other layers keep PyTorch's."""
+        self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device).log())
+        self.D.fill_(1)
+        steps = torch.empty_like(self.D).uniform_(math.log(self.dt_min), math.log(self.dt_max)).exp()
+        self.dt_proj.bias.copy_(steps + (-(-steps).expm1()).log())  # the inverse of softplus
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        *,
+        initial_state: tuple[Tensor, Tensor] | None = None,
+        return_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+    ) -> Any:
+        """Map (batch, length, d_model) to the same shape, or to that and a `MambaState`.
+
+        Where `padding_mask` (batch, length) is zero the input is ignored, so padding on the left changes nothing.
+        """
+        self._check(hidden_states, "batch", "length")
+        conv: Any
+        conv, scan = (None, None) if initial_state is None else checks.pair("initial_state", initial_state, MambaState)
+        checks.padding_mask(padding_mask, hidden_states, *hidden_states.shape[:2])
+
+        def masked(x: Tensor) -> Tensor:
+            return x if padding_mask is None else x.masked_fill(padding_mask[..., None] == 0, 0)
+
+        options: dict[str, Any] = {"return_final_state": return_final_state, "cu_seqlens": cu_seqlens}
+        x, z = self.in_proj(masked(hidden_states)).chunk(2, -1)
+        x = ops.causal_conv1d(masked(x).mT, *conv_filter(self), "silu", initial_state=conv, **options)
+        x, conv = x if return_final_state else (x, None)
+        y = ops.selective_scan(*scan_arguments(self, masked(x.mT), z), initial_state=scan, **options)
+        return (self.out_proj(y[0].mT), MambaState(conv, y[1])) if return_final_state else self.out_proj(y.mT)
+
+    def step(self, hidden_states: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:
+        """Map one (batch, d_model) token to the same shape, updating `state` in place."""
+        self._check(hidden_states, "batch")
+        conv, scan = checks.pair("state", state, MambaState)
+        x, z = self.in_proj(hidden_states).chunk(2, -1)
+        # Checked first, so that a bad scan state does not leave the other one a token ahead.
+        checks.optional(
+            "the scan state",
+            checks.writable("the scan state", scan),
+            x,
+            (len(x), *self.A_log.shape),
+            "(batch, d_inner, d_state)",
+        )
+        checks.working_precision("the scan state", scan, x)
+        x = ops.causal_conv1d_step(x, *conv_filter(self), "silu", state=conv)
+        return self.out_proj(ops.selective_scan_step(*scan_arguments(self, x, z), state=scan))
+
+    def zero_state(self, batch: int) -> MambaState:
+        """Return the state before the first token."""
+        weight, rows = self.conv1d.weight, (checks.integer("batch", batch, least=0), self.d_inner)
+        scan = weight.new_zeros((*rows, self.d_state), dtype=working_dtype(weight))
+        return MambaState(weight.new_zeros((*rows, self.d_conv - 1)), scan)
+
+    def _check(self, hidden_states: Tensor, *axes: str) -> None:
+        checks.leader("hidden_states", hidden_states, *axes, "d_model")
+        if hidden_states.shape[-1] != self.d_model:
+            raise ValueError(f"hidden_states has {hidden_states.shape[-1]} columns, expected d_model = {self.d_model}")

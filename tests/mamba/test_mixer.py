@@ -1,0 +1,82 @@
+"""nn.MambaMixer, with transformers' mixer as the oracle."""
+
+import pytest
+import torch
+
+from ridgeline.nn import MambaMixer
+from tests.common import assert_accurate
+
+KEYS = [
+    "A_log",
+    "D",
+    "in_proj.weight",
+    "conv1d.weight",
+    "conv1d.bias",
+    "x_proj.weight",
+    "dt_proj.weight",
+    "dt_proj.bias",
+    "out_proj.weight",
+]
+
+
+@pytest.fixture
+def mixer(device):
+    return MambaMixer(16, bias=True, device=device).requires_grad_(False)
+
+
+def test_the_state_dict_and_the_start():
+    mixer = MambaMixer(40, dtype=torch.bfloat16)
+    assert list(mixer.state_dict()) == KEYS
+    assert (mixer.A_log.dtype, mixer.D.dtype, mixer.x_proj.weight.shape) == (torch.float32, torch.float32, (35, 80))
+    assert mixer.A_log[7].exp().tolist() == pytest.approx(range(1, 17))
+    steps = torch.nn.functional.softplus(mixer.dt_proj.bias.float())
+    assert 0.00095 < steps.min() < 0.002 and 0.05 < steps.max() < 0.105
+
+
+def test_it_loads_and_matches_transformers(mixer, device):
+    modeling = pytest.importorskip("transformers.models.mamba.modeling_mamba")
+    config = modeling.MambaConfig(hidden_size=16, use_bias=True, num_hidden_layers=1)
+    oracle, x = modeling.MambaMixer(config, 0).eval(), torch.randn(2, 70, 16)
+    mixer.load_state_dict(oracle.state_dict())
+    found, expected = mixer.requires_grad_()(x.to(device)), oracle(x)
+    assert_accurate(found.cpu(), expected.double())
+    for y in (found, expected):
+        y.square().sum().backward()
+    for name, parameter in oracle.named_parameters():
+        assert_accurate(mixer.get_parameter(name).grad.cpu(), parameter.grad.double(), name=name)
+
+
+def test_chunks_then_steps_equal_one_pass(mixer, device):
+    x = torch.randn(2, 30, 16).to(device)
+    expected, final = mixer(x, return_final_state=True)
+    state, ys = mixer.zero_state(2), []
+    for chunk in x[:, :27].split([2, 25], 1):
+        y, state = mixer(chunk, initial_state=state, return_final_state=True)
+        ys.append(y)
+    ys += [mixer.step(token, state)[:, None] for token in x[:, 27:].unbind(1)]
+    for found, exact in zip((torch.cat(ys, 1), *state), (expected, *final), strict=True):
+        assert_accurate(found, exact.double())
+
+
+def test_packing_and_left_padding_change_nothing(mixer, device):
+    x = torch.randn(1, 30, 16).to(device)
+    alone = mixer(x[:, 9:]).double()
+    assert_accurate(mixer(x, cu_seqlens=torch.tensor([0, 9, 30], device=device))[:, 9:], alone)
+    x[:, :9] = torch.nan
+    assert_accurate(mixer(x, padding_mask=torch.arange(30, device=device)[None] >= 9)[:, 9:], alone)
+
+
+def test_a_refused_step_changes_no_state(mixer, device):
+    conv, scan = mixer.zero_state(2)
+    with pytest.raises(ValueError, match="the scan state has shape"):
+        mixer.step(torch.ones(2, 16, device=device), (conv, scan[:1]))
+    assert not conv.any()
+
+
+def test_compiled_training(real_device):
+    torch.compiler.reset()
+    mixer, x = MambaMixer(16, device=real_device), torch.randn(2, 70, 16, device=real_device)
+    compiled = torch.compile(mixer, fullgraph=True, dynamic=True, backend="aot_eager")
+    found, expected = (torch.autograd.grad(f(x).square().sum(), list(mixer.parameters())) for f in (compiled, mixer))
+    for a, b in zip(found, expected, strict=True):
+        assert_accurate(a, b.double())

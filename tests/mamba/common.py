@@ -4,12 +4,14 @@ import math
 from itertools import pairwise
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from ridgeline.mamba import reference, routes
 from ridgeline.runtime import dispatch
 from tests.common import assert_accurate, sequence
 
+SLAB = 2**23
 WITH_TIME = ("x", "u", "delta", "z", "B", "C")
 
 
@@ -61,12 +63,25 @@ def leader(inputs):
     return next(iter(inputs.values()))
 
 
-def operation(inputs, module=ridgeline):
-    return module.causal_conv1d if "x" in inputs else module.selective_scan
+def operation(inputs):
+    return ridgeline.causal_conv1d if "x" in inputs else ridgeline.selective_scan
+
+
+def scan_by_channels(dtype, **inputs):
+    """The reference on a few channels at a time, since its backward pass holds the states many times over."""
+    u, A = inputs["u"], inputs["A"]
+    width = max(SLAB // max(len(u) * u.shape[2] * A.shape[1], 1), 1)
+    if width >= len(A) or inputs["B"].dim() != 3 or inputs["C"].dim() != 3:
+        return reference.selective_scan(**inputs, dtype=dtype)
+    shared = {name: inputs[name].to(torch.promote_types(dtype, torch.float32)) for name in "BC"}
+    own = {name: x.split(width, x.dim() // 3) for name, x in inputs.items() if torch.is_tensor(x) and name not in shared}
+    slabs = (inputs | shared | dict(zip(own, parts, strict=True)) for parts in zip(*own.values(), strict=True))
+    results = [checkpoint(reference.selective_scan, **slab, dtype=dtype, use_reentrant=False) for slab in slabs]
+    return tuple(torch.cat(parts, 1) for parts in zip(*results, strict=True))
 
 
 def definition(inputs, dtype, bounds=None):
-    function = operation(inputs, reference)
+    function = reference.causal_conv1d if "x" in inputs else scan_by_channels
     if bounds is None:
         return function(**inputs, dtype=dtype)
     results = []

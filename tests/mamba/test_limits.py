@@ -74,8 +74,8 @@ def test_gradients_repeat_bit_for_bit_in_bounded_memory(large_card, setting):
     ):
         first = both_passes(function, values, dy)
         assert all(all(map(torch.equal, both_passes(function, values, dy), first)) for _ in range(20))
-    # The output and three gradients are four activations; the states would be at least 32.
-    assert timing.peak_bytes(lambda: both_passes(scan, inputs, dy), device) <= 5.9 * dy.nbytes + 2**21
+    # The output and three gradients are four activations, and scratch space under two. The states would be 16 or more.
+    assert timing.peak_bytes(lambda: both_passes(scan, inputs, dy), device) <= 6 * dy.nbytes + 2**21
 
 
 def test_the_portable_path_never_holds_all_the_states():

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ridgeline.mamba.routes import ELEMENT_BYTES
+from ridgeline.mamba.routes import ELEMENT_BYTES, MEASURED_ARCHITECTURE
 from ridgeline.runtime.device import Card
 from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
 
@@ -35,6 +35,7 @@ class Patch:
     rows: int
     steps: int
     resident_blocks: int
+    early: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,29 +48,38 @@ class ConvRoute:
     time_lanes: int = 1
 
 
-# By (channel-last, backward): the patch for 16-bit elements, and the most patches that a thread walks.
-# Long walks spread a thread's start, and its part of the weights' gradient, over more work; short ones end together.
+# By (bytes of an element, channel-last, backward): the patch, and the most patches that a thread walks. Long walks
+# spread a thread's start, and its part of the weights' gradient, over more work; short ones end together.
 _TUNED = {
-    (False, False): (Patch(1, 16, 9), 2),
-    (False, True): (Patch(1, 16, 4), 8),
-    (True, False): (Patch(2, 8, 7), 4),
-    (True, True): (Patch(2, 16, 3), 16),
+    (2, False, False): (Patch(1, 16, 9), 2),
+    (2, False, True): (Patch(1, 16, 4), 8),
+    (2, True, False): (Patch(2, 16, 6), 2),
+    (2, True, True): (Patch(2, 16, 3), 16),
+    (4, False, False): (Patch(1, 8, 6), 2),
+    (4, False, True): (Patch(1, 16, 3), 8),
+    (4, True, False): (Patch(2, 8, 5), 2),
+    (4, True, True): (Patch(2, 8, 3), 16),
 }
 
 
+def _tuned(features: ConvFeatures) -> tuple[Patch, int]:
+    return _TUNED[ELEMENT_BYTES[features.element], features.channel_last, features.backward]
+
+
 def patch_for(card: Card, features: ConvFeatures) -> Patch:
-    patch = _TUNED[features.channel_last, features.backward][0]
-    if ELEMENT_BYTES[features.element] == 4 or features.taps > _TUNED_TAPS:
-        return Patch(patch.rows, 8, 2 if features.backward else 4)
-    # At their tuned residency the patches have no register to spare for packing, or for another target's code.
-    is_tuned = card.architecture == 90 and not features.packed
-    return patch if is_tuned else Patch(patch.rows, patch.steps, max(patch.resident_blocks * 2 // 3, 2))
+    """At their tuned residency the patches have no register to spare for anything else."""
+    patch = _tuned(features)[0]
+    if features.taps > _TUNED_TAPS:
+        return Patch(patch.rows, 8, 2 if features.backward else 3)
+    if card.architecture != MEASURED_ARCHITECTURE or features.packed:
+        return replace(patch, resident_blocks=patch.resident_blocks * 2 // 3)
+    return patch
 
 
 def choose_conv(card: Card, features: ConvFeatures, batch: int, channels: int, length: int) -> ConvRoute:
     if features.taps > MAX_PATCH_TAPS:
         return ConvRoute("wide", None, _WIDE_SPAN)
-    patch, walk = patch_for(card, features), _TUNED[features.channel_last, features.backward][1]
+    patch, walk = patch_for(card, features), _tuned(features)[1]
     patches = ceil_div(length, patch.steps)
     lanes = 1 if features.channel_last else min(next_power_of_two(patches // 2), WARP)
     threads = card.multiprocessors * patch.resident_blocks * THREADS

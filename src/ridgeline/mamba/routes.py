@@ -21,7 +21,7 @@ QUAD = 4
 SHORT_ROW = 256
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 
-_MEASURED_ARCHITECTURE = 90
+MEASURED_ARCHITECTURE = 90
 _SLOTS = 8  # of the general route and of every backward one
 _SHORT_STEPS, _LONG_STEPS = 8, 16
 _FULL_WARPS = 12  # what a multiprocessor's registers hold
@@ -174,7 +174,7 @@ def _fastest(
     card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, candidates: list[_Candidate]
 ) -> ScanRoute:
     """The last candidate is the general one. Each is tried whole, and split in time so as to fill the card."""
-    backward, is_measured = kernel == "backward", card.architecture == _MEASURED_ARCHITECTURE
+    backward, is_measured = kernel == "backward", card.architecture == MEASURED_ARCHITECTURE
     summary = _general(card, features, shape, "reverse_summary" if backward else "summary", _LONG_STEPS)
     estimates: dict[ScanRoute, float] = {}
     for candidate in candidates if is_measured else candidates[-1:]:
@@ -199,7 +199,7 @@ def _fastest(
 
 
 def forward_candidates(card: Card, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
-    narrow_penalty = 1.35 if features.u_last else 1  # twelve channels are less than a sector of memory
+    narrow_penalty = 1.4 if features.u_last else 1  # twelve channels are less than a sector of memory
     short = [_Candidate("short", Tiling(_SLOTS, _SHORT_STEPS, 4, 3), 4.3)] if shape.mean_length <= SHORT_ROW else []
     return [
         *short,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 from operator import add, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf
 # These mirror `Dtype` and `Array` in arrays.cuh.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.bool, torch.int32, torch.int64))}
 _AXES = 3
+_SCRATCH_ALIGNMENT = 256
 _ADDRESS = struct.Struct("q")
 _address_of = Tensor.data_ptr
 
@@ -102,11 +104,18 @@ class Planner:
     """
 
     def __init__(self, call: Any, results: dict[str, Tensor], scratch: dict[str, Tensor] | None = None) -> None:
-        self._allocated = results | (scratch or {})
-        self._operands = call._asdict() | self._allocated
-        self._indices = {name: i for i, name in enumerate((*call._fields, *self._allocated))}
+        scratch = scratch or {}
+        self._operands = call._asdict() | results | scratch
         self._device, self._results = call[0].device, len(results)
         self._launches: list[_Launch] = []
+        self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in results.values()]
+        # Each operand's index and offset in bytes. All scratch space is one allocation, since each costs host time.
+        self._places = {name: (i, 0) for i, name in enumerate((*call._fields, *results))}
+        sizes = (ceil_div(t.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for t in scratch.values())
+        *offsets, total = accumulate(sizes, initial=0)
+        self._places |= {name: (len(call) + len(results), at) for name, at in zip(scratch, offsets, strict=True)}
+        if scratch:
+            self._layouts.append(((total // torch.float32.itemsize,), (1,), torch.float32))
 
     def array(self, name: str, view: Callable[[Tensor], Tensor] | None = None, *, reverse: bool = False) -> Field:
         """Return the `Array` of an operand, or of a view of it. It is absent if there is no such tensor."""
@@ -114,8 +123,9 @@ class Planner:
         description = describe(example if example is None or view is None else view(example), reverse=reverse)
         if description == describe(None):
             return description
-        offset = _ADDRESS.unpack_from(description)[0] - example.data_ptr()
-        return _Located(self._indices[name], offset, description[_ADDRESS.size :])
+        operand, offset = self._places[name]
+        offset += _ADDRESS.unpack_from(description)[0] - example.data_ptr()
+        return _Located(operand, offset, description[_ADDRESS.size :])
 
     def launch(self, kernel: Kernel, blocks: int, *parameters: Field) -> None:
         if blocks > 0:
@@ -124,8 +134,8 @@ class Planner:
     def plan(self) -> Callable[[Any], list[Tensor]]:
         launches, results = self._launches, self._results
         allocators = [
-            partial(torch.empty_strided, tuple(t.shape), t.stride(), dtype=t.dtype, device=t.device)
-            for t in self._allocated.values()
+            partial(torch.empty_strided, shape, strides, dtype=dtype, device=self._device)
+            for shape, strides, dtype in self._layouts
         ]
 
         def run(call: tuple[Any, ...]) -> list[Tensor]:

@@ -1,8 +1,9 @@
 // A causal depthwise convolution of a few taps, forward or BACKWARD, in registers.
 //
-// A thread walks a span of time in patches, loading the next while it works on this one. The few steps that a patch
-// needs on either side are loaded again, from the cache, so threads never wait for each other. Backward, a thread also
-// sums the weights' gradient over its span, and fold.cu adds the spans.
+// A thread walks a span of time in patches, loading the next while it works on this one. Channel-last, its patches
+// follow one another, and the filter warms up once. Time-contiguous, they alternate with its neighbours', and each
+// loads its own few steps of history again, from the cache. Threads never wait for each other. Backward, a thread
+// also sums the weights' gradient over its span, and fold.cu adds the spans.
 #include "conv_patch.cuh"
 
 // Each row's taps, then its bias.
@@ -34,71 +35,84 @@ struct RawFilters {
   }
 };
 
-template <class Input>
-DEVICE float convolve(const Filters& filters, const Input& x, int row, int step) {
-  float sum = filters[row][TAPS];
-#pragma unroll
-  for (int tap = 0; tap < TAPS; ++tap) sum = fmaf(filters[row][tap], x(row, step + tap - HISTORY), sum);
-  return sum;
-}
-
 struct Cursors {
   Cursor x, y, dx;
 };
 
-struct Forward {
-  static constexpr float SCALE = SILU ? -LOG2_E : 1.f;  // of the filters, which saves the sigmoid a product
-  Window<HISTORY, 0> x;
+// A step's dx needs the HISTORY steps after it, so backward the inputs run that far ahead of the results.
+constexpr int LEAD = BACKWARD ? HISTORY : 0;
+
+template <int FROM, int TO>
+struct Inputs {
+  Window<FROM, TO, true> x;
+  Window<(FROM > 0 ? FROM : 0), TO, false> dy;
 
   DEVICE void load(const Params& p, const Cursors& at, const Place& place, int start) {
     x.load(at.x, p.state, place, start);
-  }
-
-  DEVICE void run(const Cursors& at, const Place& place, int start, const Filters& filters, Filters&) {
-    store_patch(at.y, place, start, [&](int row, int step) {
-      const float sum = convolve(filters, x, row, step);
-      return SILU ? sum * fast_reciprocal(fmaf(fast_exp2(sum), SCALE, SCALE)) : sum;
-    });
+    if (BACKWARD) dy.load(at.y, p.state, place, start);
   }
 };
 
-struct Backward {
-  static constexpr float SCALE = 1.f;
-  Window<HISTORY, SILU ? HISTORY : 0> x;
-  Window<0, HISTORY> dy;
+using WarmUp = Inputs<-HISTORY, LEAD>;
+using Patch = Inputs<CHANNEL_LAST ? LEAD : -HISTORY, STEPS + LEAD>;
 
-  DEVICE void load(const Params& p, const Cursors& at, const Place& place, int start) {
-    x.load(at.x, p.state, place, start), dy.load(at.y, p.state, place, start);
+// The filter as a machine that is fed one step at a time.
+struct Filter {
+  static constexpr float SCALE = SILU && !BACKWARD ? -LOG2_E : 1.f;  // of the weights, which saves the sigmoid a product
+  Filters weights, dweights;
+  float x[ROWS][TAPS], dsums[ROWS][TAPS];  // the newest last
+
+  template <class Inputs>
+  DEVICE void warm_up(const Inputs& inputs, const Place& place, int start) {
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+#pragma unroll
+      for (int step = -HISTORY; step < 0; ++step) push(x[row], inputs.x(row, step));
+      // The weights' gradient has these steps from the patch before, if that one was in the sequence.
+#pragma unroll
+      for (int step = 0; step < LEAD; ++step) differentiate(inputs, row, step, place.low >= start);
+    }
   }
 
-  DEVICE void run(const Cursors& at, const Place& place, int start, const Filters& filters, Filters& dfilters) {
-    float dsums[ROWS][STEPS + HISTORY];
-    const auto differentiate = [&](int row, int step) {
-      float dsum = dy(row, step);
-      if constexpr (SILU) {
-        const float sum = convolve(filters, x, row, step);
-        dsum *= silu_slope(sum, sigmoid(sum));
+  DEVICE void run(const Patch& patch, const Cursors& at, const Place& place, int start) {
+    store_patch(BACKWARD ? at.dx : at.y, place, start, [&](int row, int step) {
+      if (!BACKWARD) {
+        const float sum = feed(row, patch.x(row, step));
+        return SILU ? sum * fast_reciprocal(fmaf(fast_exp2(sum), SCALE, SCALE)) : sum;
       }
-      dsums[row][step] = dsum;
-      if (step >= STEPS) return;
-      dfilters[row][TAPS] += dsum;
+      differentiate(patch, row, step + LEAD, true);
+      float dx = weights[row][0] * dsums[row][HISTORY];
 #pragma unroll
-      for (int tap = 0; tap < TAPS; ++tap)
-        dfilters[row][tap] = fmaf(dsum, x(row, step + tap - HISTORY), dfilters[row][tap]);
-    };
-#pragma unroll
-    for (int i = 0; i < ROWS * HISTORY; ++i) differentiate(i % ROWS, i / ROWS);
-    store_patch(at.dx, place, start, [&](int row, int step) {
-      differentiate(row, step + HISTORY);
-      float dx = 0.f;
-#pragma unroll
-      for (int tap = 0; tap < TAPS; ++tap) dx = fmaf(filters[row][tap], dsums[row][step + HISTORY - tap], dx);
+      for (int tap = 1; tap < TAPS; ++tap) dx = fmaf(weights[row][tap], dsums[row][HISTORY - tap], dx);
       return dx;
     });
   }
-};
 
-using Patch = Choose<BACKWARD, Backward, Forward>::Type;
+ private:
+  static DEVICE void push(float (&values)[TAPS], float value) {
+#pragma unroll
+    for (int i = 0; i < TAPS; ++i) values[i] = i < HISTORY ? values[(i + 1) % TAPS] : value;
+  }
+
+  DEVICE float feed(int row, float value) {
+    push(x[row], value);
+    float sum = weights[row][TAPS];
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) sum = fmaf(weights[row][tap], x[row][tap], sum);
+    return sum;
+  }
+
+  template <class Inputs>
+  DEVICE void differentiate(const Inputs& inputs, int row, int step, bool counts) {
+    const float sum = feed(row, inputs.x(row, step));
+    const float dsum = inputs.dy(row, step) * (SILU ? silu_slope(sum, sigmoid(sum)) : 1.f);
+    push(dsums[row], dsum);
+    if (!counts) return;
+    dweights[row][TAPS] += dsum;
+#pragma unroll
+    for (int tap = 0; tap < TAPS; ++tap) dweights[row][tap] = fmaf(dsum, x[row][tap], dweights[row][tap]);
+  }
+};
 
 DEVICE void store_part(const Params& p, Filters& dfilters, i64 part, u32 channel, int lanes, bool writes) {
 #pragma unroll
@@ -137,7 +151,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   const Cursors at = {
       {p.x, batch, place, span_start}, {p.y, batch, place, span_start}, {p.dx, batch, place, span_start}};
 
-  Filters filters, dfilters = {};
+  Filter filter = {};
   Sequence sequence = {batch, batch, 0, p.sequences.length};
   if (PACKED) sequence = p.sequences.holding(0, span_start);
   while (true) {
@@ -147,16 +161,22 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
     const int end = min(span_steps, place.high);
     int start = (PACKED ? max(place.low, 0) / STEPS + lane : lane) * STEPS;
 
-    Patch patch, next;
-    if (start < end) patch.load(p, at, place, start);
-    raw.widen_to(filters, Patch::SCALE);
-    for (; start < end; start += stride) {
-      if (start + stride < end) next.load(p, at, place, start + stride);
-      patch.run(at, place, start, filters, dfilters);
-      patch = next;
+    if (start < end) {
+      WarmUp first;
+      Patch patch, next;
+      if (CHANNEL_LAST) first.load(p, at, place, start);
+      patch.load(p, at, place, start);
+      raw.widen_to(filter.weights, Filter::SCALE);
+      if (CHANNEL_LAST) filter.warm_up(first, place, start);
+      for (; start < end; start += stride) {
+        if (start + stride < end) next.load(p, at, place, start + stride);
+        if constexpr (!CHANNEL_LAST) filter.warm_up(patch, place, start);
+        filter.run(patch, at, place, start);
+        patch = next;
+      }
     }
     if (!PACKED || place.high >= span_steps) break;
     sequence = p.sequences[sequence.index + 1];
   }
-  if (BACKWARD) store_part(p, dfilters, i64(batch) * p.spans.value + span, channel, lanes, exists && lane == 0);
+  if (BACKWARD) store_part(p, filter.dweights, i64(batch) * p.spans.value + span, channel, lanes, exists && lane == 0);
 }

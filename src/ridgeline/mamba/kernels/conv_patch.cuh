@@ -41,12 +41,13 @@ struct Cursor {
   DEVICE Element& element(int row, int step) const { return origin[array.offset(0, row, step)]; }
 };
 
-// A patch with the BEFORE steps before it and the AFTER steps after it. Outside the sequence they are zero, or `state`.
-template <int BEFORE, int AFTER>
+constexpr int pieces_before(int step) { return (step + TAPS * PIECE_STEPS) / PIECE_STEPS - TAPS; }  // rounds down
+
+// The steps [FROM, TO) after a patch's start. Outside the sequence they are zero, or the state if IS_INPUT.
+template <int FROM, int TO, bool IS_INPUT>
 struct Window {
-  static constexpr int FIRST = -((BEFORE + PIECE_STEPS - 1) / PIECE_STEPS);
-  static constexpr int END = (STEPS + AFTER + PIECE_STEPS - 1) / PIECE_STEPS;
-  Piece pieces[END - FIRST];
+  static constexpr int FIRST = pieces_before(FROM), END = pieces_before(TO + PIECE_STEPS - 1);
+  Piece pieces[END > FIRST ? END - FIRST : 1];
 
   DEVICE void load(const Cursor& cursor, const Array& state, const Place& place, int start) {
     if (cursor.has_vectors && place.holds(start + FIRST * PIECE_STEPS, (END - FIRST) * PIECE_STEPS)) {
@@ -54,7 +55,7 @@ struct Window {
       for (int k = FIRST; k < END; ++k) pieces[k - FIRST] = cursor.piece(start, k * PIECE_STEPS);
       return;
     }
-    const int low = BEFORE > 0 && state ? place.low - HISTORY : place.low;
+    const int low = IS_INPUT && state ? place.low - HISTORY : place.low;
 #pragma unroll
     for (int k = FIRST; k < END; ++k) {
       const int step = start + k * PIECE_STEPS;
@@ -79,7 +80,7 @@ struct Window {
       const int row = CHANNEL_LAST ? i : 0, step = CHANNEL_LAST ? first : first + i;
       Element value = {};
       if (row < place.rows && place.holds(step)) value = cursor.element(row, step);
-      else if (BEFORE > 0 && row < place.rows && step >= low && step < place.low)
+      else if (IS_INPUT && row < place.rows && step >= low && step < place.low)
         value = narrow<Element>(state.load(opaque(int(place.sequence)), opaque(int(place.channel)) + row, step - low));
       push(piece, value);
     }

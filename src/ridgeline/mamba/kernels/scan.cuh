@@ -135,8 +135,10 @@ struct Matrix {
     const u32 thread = STREAM == C && THREADS > GROUP * SLOTS ? THREADS - 1 - threadIdx.x : threadIdx.x;
 #pragma unroll
     for (int done = 0; done < GROUP * SLOTS; done += THREADS) {
-      const u32 row = (done + thread) / SLOTS, slot = thread % SLOTS;
-      if (done + THREADS > GROUP * SLOTS && row >= GROUP) return;
+      // A warp takes at most eight slots, which is as many as a state-contiguous tile has banks for.
+      constexpr u32 NEAR = SLOTS < 8 ? SLOTS : 8;
+      const u32 i = done + thread, row = i / NEAR % GROUP, slot = i % NEAR + i / (NEAR * GROUP) * NEAR;
+      if (done + THREADS > GROUP * SLOTS && i >= GROUP * SLOTS) return;
       Run values;
       tile.read(values, Place(p, work, STREAM, chunk, first_state), row, slot);
 #pragma unroll

@@ -74,7 +74,9 @@ def scan_by_channels(dtype, **inputs):
     if width >= len(A) or inputs["B"].dim() != 3 or inputs["C"].dim() != 3:
         return reference.selective_scan(**inputs, dtype=dtype)
     shared = {name: inputs[name].to(torch.promote_types(dtype, torch.float32)) for name in "BC"}
-    own = {name: x.split(width, x.dim() // 3) for name, x in inputs.items() if torch.is_tensor(x) and name not in shared}
+    own = {
+        name: x.split(width, x.dim() // 3) for name, x in inputs.items() if torch.is_tensor(x) and name not in shared
+    }
     slabs = (inputs | shared | dict(zip(own, parts, strict=True)) for parts in zip(*own.values(), strict=True))
     results = [checkpoint(reference.selective_scan, **slab, dtype=dtype, use_reentrant=False) for slab in slabs]
     return tuple(torch.cat(parts, 1) for parts in zip(*results, strict=True))

@@ -111,6 +111,14 @@ def test_second_derivatives_are_a_visible_fallback(kernel_device, monkeypatch):
         assert_accurate(curvature(ridgeline.selective_scan(**inputs)), curvature(definition(inputs, torch.float64)[0]))
 
 
+def test_batched_gradients_of_an_ordinary_call():
+    inputs = scan_inputs((1, 4, 70), "cpu")
+    u = inputs["u"].requires_grad_()
+    y, weights = ridgeline.selective_scan(**inputs), torch.randn(3, 1, 4, 70)
+    (found,) = torch.vmap(lambda weight: torch.autograd.grad(y, u, weight, retain_graph=True))(weights)
+    assert_accurate(found[2], torch.autograd.grad(y, u, weights[2])[0].double())
+
+
 def test_vmap():
     inputs, states = without(scan_inputs((2, 4, 9), "cpu"), "initial_state"), torch.randn(3, 2, 4, 16)
     found = torch.vmap(lambda state: ridgeline.selective_scan(**inputs, initial_state=state))(states)

@@ -109,7 +109,7 @@ def test_both_sides_of_each_boundary(pair, layout):
         ((8, 768, 4096), "staged", "staged"),
         ((4, 768, 1024), "staged", "split"),
         ((1, 256, 65536), "split", "split"),
-        ((8, 1536, 2048, 256), "staged", "general"),
+        ((8, 1536, 2048, 256), "general", "general"),
     ],
 )
 def test_the_routes_of_an_h200(shape, forward, backward):

@@ -89,6 +89,23 @@ def test_prefill_in_chunks_then_steps(device, family):
 
 
 @torch.no_grad()
+def test_a_compiled_decode_step(real_device):
+    torch.compiler.reset()
+    model, tokens = build("Mamba"), torch.randint(1, 256, (2, 9))
+    fast, cache = accelerated(model, real_device), new_cache(model)
+    first, *rest = tokens.to(real_device).split([6, 1, 1, 1], 1)
+    compiled = torch.compile(fast.forward, fullgraph=True, backend="aot_eager")
+    logits = [fast(first, use_cache=True, **cache).logits, *(compiled(t, use_cache=True, **cache).logits for t in rest)]
+    assert_accurate(torch.cat(logits, 1).cpu(), model(tokens).logits.double())
+
+
+def test_generation_with_a_chunked_prefill():
+    model, tokens = build("Jamba"), torch.randint(1, 256, (2, 21))
+    found = accelerated(model, "cpu").generate(tokens, max_new_tokens=6, do_sample=False, prefill_chunk_size=8)
+    assert torch.equal(found, model.generate(tokens, max_new_tokens=6, do_sample=False, use_cache=False))
+
+
+@torch.no_grad()
 def test_a_cache_passes_between_patched_and_unpatched():
     model, tokens = build("Mamba"), torch.randint(1, 256, (2, 12))
     models, cache = (model, accelerated(model, "cpu")), new_cache(model)

@@ -29,9 +29,11 @@ def scan_kernels(card, features):
     return [scan.kernel_for(kind, tiling, features) for kind, tiling in sorted(found, key=repr)]
 
 
-def conv_kernels(card, element, taps, packed):
+def conv_kernels(card, element, taps, packed, weight=None):
     for channel_last, backward in product((False, True), repeat=2):
-        features = ConvFeatures(element, element, element, taps, True, channel_last, packed, backward)
+        features = ConvFeatures(
+            element, weight or element, weight or element, taps, True, channel_last, packed, backward
+        )
         yield conv.kernel_for(conv_routes.patch_for(card, features), features)
 
 
@@ -44,6 +46,8 @@ def kernels(card, exhaustive):
     for element in ("bf16", "f16", "f32"):
         for channel_last, max_states in ((False, 16), (True, 16), (True, 8), (False, 64), (True, 256)):
             yield from scan_kernels(card, scan_features(element, channel_last, max_states))
+        yield from scan_kernels(card, scan_features(element, True)._replace(delta_last=False))
         yield from scan_kernels(card, scan_features(element, max_states=256)._replace(B=CONSTANT, C=CONSTANT))
+        yield from conv_kernels(card, element, 4, False, weight="f32")  # as under autocast
         for taps, packed in ((2, False), (4, False), (4, True), (8, True)):
             yield from conv_kernels(card, element, taps, packed)

@@ -13,6 +13,7 @@ THREADS = 128
 MAX_PATCH_TAPS = 8
 _TUNED_TAPS = 4
 _WIDE_SPAN = 4096
+_LEAST_SPAN, _MOST_SPANS = 16, 2**31  # conv.cu numbers the spans of all rows in 32 bits
 
 
 class ConvFeatures(NamedTuple):
@@ -35,7 +36,6 @@ class Patch:
     rows: int
     steps: int
     resident_blocks: int
-    early: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,13 @@ def patch_for(card: Card, features: ConvFeatures) -> Patch:
         return Patch(patch.rows, 8, 2 if features.backward else 3)
     if card.architecture != MEASURED_ARCHITECTURE or features.packed:
         return replace(patch, resident_blocks=patch.resident_blocks * 2 // 3)
+    if features.element == "f16" and features.channel_last and not features.backward:  # unpacking needs more of them
+        return replace(patch, resident_blocks=patch.resident_blocks - 1)
     return patch
 
 
 def choose_conv(card: Card, features: ConvFeatures, batch: int, channels: int, length: int) -> ConvRoute:
-    if features.taps > MAX_PATCH_TAPS:
+    if features.taps > MAX_PATCH_TAPS or batch * channels * ceil_div(length, _LEAST_SPAN) >= _MOST_SPANS:
         return ConvRoute("wide", None, _WIDE_SPAN)
     patch, walk = patch_for(card, features), _tuned(features)[1]
     patches = ceil_div(length, patch.steps)

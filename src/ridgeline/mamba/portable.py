@@ -118,7 +118,7 @@ def scan(call: ScanCall) -> list[Tensor]:
     kept = final.new_empty(calls.checkpoint_shape(call)) if call.keep else None
     for i, part in enumerate(_split(call, steps)):
         if kept is not None:
-            kept[:, i : i + 1] = h.flatten(1)[:, None]
+            kept[:, i : i + 1] = h.mT.flatten(1)[:, None]
         y, h, final = _interval(part, h, final, packing, i * steps)
         ys.append(y)
     results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 1 + call.want_state]
@@ -142,7 +142,11 @@ def scan_backward(call: Any) -> list[Tensor]:
         def run(h: Tensor, final: Tensor, *values: Tensor, part: Any = part, time: int = window.start) -> Any:
             return _interval(part._replace(**dict(zip(names, values, strict=True))), h, final, packing, time)
 
-        values = [kept[:, i].view_as(first) if i > 0 else first, initial, *(getattr(part, name) for name in names)]
+        values = [
+            kept[:, i].view_as(first.mT).mT if i > 0 else first,
+            initial,
+            *(getattr(part, name) for name in names),
+        ]
         dh, dfinal, *found = autograd.pull_back(run, values, [call.dy[..., window].movedim(-1, 0), dh, dfinal])
         for name, gradient in zip(names, found, strict=True):
             if _has_time(name, gradient):

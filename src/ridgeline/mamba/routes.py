@@ -22,6 +22,7 @@ SHORT_ROW = 256
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 
 MEASURED_ARCHITECTURE = 90
+_MOST_TUNED_STATES = 64
 _SLOTS = 8  # of the general route and of every backward one
 _SHORT_STEPS, _LONG_STEPS = 8, 16
 _FULL_WARPS = 12  # what a multiprocessor's registers hold
@@ -177,7 +178,7 @@ def _fastest(
     backward, is_measured = kernel == "backward", card.architecture == MEASURED_ARCHITECTURE
     summary = _general(card, features, shape, "reverse_summary" if backward else "summary", _LONG_STEPS)
     estimates: dict[ScanRoute, float] = {}
-    for candidate in candidates if is_measured else candidates[-1:]:
+    for candidate in candidates if is_measured and features.max_states <= _MOST_TUNED_STATES else candidates[-1:]:
         tiling = candidate.tiling
         if shared_bytes(kernel, tiling, features) * tiling.resident_blocks > card.shared_bytes:
             continue

@@ -74,8 +74,9 @@ def pull_back(
 ) -> Sequence[Tensor]:
     """Return the gradients of `values`, given those of the first results of `function(*values)`."""
     builds_graph = torch.is_grad_enabled()
+    stays_attached = builds_graph or torch._C._are_functorch_transforms_active()  # which forbid new leaves
     with _recording():
-        leaves = [x.view_as(x) if builds_graph and x.requires_grad else x.detach().requires_grad_() for x in values]
+        leaves = [x.view_as(x) if stays_attached and x.requires_grad else x.detach().requires_grad_() for x in values]
         pairs = zip(function(*leaves), gradients, strict=False)
         live = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
         results, weights = [result for result, _ in live], [gradient.to(result.dtype) for result, gradient in live]

@@ -24,6 +24,7 @@ _FACTS = attrgetter("shape", "dtype", "device")
 _TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _MAX_PLANS = 4096
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
+_HIGHER_ORDER = "second derivatives, forward-mode gradients and torch.func have no kernel"
 _warned: set[str] = set()
 OPERATIONS: list[Operation] = []
 
@@ -147,7 +148,7 @@ class Operation:
         if eager:
             results = self._run(call, training)
         elif transformed:
-            self._report(call, "torch.func and forward-mode differentiation have no kernel")
+            self._report(call, _HIGHER_ORDER)
             results = self._run_portable(call)
         else:
             results = self.registered(training, *call)
@@ -174,8 +175,8 @@ class Operation:
 
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
         gradients = gradients[: 1 + call.want_state]
-        if torch.is_grad_enabled() or not call.keep:
-            self._report(call, "second derivatives have no kernel" if call.keep else "it was traced without gradients")
+        if torch.is_grad_enabled() or is_transformed() or not call.keep:
+            self._report(call, _HIGHER_ORDER if call.keep else "it was traced without gradients")
             return autograd.differentiate(self._run_portable, autograd.with_tail(call), wanted, gradients)
         dy = call[0].new_zeros(()).expand(call[0].shape) if gradients[0] is None else gradients[0]
         call = autograd.with_tail(call, False, call.kept, dy, *gradients[1:])

@@ -58,7 +58,8 @@ using Patch = Inputs<CHANNEL_LAST ? LEAD : -HISTORY, STEPS + LEAD>;
 
 // The filter as a machine that is fed one step at a time.
 struct Filter {
-  static constexpr float SCALE = SILU && !BACKWARD ? -LOG2_E : 1.f;  // of the weights, which saves the sigmoid a product
+  static constexpr float SCALE =
+      SILU && !BACKWARD ? -LOG2_E : 1.f;  // of the weights, which saves the sigmoid a product
   Filters weights, dweights;
   float x[ROWS][TAPS], dsums[ROWS][TAPS];  // the newest last
 

@@ -122,7 +122,7 @@ def test_a_recording_cache_rolls_back():
     if not hasattr(cache, "get_recurrent_states_to_keep"):
         pytest.skip("this transformers cannot roll a recurrent state back")
     fast(tokens[:, :2], use_cache=True, **keyword)
-    cache.activate_past_recording(3)
+    cache.activate_past_recording(recurrent_states_to_keep=3)
     fast(torch.cat([tokens[:, 2:7], tokens[:, :3]], 1), use_cache=True, **keyword)
     cache.crop(-3)
     fast(tokens[:, :1], use_cache=True, **keyword)

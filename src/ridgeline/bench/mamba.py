@@ -201,7 +201,8 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         is_large = setting.batch * setting.channels * setting.length >= _LEAST_CONV_ELEMENTS
         for each in (setting, replace(setting, channel_last=True)):
             yield from (_conv_case(each, passes, is_large) for passes in _CONV_TARGETS)
-    yield from _step_cases(_Setting(1, 4096, 1))
+    for batch in (1, 64):
+        yield from _step_cases(_Setting(batch, 4096, 1))
     for setting in [] if quick else _NEIGHBOURS:
         for passes in _CONV_TARGETS:
             case = _scan_case(setting, passes)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ridgeline.mamba import calls
+from ridgeline.mamba.routes import QUAD
 from ridgeline.runtime.dispatch import Implementation
-from ridgeline.runtime.launch import WARP, Kernel, Planner, ceil_div, integers, next_power_of_two
+from ridgeline.runtime.launch import WARP, Kernel, Planner, ceil_div, divisor, integers, next_power_of_two
 
 _FOLDER = Path(__file__).parent
 _THREADS = 128
-_LANE_STATES = 2  # a lane's share of a channel's states
 
 CONV = Kernel(_FOLDER / "conv_step.cu", _THREADS, THREADS=_THREADS, BURST=5)
 
@@ -33,10 +33,12 @@ def plan_scan(call: Any, updates: tuple[str, ...]) -> Implementation:
     fields = [*map(planner.array, ("u", "delta", "z", "y", "A", "D", "delta_bias", "state", final))]
     for name, matrix in (("B", call.B), ("C", call.C)):
         fields.append(planner.array(name, lambda x: x if x.dim() == 3 else x[:, None]))
-        fields.append(integers(channels // max(matrix.shape[1], 1) if matrix.dim() == 3 else channels))
-    lanes = min(next_power_of_two(states // _LANE_STATES), WARP)
-    blocks = ceil_div(batch * channels * lanes, _THREADS)
-    planner.launch(scan_kernel(lanes), blocks, *fields, integers(batch, channels, states, call.softplus))
+        fields.append(divisor(channels // max(matrix.shape[1], 1) if matrix.dim() == 3 else channels))
+    lanes = min(next_power_of_two(ceil_div(states, QUAD)), WARP)
+    bands = ceil_div(channels * lanes, _THREADS)
+    planner.launch(
+        scan_kernel(lanes), batch * bands, *fields, divisor(bands), integers(channels, states, call.softplus)
+    )
     return planner.plan()
 
 

@@ -84,8 +84,8 @@ def real_device(request, monkeypatch):
 @pytest.fixture
 def large_card():
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB of free GPU memory")
+    if torch.cuda.mem_get_info()[0] < 32 * 2**30:
+        pytest.skip("needs 32 GiB of free GPU memory")
     yield
     torch.cuda.empty_cache()
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ridgeline
 from ridgeline.mamba import reference
 from tests.common import DTYPES, assert_accurate, sequence
-from tests.mamba.common import between, check, definition, scan_inputs, without
+from tests.mamba.common import WITH_TIME, between, check, definition, scan_inputs, without
 
 # Every combination of dtype, layout and option is a compilation, so each test varies one of them.
 MIXED = {"dtype": torch.bfloat16, "layout": "mixed"}
@@ -159,6 +159,17 @@ def test_steps(device, training, states, groups):
     assert_accurate(state, final)
     if training:
         assert_accurate(*(torch.autograd.grad(result.sum(), u)[0] for result in (y, exact)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_step_in_16_bits_and_without_options(device, dtype):
+    inputs = scan_inputs((2, 6, 1), device, dtype)
+    for chosen in (inputs | {"A": inputs["A"].to(dtype)}, without(inputs, "D", "z", "delta_bias")):
+        token = {name: x[..., 0] if name in WITH_TIME else x for name, x in without(chosen, "initial_state").items()}
+        state = inputs["initial_state"].clone()
+        found = ridgeline.selective_scan_step(**token, state=state)[..., None], state
+        for triple in zip(found, definition(chosen, torch.float64), definition(chosen, dtype), strict=True):
+            assert_accurate(*triple)
 
 
 def test_the_references_two_recurrences_agree():

@@ -1,5 +1,5 @@
 // One token of the selective scan, with the state updated in place. LANES neighbours share a channel's states, four at
-// a time, which move as one vector where the state and A are plain fp32.
+// a time, which move as one vector where they can. Nothing waits for a load until all have been issued.
 #include "activations.cuh"
 
 constexpr int QUAD = 4;
@@ -18,60 +18,93 @@ struct Params {
   i64 channels, states, softplus;
 };
 
-// One channel's states, or its row of A, B or C.
+// Up to four of a channel's states, or of its row of A, B or C.
 struct Row {
-  Array array;
-  bool has_vectors;
+  const Array& array;
+  char* first;
+  i64 stride;
+  int count;
+  bool is_vector;
+  u32 words[QUAD];
 
-  DEVICE Row(const Array& whole, i64 offset, int axis) {
-    array = {whole.data + offset * (whole.dtype == F32 ? 4 : 2), whole.dtype, {whole.stride[axis]}};
-    has_vectors = whole.dtype == F32 && whole.stride[axis] == 1 && is_aligned(array.data, VECTOR_BYTES);
+  DEVICE Row(const Array& array, i64 offset, int axis, int count)
+      : array(array), stride(array.stride[axis]), count(count) {
+    const int bytes = array.dtype == F32 ? 4 : 2;
+    first = array.data + offset * bytes;
+    is_vector = stride == 1 && count == QUAD && (u32(reinterpret_cast<i64>(first)) & (QUAD * bytes - 1)) == 0;
   }
 
-  // Beyond `count`, the last element repeats.
-  DEVICE void load(Quad& values, int first, int count) const {
-    if (has_vectors && count == QUAD) return load_vector<QUAD>(values, array.at<float>(0) + first);
-#pragma unroll
-    for (int i = 0; i < QUAD; ++i) values[i] = array.load(first + min(i, count - 1));
+  DEVICE void fetch() {
+    if (!is_vector) {
+#pragma unroll 1
+      for (int i = 0; i < QUAD; ++i) {
+        words[0] = words[1], words[1] = words[2], words[2] = words[3];
+        words[3] = i < count ? __float_as_uint(elements().load(i)) : 0;
+      }
+    } else if (array.dtype == F32) {
+      const auto vector = *reinterpret_cast<Vector<f32, QUAD>*>(first);
+      words[0] = vector.word[0], words[1] = vector.word[1], words[2] = vector.word[2], words[3] = vector.word[3];
+    } else {
+      const auto vector = *reinterpret_cast<Vector<f16, QUAD>*>(first);
+      words[0] = vector.word[0], words[1] = vector.word[1];
+    }
   }
 
-  DEVICE void store(const Quad& values, int first, int count) const {
-    if (has_vectors && count == QUAD) return store_vector<QUAD>(array.at<float>(0) + first, values);
+  // Beyond `count` the values are zero.
+  DEVICE float operator[](int i) const {
+    if (!is_vector || array.dtype == F32) return __uint_as_float(words[i]);
+    const u16 bits = words[i / 2] >> (i % 2 * 16);
+    return array.dtype == F16 ? widen(f16{bits}) : widen(bf16{bits});
+  }
+
+  DEVICE void store(const Quad& values) const {
+    if (is_vector && array.dtype == F32) return store_vector<QUAD>(reinterpret_cast<float*>(first), values);
 #pragma unroll 1
     for (int i = 0; i < count; ++i)
-      array.store(i == 0 ? values[0] : i == 1 ? values[1] : i == 2 ? values[2] : values[3], first + i);
+      elements().store(i == 0 ? values[0] : i == 1 ? values[1] : i == 2 ? values[2] : values[3], i);
   }
+
+ private:
+  DEVICE Array elements() const { return {first, array.dtype, {stride}}; }
 };
 
-DEVICE Row row_of(const Matrix& matrix, u32 batch, u32 group) {
+DEVICE Row row_of(const Matrix& matrix, u32 batch, u32 group, u32 first, int count) {
   matrix.members.take(group);
-  return {matrix.values, matrix.values.offset(batch, group, 0), 2};
+  return {matrix.values, matrix.values.offset(batch, group, first), 2, count};
 }
 
-KERNEL(THREADS, 1, Params) {
+KERNEL(THREADS, 8, Params) {
   u32 batch = blockIdx.x;
   const u32 own = p.bands.take(batch) * (THREADS / LANES) + threadIdx.x / LANES,
             channel = min(own, u32(p.channels - 1));
-  const float u = p.u.load(batch, channel), skip = p.D.load_or(0.f, channel), z = p.z.load_or(0.f, batch, channel);
-  float dt = p.delta.load(batch, channel) + p.bias.load_or(0.f, channel), y = 0.f;
-  if (p.softplus) dt = softplus<f32>(dt);
-
+  float y = 0.f, skipped = 0.f, gate = 1.f;
   const int states = own == channel ? p.states : 0;
 #pragma unroll 1
-  for (int first = threadIdx.x % LANES * QUAD; first < states; first += LANES * QUAD) {
-    const int count = min(states - first, QUAD);
-    Quad h, A, B, C;
-    Row(p.state, p.state.offset(batch, channel, 0), 2).load(h, first, count);
-    Row(p.A, p.A.offset(channel, 0, 0), 1).load(A, first, count);
-    row_of(p.B, batch, channel).load(B, first, count), row_of(p.C, batch, channel).load(C, first, count);
+  for (u32 first = threadIdx.x % LANES * QUAD; first < states; first += LANES * QUAD) {
+    const int count = min(states - int(first), QUAD);
+    Row state(p.state, p.state.offset(batch, channel, first), 2, count),
+        A(p.A, p.A.offset(channel, first, 0), 1, count);
+    Row B = row_of(p.B, batch, channel, first, count), C = row_of(p.C, batch, channel, first, count);
+    state.fetch(), A.fetch(), B.fetch(), C.fetch();
+
+    // An absent operand reads one that is there, so that no load needs a branch.
+    const float u = widen(*p.u.at<ELEMENT>(batch, channel)), z = widen(*(p.z ? p.z : p.u).at<ELEMENT>(batch, channel));
+    const float skip = (p.D ? p.D : p.A).load(channel), bias = (p.bias ? p.bias : p.A).load(channel);
+    float dt = widen(*p.delta.at<ELEMENT>(batch, channel)) + (p.bias ? bias : 0.f);
+    dt = p.softplus ? softplus<f32>(dt) : dt;
+    skipped = p.D ? skip * u : 0.f, gate = p.z ? silu(z) : 1.f;
+
+    Quad h;
 #pragma unroll
     for (int i = 0; i < QUAD; ++i) {
-      h[i] = fmaf(expf(dt * A[i]), h[i], dt * u * B[i]);
-      if (i < count) y = fmaf(C[i], h[i], y);
+      h[i] = fmaf(expf(dt * A[i]), state[i], dt * u * B[i]);
+      y = fmaf(C[i], h[i], y);
     }
-    Row(p.new_state, p.new_state.offset(batch, channel, 0), 2).store(h, first, count);
+    Row(p.new_state, p.new_state.offset(batch, channel, first), 2, count).store(h);
+    if (LANES < WARP) break;  // the lanes cover all the states
   }
 #pragma unroll
   for (int lanes = 1; lanes < LANES; lanes *= 2) y += __shfl_xor_sync(ALL_LANES, y, lanes);
-  if (own == channel && threadIdx.x % LANES == 0) p.y.store(fmaf(skip, u, y) * (p.z ? silu(z) : 1.f), batch, channel);
+  if (own == channel && threadIdx.x % LANES == 0)
+    *p.y.at<ELEMENT>(batch, channel) = narrow<ELEMENT>((y + skipped) * gate);
 }

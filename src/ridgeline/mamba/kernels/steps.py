@@ -9,7 +9,16 @@ from typing import Any
 from ridgeline.mamba import calls
 from ridgeline.mamba.routes import QUAD
 from ridgeline.runtime.dispatch import Implementation
-from ridgeline.runtime.launch import WARP, Kernel, Planner, ceil_div, divisor, integers, next_power_of_two
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    WARP,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+    next_power_of_two,
+)
 
 _FOLDER = Path(__file__).parent
 _THREADS = 128
@@ -18,8 +27,8 @@ CONV = Kernel(_FOLDER / "conv_step.cu", _THREADS, THREADS=_THREADS, BURST=5)
 
 
 @cache
-def scan_kernel(lanes: int) -> Kernel:
-    return Kernel(_FOLDER / "scan_step.cu", _THREADS, THREADS=_THREADS, LANES=lanes)
+def scan_kernel(element: str, lanes: int) -> Kernel:
+    return Kernel(_FOLDER / "scan_step.cu", _THREADS, THREADS=_THREADS, ELEMENT=element, LANES=lanes)
 
 
 def _planner(call: Any, updates: tuple[str, ...]) -> tuple[Planner, str]:
@@ -37,7 +46,11 @@ def plan_scan(call: Any, updates: tuple[str, ...]) -> Implementation:
     lanes = min(next_power_of_two(ceil_div(states, QUAD)), WARP)
     bands = ceil_div(channels * lanes, _THREADS)
     planner.launch(
-        scan_kernel(lanes), batch * bands, *fields, divisor(bands), integers(channels, states, call.softplus)
+        scan_kernel(ELEMENT_NAMES[call.u.dtype], lanes),
+        batch * bands,
+        *fields,
+        divisor(bands),
+        integers(channels, states, call.softplus),
     )
     return planner.plan()
 

@@ -175,10 +175,12 @@ def test_bf16_autocast_with_gradient_checkpointing(real_device, family):
 def test_adapters_and_hooks_on_the_projections_keep_working():
     model, tokens = build("Mamba"), torch.randint(1, 256, (2, 9))
     for name in ("in_proj", "x_proj", "out_proj"):
-        getattr(mixers(model)[0], name).register_forward_hook(lambda _layer, _inputs, output: 1.5 * output)
+        getattr(mixers(model)[0], name).register_forward_hook(lambda _layer, _inputs, output: 1.5 * output[:, :, :])
     fast = accelerated(model, "cpu")
     mixers(fast)[1].dt_proj = torch.nn.Sequential(mixers(fast)[1].dt_proj)
-    assert_accurate(fast(tokens).logits, model(tokens).logits.double())
+    cache = new_cache(model)
+    logits = [fast(chunk, use_cache=True, **cache).logits for chunk in tokens.split([8, 1], 1)]
+    assert_accurate(torch.cat(logits, 1), model(tokens).logits.double())
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

@@ -68,16 +68,16 @@ def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> 
     layer = cache.layers[mixer.layer_idx] if cache is not None and cache.has_previous_state(mixer.layer_idx) else None
     in_place = layer is not None and length == 1 and not layer.record_past
     if mask is not None:  # generation may pass the mask of the whole text
-        mask = mask[:, -1:] if in_place else mask[:, mask.shape[1] - length :, None]
+        mask = mask[:, mask.shape[1] - length :, None]
 
     def masked(x: Tensor) -> Tensor:
         return x if mask is None else x * mask.to(x.dtype)
 
-    x, z = mixer.in_proj(masked(hidden_states[:, 0]) if in_place else masked(hidden_states)).chunk(2, -1)
+    x, z = mixer.in_proj(masked(hidden_states)).chunk(2, -1)
     activation = "silu" if mixer.activation in _SILU else None
     x = _conv_step(mixer, x, activation, cache) if in_place else _conv(mixer, x.mT, activation, cache, layer).mT
-    norms = tuple([getattr(mixer, name) for name in _NORMS]) if _NORMS[0] in mixer._modules else ()
-    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, norms)
+    norms = [getattr(mixer, name) for name in _NORMS if name in mixer._modules]
+    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, norms, in_place)
     if layer is not None and in_place:
         call = ops.scan_call(*arguments, layer.recurrent_states[0], True)
         return mixer.out_proj(operations.scan_step(call, checks.scan_step_in_any_precision)[:, None])
@@ -85,7 +85,8 @@ def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> 
 
 
 def _conv_step(mixer: Any, x: Tensor, activation: str | None, cache: Any) -> Tensor:
-    y = ops.causal_conv1d_step(x, *conv_filter(mixer), activation, state=cache.layers[mixer.layer_idx].conv_states[0])
+    state = cache.layers[mixer.layer_idx].conv_states[0]
+    y = ops.causal_conv1d_step(x[:, 0], *conv_filter(mixer), activation, state=state)[:, None]
     if hasattr(cache, "increase_count"):
         cache.increase_count(mixer.layer_idx, 0)
     return y
@@ -109,15 +110,15 @@ def _scan(mixer: Any, arguments: tuple[Any, ...], cache: Any, warm_layer: Any) -
     layer, length = cache.layers[mixer.layer_idx], arguments[0].shape[2]
     # Assisted generation rolls back, and for that the cache wants the states after each of the last few tokens.
     wanted = getattr(layer, "recurrent_states_to_keep", 0) if layer.record_past else 0
+    if not wanted:
+        y, state = ops.selective_scan(*arguments, initial_state=state, return_final_state=True)
+        cache.update_recurrent_state(state, mixer.layer_idx)
+        return y
     ys, states = [], []
     for start, end in pairwise([0, *range(max(length - wanted, 1), length), length]):
-        part = (
-            [a[..., start:end] if isinstance(a, Tensor) and a.dim() == 3 else a for a in arguments]
-            if wanted
-            else arguments
-        )
+        part: list[Any] = [a[..., start:end] if isinstance(a, Tensor) and a.dim() == 3 else a for a in arguments]
         y, state = ops.selective_scan(*part, initial_state=state, return_final_state=True)
         ys.append(y)
         states.append(state)
-    cache.update_recurrent_state(states if wanted else state, mixer.layer_idx)
-    return torch.cat(ys, 2) if wanted else y
+    cache.update_recurrent_state(states, mixer.layer_idx)
+    return torch.cat(ys, 2)

@@ -48,7 +48,7 @@ class MatrixKind(NamedTuple):
 
 
 class ScanFeatures(NamedTuple):
-    """What a scan's kernels are compiled for. The flags tell which tensors are channel-last."""
+    """What a scan's kernels are compiled for. The flags tell which tensors are channel-last; backward, y is dy."""
 
     element: str
     max_states: int
@@ -58,7 +58,7 @@ class ScanFeatures(NamedTuple):
     u_last: bool = False
     delta_last: bool = False
     z_last: bool = False
-    dy_last: bool = False
+    y_last: bool = False
 
 
 class ScanShape(NamedTuple):
@@ -130,10 +130,10 @@ def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:
     if kernel == "summary":
         return common + activations(f.u_last, f.delta_last, f.z_last) + matrix(f.B)
     if kernel == "reverse_summary":
-        return common + activations(f.dy_last, f.delta_last, f.z_last) + matrix(f.C)
+        return common + activations(f.y_last, f.delta_last, f.z_last) + matrix(f.C)
     rows = 4 * 2 * tiling.batch * tiling.warps * tiling.chunk
     matrices = sum(matrix(kind) + (table if kind.layout == "CONSTANT" else rows) for kind in (f.B, f.C))
-    stages = 2 * activations(f.u_last, f.delta_last, f.z_last, f.dy_last)
+    stages = 2 * activations(f.u_last, f.delta_last, f.z_last, f.y_last)
     return common + 2 * table + stages + matrices + 4 * 4 * tiling.channels
 
 
@@ -184,9 +184,8 @@ def _fastest(
             continue
         windows, part_bytes = _windows(features, shape, tiling) if backward else (1, 0)
         extra_us = part_bytes / _FOLD_BYTES_A_MICROSECOND + windows * _LAUNCH_US
-        estimates[ScanRoute(candidate.name, tiling, 1, windows)] = (
-            _estimate_us(card, shape, candidate, 1, windows) + extra_us
-        )
+        whole = ScanRoute(candidate.name, tiling, 1, windows)
+        estimates[whole] = _estimate_us(card, shape, candidate, 1, windows) + extra_us
         if tiling.slots != _SLOTS or candidate.name == "short":
             continue
         room = card.multiprocessors * tiling.resident_blocks / max(shape.batch * tiling.bands(shape), 1)

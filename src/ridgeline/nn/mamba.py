@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,11 +30,13 @@ def conv_filter(mixer: Any) -> tuple[Tensor, Tensor | None]:
     return conv.weight.squeeze(1), conv.bias
 
 
-def scan_arguments(mixer: Any, x: Tensor, z: Tensor, norms: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+def scan_arguments(
+    mixer: Any, x: Tensor, z: Tensor, norms: Sequence[Any] = (), is_step: bool = False
+) -> tuple[Any, ...]:
     """Return the positional arguments of `selective_scan`, or of its step, for a mixer with the usual submodules.
 
     Args:
-        x, z: (batch, length, d_inner) or (batch, d_inner).
+        x, z: (batch, length, d_inner). Submodules see three axes in a step too, as their hooks expect.
         norms: Modules for the low-rank step, B and C.
     """
     A_log, dt_proj = mixer.A_log, mixer.dt_proj
@@ -44,8 +47,7 @@ def scan_arguments(mixer: Any, x: Tensor, z: Tensor, norms: tuple[Any, ...] = ()
         delta, bias = linear(dt, dt_proj.weight), dt_proj.bias
     else:  # adapted or quantised
         delta, bias = dt_proj(dt), None
-    if x.dim() == 3:
-        x, delta, B, C, z = x.mT, delta.mT, B.mT, C.mT, z.mT
+    x, delta, B, C, z = [each[:, 0] if is_step else each.mT for each in (x, delta, B, C, z)]
     return x, delta, -A_log.to(working_dtype(A_log)).exp(), B, C, mixer.D, z, bias, True
 
 
@@ -145,18 +147,14 @@ class MambaMixer(nn.Module):
         """Map one (batch, d_model) token to the same shape, updating `state` in place."""
         self._check(hidden_states, "batch")
         conv, scan = checks.pair("state", state, MambaState)
-        x, z = self.in_proj(hidden_states).chunk(2, -1)
+        x, z = self.in_proj(hidden_states[:, None]).chunk(2, -1)
         # Checked first, so that a bad scan state does not leave the other one a token ahead.
-        checks.optional(
-            "the scan state",
-            checks.writable("the scan state", scan),
-            x,
-            (len(x), *self.A_log.shape),
-            "(batch, d_inner, d_state)",
-        )
-        checks.working_precision("the scan state", scan, x)
-        x = ops.causal_conv1d_step(x, *conv_filter(self), "silu", state=conv)
-        return self.out_proj(ops.selective_scan_step(*scan_arguments(self, x, z), state=scan))
+        name = "the scan state"
+        checks.optional(name, checks.writable(name, scan), x, (len(x), *self.A_log.shape), "(batch, d_inner, d_state)")
+        checks.working_precision(name, scan, x)
+        x = ops.causal_conv1d_step(x[:, 0], *conv_filter(self), "silu", state=conv)
+        y = ops.selective_scan_step(*scan_arguments(self, x[:, None], z, is_step=True), state=scan)
+        return self.out_proj(y[:, None])[:, 0]
 
     def zero_state(self, batch: int) -> MambaState:
         """Return the state before the first token."""

@@ -21,7 +21,7 @@ _KEEP = -4
 
 def with_tail(call: Any, *tail: Any) -> Any:
     """Replace the four last fields."""
-    return type(call)(*call[:_KEEP], *tail)
+    return type(call)(*list(call)[:_KEEP], *tail)  # Dynamo in PyTorch 2.7 cannot slice a named tuple
 
 
 def inputs(call: Any) -> list[int]:

@@ -35,7 +35,7 @@ def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
         U_LAST=features.u_last,
         DELTA_LAST=features.delta_last,
         Z_LAST=features.z_last,
-        Y_LAST=features.dy_last,
+        Y_LAST=features.y_last,
         B_ELEMENT=features.B.element,
         B_LAYOUT=features.B.layout,
         C_ELEMENT=features.C.element,
@@ -70,16 +70,14 @@ def _kind(matrix: Tensor) -> MatrixKind:
 
 
 def _features(call: ScanCall) -> ScanFeatures:
+    y = call.u if call.dy is None else call.dy
     return ScanFeatures(
         ELEMENT_NAMES[call.u.dtype],
         max(next_power_of_two(call.A.shape[1]), _FEWEST_STATES),
         _kind(call.B),
         _kind(call.C),
         call.z is not None,
-        *(
-            x is not None and is_channel_last(x)
-            for x in (call.u, call.delta, call.z, call.u if call.dy is None else call.dy)
-        ),
+        *(x is not None and is_channel_last(x) for x in (call.u, call.delta, call.z, y)),
     )
 
 

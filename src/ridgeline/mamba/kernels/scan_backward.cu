@@ -139,6 +139,8 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
   const float run_decay = fast_exp2(rate * runs.elapsed), leaving = scan_slots<-1>(run_decay, after);
   before = from_previous_slot<1>(scan_slots<1>(run_decay, before), entering);
   after = from_previous_slot<-1>(leaving, carried);
+  __syncwarp();  // every lane has read what this replaces
+  if (is_first) shared.gradients[state] = leaving;
 
 #pragma unroll
   for (int i = 0; i < STEPS; ++i) h[i] = fmaf(decay[i], i ? h[i - 1] : before, h[i]);
@@ -161,8 +163,6 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
   }
   shared.dB.add(state, dh, runs.drive);
   shared.dA.add(state, dA);
-  __syncwarp();  // every lane has read what this replaces
-  if (is_first) shared.gradients[state] = leaving;
 }
 
 DEVICE void start_runs(const Params& p, Shared& shared, Stage& stage, Runs& runs, int chunk) {

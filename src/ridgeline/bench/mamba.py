@@ -183,14 +183,13 @@ _NEIGHBOURS = [
     _Setting(8, 768, 4096, states=8),
     _Setting(1, 256, 65536),
 ]
+_OFF_GPU = [_Setting(1, 768, 256, dtype=torch.float32), _Setting(2, 768, 512, dtype=torch.float32)]
 _LEAST_CONV_ELEMENTS = 2**24  # below this, the launch takes longer than the floor allows for
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
-        for setting in [_Setting(1, 768, 256, dtype=torch.float32), _Setting(2, 768, 512, dtype=torch.float32)][
-            : 2 - quick
-        ]:
+        for setting in _OFF_GPU[:1] if quick else _OFF_GPU:
             yield from (_scan_case(setting, passes) for passes in ("forward", "both passes"))
             yield from (_conv_case(setting, passes) for passes in _CONV_TARGETS)
         yield from _step_cases(_Setting(1, 768, 1, dtype=torch.float32))

@@ -57,20 +57,17 @@ def causal_conv1d_fn(
         if return_final_states:
             raise ValueError("seq_idx gives no final states; use ridgeline.causal_conv1d with cu_seqlens")
         return _indexed(x, weight, bias, activation, seq_idx, initial_states)
-    if return_final_states and final_states_out is not None:
-        mamba_checks.conv_sequence(ConvCall(x, weight, bias))
-        expected = (*x.shape[:2], weight.shape[1] - 1)
-        checks.optional("final_states_out", final_states_out, x, expected, "(batch, dim, K - 1)")
-        # They may be the very tensor that is about to be overwritten, and the backward pass needs them.
-        initial_states = (
-            None if initial_states is None else checks.require_tensor("initial_states", initial_states).clone()
+    if not return_final_states or final_states_out is None:
+        return ops.causal_conv1d(
+            x, weight, bias, activation, initial_state=initial_states, return_final_state=return_final_states
         )
-    found = ops.causal_conv1d(
-        x, weight, bias, activation, initial_state=initial_states, return_final_state=return_final_states
-    )
-    return (
-        (found[0], final_states_out.copy_(found[1])) if return_final_states and final_states_out is not None else found
-    )
+    mamba_checks.conv_sequence(ConvCall(x, weight, bias, state=initial_states))
+    expected = (*x.shape[:2], weight.shape[1] - 1)
+    checks.optional("final_states_out", final_states_out, x, expected, "(batch, dim, K - 1)")
+    # They may be the very tensor that is about to be overwritten, and the backward pass needs them.
+    state = None if initial_states is None else initial_states.clone()
+    y, final = ops.causal_conv1d(x, weight, bias, activation, initial_state=state, return_final_state=True)
+    return y, final_states_out.copy_(final)
 
 
 def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Any, activation: str | None, positions: Any) -> Tensor:

@@ -23,7 +23,7 @@ settings.load_profile("ridgeline")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-GUARD, SENTINEL = 4096, 12345.0
+GUARD, SENTINEL = 4096, 123  # which every dtype holds
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 

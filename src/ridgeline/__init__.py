@@ -1,9 +1,9 @@
 """GPU kernels for long-context and 4-bit models.
 
-The public names are those in `__all__` here, in `ridgeline.nn` and in the modules of `ridgeline.compat`.
+The public names are those in `__all__` here, in `ridgeline.nn`, in `ridgeline.nvfp4` and in the modules of `ridgeline.compat`.
 """
 
-from ridgeline import compat, nn
+from ridgeline import compat, nn, nvfp4
 from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
 from ridgeline.integrations.patching import Report, accelerate, restore
 from ridgeline.mamba.ops import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
@@ -26,6 +26,7 @@ __all__ = [
     "hyena_modal_step",
     "modal_filter",
     "nn",
+    "nvfp4",
     "restore",
     "selective_scan",
     "selective_scan_step",

@@ -14,6 +14,7 @@
 #include <deque>
 #include <vector>
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
@@ -150,6 +151,8 @@ inline float __uint_as_float(u32 value) { return emulator::bits<float>(value); }
 inline u32 __float_as_uint(float value) { return emulator::bits<u32>(value); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 inline u32 __umulhi(u32 a, u32 b) { return static_cast<unsigned long long>(a) * b >> 32; }
+inline u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+inline float __saturatef(float value) { return value > 0 ? min(value, 1.f) : 0; }
 inline void __syncwarp() { emulator::exchange(0u); }
 inline void __syncthreads() { emulator::wait(emulator::block_barrier, emulator::threads.size()); }
 
@@ -176,6 +179,11 @@ inline u32 __ballot_sync(u32, bool value) {
   return votes;
 }
 
+inline u32 __reduce_max_sync(u32, u32 value) {
+  for (const auto& lane : emulator::exchange(value)) value = max(value, lane[0]);
+  return value;
+}
+
 template <int OFFSET>
 inline bool shift_lanes(float& shifted, float value) {
   const u32 lane = threadIdx.x % 32, source = lane - OFFSET;
@@ -193,6 +201,9 @@ template <class Value>
 inline Value opaque(Value value) {
   return value;
 }
+
+constexpr auto pinned_shared = [](auto* pointer) { return pointer; };
+constexpr auto pinned_global = pinned_shared;
 
 inline char* advance(char* pointer, int count, int bytes) { return pointer + i64(count) * bytes; }
 
@@ -216,11 +227,6 @@ inline u32 pack_f16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
-inline u32 multiply_bf16(u32 a, u32 b) {
-  return pack_bf16(__uint_as_float(a << 16) * __uint_as_float(b << 16),
-                   __uint_as_float(a & 0xffff0000u) * __uint_as_float(b & 0xffff0000u));
-}
-
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 result = 0;
   for (int i = 0; i < 4; ++i) result |= u32((i64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
@@ -233,19 +239,64 @@ inline float unpack_f16(u16 bits) {
   return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : fraction ? NAN : INFINITY);
 }
 
-inline void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  const auto& lanes = emulator::exchange(a0, a1, a2, a3, b0, b1);
+namespace emulator {
+
+template <bool F16>
+inline float half(u32 pair, int which) {
+  return F16 ? unpack_f16(pair >> 16 * which) : __uint_as_float(pair >> 16 * which << 16);
+}
+
+template <bool F16>
+inline u32 multiply_add(u32 a, u32 b, u32 c) {
+  const auto one = [=](int i) { return std::fma(half<F16>(a, i), half<F16>(b, i), half<F16>(c, i)); };
+  return (F16 ? pack_f16 : pack_bf16)(one(0), one(1));
+}
+
+template <bool F16>
+inline void mma(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  const auto& lanes = exchange(a0, a1, a2, a3, b0, b1);
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   float* results[] = {&c0, &c1, &c2, &c3};
   for (int i = 0; i < 4; ++i) {
     float sum = 0;
     for (int k = 0; k < 8; ++k) {  // pairs along the inner axis
       const u32 a = lanes[4 * row + k % 4][k / 4 * 2 + i / 2], b = lanes[4 * (column + i % 2) + k % 4][4 + k / 4];
-      sum += __uint_as_float(a << 16) * __uint_as_float(b << 16);
-      sum += __uint_as_float(a & 0xffff0000u) * __uint_as_float(b & 0xffff0000u);
+      sum += half<F16>(a, 0) * half<F16>(b, 0);
+      sum += half<F16>(a, 1) * half<F16>(b, 1);
     }
     *results[i] += sum;
   }
+}
+
+}  // namespace emulator
+
+constexpr auto multiply_add_bf16 = emulator::multiply_add<false>, multiply_add_f16 = emulator::multiply_add<true>;
+constexpr auto mma_bf16 = emulator::mma<false>, mma_f16 = emulator::mma<true>;
+
+template <bool HIGH>
+inline u32 repeat_half(u32 pair) {
+  return (pair >> 16 * HIGH & 0xffff) * 0x10001;
+}
+
+inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
+
+inline u32 permute_with_signs(u32 low, u32 high, u32 selector) {
+  u32 word = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i)
+    if (selector >> 4 * i & 8) word = select_bits(0xffu << 8 * i, -(word >> (8 * i + 7) & 1), word);
+  return word;
+}
+
+inline void load_once(u32* words, const void* global) {
+  if (reinterpret_cast<i64>(global) % 16) emulator::fault = "a load is misaligned";
+  memcpy(words, global, 16);
+}
+
+inline void await_earlier_kernels() {}
+inline void admit_next_kernel() {}
+
+inline void prefetch(const void* global, u32 bytes) {
+  if (reinterpret_cast<i64>(global) % 16 || bytes % 16 || !bytes) emulator::fault = "a prefetch is misaligned or empty";
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 Results = Tensor | Sequence[Tensor]
+# Each prepares an installed peer on the same inputs, and returns its call.
+Peers = dict[str, Callable[[], Callable[[], Any]]]
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Instance:
     # The right result when every elementwise step is rounded to a dtype. A step matches it on its first call.
     reference: Callable[[torch.dtype], Results]
     route: str
-    # Each prepares an installed peer on the same inputs, and returns its call.
-    peers: dict[str, Callable[[], Callable[[], Any]]] = field(default_factory=dict)
+    peers: Peers = field(default_factory=dict)
+    decode: Callable[[Any], Results] = field(default=lambda results: results)  # gives the values that results stand for
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,4 @@ class Case:
     build: Callable[[torch.device], Instance]
     target: float | None = None  # the most that time / floor should be on an H200
     exponentials: int = 0  # that must be computed, which can take longer than the bytes
+    interleaved: bool = False  # time it in turns with its peers, since matrix products slow down as the card warms

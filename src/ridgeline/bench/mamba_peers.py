@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline.bench.case import Peers
 from ridgeline.bench.peers import optional
-
-Peers = dict[str, Callable[[], Callable[[], Any]]]
 
 
 def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Any) -> Sequence[Tensor]:

@@ -22,6 +22,9 @@ def _number(value: float | None, unit: float = 1) -> str:
 
 def _setting(case: dict[str, Any]) -> str:
     shape = case["shape"]
+    if "outputs" in shape:
+        matrices = f"{shape['matrices']:,} matrices of " * (shape["matrices"] > 1)
+        return f"{case['family']}: {case['dtype']}, {matrices}{shape['outputs']:,} x {shape['inputs']:,}"
     batch = f"batch {shape['batch']:,}, " * (shape["batch"] > 1)
     states = f", {shape['states']} states" if "states" in shape else ""
     return (

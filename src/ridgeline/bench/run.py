@@ -11,11 +11,11 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hyena, mamba, results, timing
+from ridgeline.bench import accuracy, hyena, mamba, nvfp4, results, timing
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
-FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {"hyena": hyena.cases, "mamba": mamba.cases}
+FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {"hyena": hyena.cases, "mamba": mamba.cases, "nvfp4": nvfp4.cases}
 
 
 def _listed(results: Results) -> Sequence[torch.Tensor]:
@@ -24,7 +24,7 @@ def _listed(results: Results) -> Sequence[torch.Tensor]:
 
 def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
     """Return the error of the result that comes closest to its limit, or passes it."""
-    results = map(_listed, (instance.run(), instance.reference(torch.float64), instance.reference(dtype)))
+    results = map(_listed, (instance.decode(instance.run()), instance.reference(torch.float64), instance.reference(dtype)))
     errors = [
         accuracy.measure(found.to(exact.device), exact, plain) for found, exact, plain in zip(*results, strict=True)
     ]
@@ -32,28 +32,41 @@ def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
     return {name: x if math.isfinite(x) else None for name, x in asdict(error).items()} | {"passes": error.passes}
 
 
-def _cost(calls: Sequence[timing.Call], device: torch.device) -> dict[str, Any]:
-    time_us = timing.device_us(calls, device)
-    return {
-        "time_us": time_us,
-        "host_us": timing.host_us(calls[0], device, time_us) if device.type == "cuda" else None,
-        "peak_bytes": timing.peak_bytes(calls[0], device),
-    }
+def _costs(contenders: Sequence[Sequence[timing.Call]], device: torch.device) -> list[dict[str, Any]]:
+    return [
+        {
+            "time_us": time_us,
+            "host_us": timing.host_us(calls[0], device, time_us) if device.type == "cuda" else None,
+            "peak_bytes": timing.peak_bytes(calls[0], device),
+        }
+        for calls, time_us in zip(contenders, timing.device_us(contenders, device), strict=True)
+    ]
 
 
 def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
     instances = [case.build(device) for _ in range(timing.input_sets(device, case.moved_bytes))]
-    first = instances[0]
+    first, own = instances[0], [instance.run for instance in instances]
     found: dict[str, Any] = {"route": first.route, "error": _check(first, case.dtype)}
     found["output_bytes"] = sum(result.nbytes for result in _listed(first.run()))
-    found |= _cost([instance.run for instance in instances], device)
+    if not case.interleaved:
+        found |= _costs([own], device)[0]
     peers: dict[str, Any] = {}
+    waiting: dict[str, Sequence[timing.Call]] = {}
     for name in first.peers:
         try:
-            peers[name] = _cost([instance.peers[name]() for instance in instances], device)
+            calls = [instance.peers[name]() for instance in instances]
+            if case.interleaved:
+                calls[0]()
+                waiting[name] = calls
+            else:
+                peers[name] = _costs([calls], device)[0]
         except Exception as error:  # a peer's failure should not cost the other results
             peers[name] = {"failed": results.summarise(error)}
+        calls = []  # frees what the peer prepared
+    if case.interleaved:
+        cost, *others = _costs([own, *waiting.values()], device)
+        found, peers = found | cost, peers | dict(zip(waiting, others, strict=True))
     return found | {"peers": peers}
 
 

@@ -46,7 +46,8 @@ def _between_events(call: Call) -> float:
     return 1e3 * start.elapsed_time(end)
 
 
-def _in_graph(calls: Sequence[Call]) -> float:
+def _capture(calls: Sequence[Call]) -> Callable[[], float]:
+    """Return what times one round, in microseconds a call."""
     estimate = min(_between_events(calls[0]) for _ in range(2))
     repeats = max(min(int(_ROUND_US / estimate), _MAX_REPEATS) // len(calls), 1)
     graph = torch.cuda.CUDAGraph()
@@ -54,9 +55,14 @@ def _in_graph(calls: Sequence[Call]) -> float:
         for _ in range(repeats):
             held = [call() for call in calls]  # the outputs rotate too
             del held
+    return lambda: _between_events(graph.replay) / (repeats * len(calls))
+
+
+def _in_graphs(contenders: Sequence[Sequence[Call]]) -> list[float]:
+    timers = [_capture(calls) for calls in contenders]
     time.sleep(_SETTLE_SECONDS)
-    graph.replay()
-    return statistics.median(_between_events(graph.replay) for _ in range(_ROUNDS)) / (repeats * len(calls))
+    _, *rounds = [[timer() for timer in timers] for _ in range(1 + _ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def _by_clock(call: Call, device: torch.device) -> float:
@@ -69,11 +75,15 @@ def _by_clock(call: Call, device: torch.device) -> float:
     return 1e6 * statistics.median(times)
 
 
-def device_us(calls: Sequence[Call], device: torch.device) -> float:
-    """Return the median time of one call. `calls` do the same work on different inputs."""
-    calls[0]()
+def device_us(contenders: Sequence[Sequence[Call]], device: torch.device) -> list[float]:
+    """Return the median time of one call of each contender, whose calls do the same work on different inputs.
+
+    On a GPU the contenders take turns.
+    """
+    for calls in contenders:
+        calls[0]()
     synchronize(device)
-    return _in_graph(calls) if device.type == "cuda" else _by_clock(calls[0], device)
+    return _in_graphs(contenders) if device.type == "cuda" else [_by_clock(calls[0], device) for calls in contenders]
 
 
 def host_us(call: Call, device: torch.device, device_us: float) -> float:
@@ -110,7 +120,7 @@ def bandwidth(device: torch.device) -> float:
     """Return the bytes a microsecond, read plus written, of a large elementwise kernel."""
     source = torch.randn(2**29 if device.type == "cuda" else 2**25, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / device_us([lambda: torch.neg(source, out=target)], device)
+    return 2 * source.nbytes / device_us([[lambda: torch.neg(source, out=target)]], device)[0]
 
 
 def exponential_rate(device: torch.device) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ridgeline.mamba import calls, portable, routes
 from ridgeline.mamba.calls import ConvCall, ScanCall
 from ridgeline.mamba.kernels import conv, scan, steps
-from ridgeline.runtime.dispatch import Implementation, Operation, needs_gradients, unchecked
+from ridgeline.runtime.dispatch import Operation, listed, needs_gradients, unchecked
 
 
 def _too_many_states(call: ScanCall) -> str | None:
@@ -18,16 +18,12 @@ def _too_many_states(call: ScanCall) -> str | None:
     return f"the kernels take up to {routes.MAX_STATES} states, got {states}" if states > routes.MAX_STATES else None
 
 
-def _listed(results: Callable[[Any], dict[str, Tensor]]) -> Implementation:
-    return lambda call: list(results(call).values())
-
-
 SCAN_BACKWARD = Operation(
     "selective_scan_backward",
     ScanCall,
     plan=lambda call, _: scan.plan_backward(call),
     portable=portable.scan_backward,
-    allocate=_listed(calls.gradients),
+    allocate=listed(calls.gradients),
     why_no_kernel=_too_many_states,
 )
 SCAN = Operation(
@@ -35,7 +31,7 @@ SCAN = Operation(
     ScanCall,
     plan=lambda call, _: scan.plan_forward(call),
     portable=portable.scan,
-    allocate=_listed(calls.scan_results),
+    allocate=listed(calls.scan_results),
     why_no_kernel=_too_many_states,
     backward=SCAN_BACKWARD,
 )
@@ -44,14 +40,14 @@ CONV_BACKWARD = Operation(
     ConvCall,
     plan=lambda call, _: conv.plan_backward(call),
     portable=portable.conv_backward,
-    allocate=_listed(calls.gradients),
+    allocate=listed(calls.gradients),
 )
 CONV = Operation(
     "causal_conv1d",
     ConvCall,
     plan=lambda call, _: conv.plan_forward(call),
     portable=portable.conv,
-    allocate=_listed(calls.conv_results),
+    allocate=listed(calls.conv_results),
     backward=CONV_BACKWARD,
 )
 SCAN_STEP = Operation(
@@ -59,14 +55,14 @@ SCAN_STEP = Operation(
     ScanCall,
     plan=steps.plan_scan,
     portable=portable.scan_step,
-    allocate=_listed(calls.step_results),
+    allocate=listed(calls.step_results),
 )
 CONV_STEP = Operation(
     "causal_conv1d_step",
     ConvCall,
     plan=steps.plan_conv,
     portable=portable.conv_step,
-    allocate=_listed(calls.step_results),
+    allocate=listed(calls.step_results),
 )
 
 

@@ -3,6 +3,8 @@
 A call whose operation has a backward pass of its own ends with four fields:
     keep: The forward pass also returns, after its results, the tensor that the backward pass needs, if there is one.
     kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
+
+Any call type may name fields in `UNSAVED`. The backward pass gets None for those, so they are not kept alive.
 """
 
 from __future__ import annotations
@@ -24,6 +26,14 @@ def with_tail(call: Any, *tail: Any) -> Any:
     return type(call)(*list(call)[:_KEEP], *tail)  # Dynamo in PyTorch 2.7 cannot slice a named tuple
 
 
+def for_training(call: Any) -> Any:
+    return with_tail(call, True) if hasattr(call, "keep") else call
+
+
+def without_kept(call: Any, results: Sequence[Any]) -> list[Any]:
+    return list(results[: 1 + getattr(call, "want_state", False)])
+
+
 def inputs(call: Any) -> list[int]:
     """Return the indices of the fields whose gradients the backward pass returns."""
     return [i for i, a in enumerate(call[:_KEEP]) if isinstance(a, Tensor) and a.is_floating_point()]
@@ -33,6 +43,7 @@ def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
     if getattr(call, "keep", False):
         call = with_tail(call, True, *results[1 + call.want_state :])
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
+    call = call._replace(**dict.fromkeys(getattr(call, "UNSAVED", ())))
     ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call])
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ridgeline.runtime.layouts import working_dtype
 
 _SINGLE_OR_HALF = (torch.float32, torch.float16, torch.bfloat16)
-_FLOATS = (*_SINGLE_OR_HALF, torch.float64)
+FLOATS = (*_SINGLE_OR_HALF, torch.float64)
 
 
 def require_tensor(name: str, value: object) -> Tensor:
@@ -32,18 +32,21 @@ def integer(name: str, value: Any, least: int) -> int:
     return value
 
 
-def _require_beside(name: str, value: object, leader: Tensor) -> Tensor:
+def require_beside(name: str, value: object, leader: Tensor) -> Tensor:
     value = require_tensor(name, value)
     if value.device != leader.device:
         raise ValueError(f"{name} is on {value.device}, expected {leader.device} like the input")
     return value
 
 
+def floating(name: str, value: Tensor) -> None:
+    if require_tensor(name, value).dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected float32, float16, bfloat16 or float64")
+
+
 def leader(name: str, value: Tensor, *axes: str) -> None:
     """Check the tensor that decides a call's dtype and device."""
-    require_tensor(name, value)
-    if value.dtype not in _FLOATS:
-        raise TypeError(f"{name} has dtype {value.dtype}, expected float32, float16, bfloat16 or float64")
+    floating(name, value)
     if value.dim() != len(axes):
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected ({', '.join(axes)})")
 
@@ -55,7 +58,7 @@ def shape(name: str, value: Tensor, expected: tuple[int, ...], axes: str) -> Non
 
 def alike(name: str, value: Tensor | None, leader: Tensor) -> None:
     """Check a further activation."""
-    value = _require_beside(name, value, leader)
+    value = require_beside(name, value, leader)
     if value.dtype != leader.dtype:
         raise TypeError(f"{name} has dtype {value.dtype}, expected {leader.dtype} like the input")
     shape(name, value, leader.shape, "the input's shape")
@@ -63,7 +66,7 @@ def alike(name: str, value: Tensor | None, leader: Tensor) -> None:
 
 def parameter(name: str, value: Tensor, leader: Tensor) -> None:
     """Check a filter or a state, whose precision may differ from the activations'."""
-    _require_beside(name, value, leader)
+    require_beside(name, value, leader)
     if value.dtype not in _SINGLE_OR_HALF and value.dtype != leader.dtype:
         allowed = "a real floating dtype" if leader.dtype == torch.float64 else "float32, float16 or bfloat16"
         raise TypeError(f"{name} has dtype {value.dtype}, expected {allowed} beside {leader.dtype} input")
@@ -76,7 +79,7 @@ def optional(name: str, value: Tensor | None, leader: Tensor, expected: tuple[in
 
 
 def writable(name: str, state: Tensor | None) -> Tensor:
-    """Check a state that a step overwrites."""
+    """Check a tensor that a call overwrites."""
     state = require_tensor(name, state)
     if state.is_contiguous():
         return state
@@ -104,7 +107,7 @@ def pair(name: str, state: Any, kind: Any) -> tuple[Tensor, Tensor]:
 
 
 def _integers(name: str, value: Tensor, leader: Tensor) -> None:
-    if _require_beside(name, value, leader).dtype not in (torch.int32, torch.int64):
+    if require_beside(name, value, leader).dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has dtype {value.dtype}, expected int32 or int64")
 
 
@@ -120,7 +123,7 @@ def as_mask(mask: Any) -> Any:
 
 def padding_mask(mask: Tensor | None, leader: Tensor, batch: int, length: int) -> None:
     if mask is not None:
-        shape("padding_mask", _require_beside("padding_mask", mask, leader), (batch, length), "(batch, length)")
+        shape("padding_mask", require_beside("padding_mask", mask, leader), (batch, length), "(batch, length)")
 
 
 def sequences(cu_seqlens: Tensor | None, leader: Tensor, length: int) -> int:

@@ -25,6 +25,7 @@ _TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _MAX_PLANS = 4096
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _HIGHER_ORDER = "second derivatives, forward-mode gradients and torch.func have no kernel"
+NO_FLOAT64 = "there is no float64 kernel"
 _warned: set[str] = set()
 OPERATIONS: list[Operation] = []
 
@@ -63,6 +64,10 @@ def unchecked(call: Any) -> None:
     """The check of a call that is built from one that has passed its own."""
 
 
+def listed(results: Callable[[Any], dict[str, Tensor]]) -> Implementation:
+    return lambda call: list(results(call).values())
+
+
 def _is_eager() -> bool:
     """Whether nothing records, intercepts or transforms operations."""
     return not (
@@ -93,7 +98,8 @@ class Operation:
         plan: Takes a call and the fields that it updates in place, and returns what runs such calls on the GPU.
         allocate: Returns empty results, with the shapes and strides that every path gives.
         why_no_kernel: Returns why no kernel takes a call, or None.
-        backward: Returns the gradients of a call's inputs; see `runtime.autograd`. Without it, a call that needs
+        backward: Returns the gradients of a call's inputs; see `runtime.autograd`.
+        gradients: In place of `backward`: computes them from other operations. With neither, a call that needs
             gradients takes the portable path.
     """
 
@@ -107,6 +113,7 @@ class Operation:
         allocate: Implementation,
         why_no_kernel: Callable[[Any], str | None] = lambda _: None,
         backward: Operation | None = None,
+        gradients: autograd.Backward | None = None,
     ) -> None:
         self.name = name
         self.plans: dict[Any, Implementation] = {}
@@ -115,13 +122,15 @@ class Operation:
         self._allocate = allocate
         self._why_no_kernel = why_no_kernel
         self._backward = backward
-        self._passes = (partial(self._run, training=False), call_type, self._gradients)
-        gradients = self._gradients if backward else registration.recomputing(name, call_type, self._run_portable)
+        gradients = self._gradients if backward else gradients
+        self._has_gradients = gradients is not None
+        self._passes = (partial(self._run, training=False), call_type, gradients)
+        gradients = gradients or registration.recomputing(name, call_type, self._run_portable)
         self.registered = registration.register(name, call_type, self._run, allocate, gradients)
         OPERATIONS.append(self)
 
     def __call__(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...] = ()) -> list[Tensor]:
-        """Check and run a call. The fields named in `updates` receive the results after the first, in place."""
+        """Check and run a call. The fields named in `updates` receive the last results, in place."""
         eager = _is_eager()
         if eager:
             try:
@@ -135,10 +144,10 @@ class Operation:
         training = needs_gradients(call)
         eager = eager and all(type(a) in _PLAIN_TENSORS for a in call if isinstance(a, Tensor))
         transformed = not torch.compiler.is_compiling() and is_transformed()
-        if training and self._backward is not None and not transformed:
+        if training and self._has_gradients and not transformed:
             if eager:
                 return self._cached(call, check, updates, lambda *_: self._record)(call)
-            return self.registered(False, *autograd.with_tail(call, True))[: 1 + call.want_state]
+            return autograd.without_kept(call, self.registered(False, *autograd.for_training(call)))
         if eager and self._why_portable(call, training) is None:
             return self._update(self._cached(call, check, updates, self._plan), call, updates)
 
@@ -152,9 +161,10 @@ class Operation:
             results = self._run_portable(call)
         else:
             results = self.registered(training, *call)
+        returned = len(results) - len(targets)
         for i, target in enumerate(targets):
-            target.copy_(results[1 + i])
-        return results[:1] if updates else results
+            target.copy_(results[returned + i])
+        return results[:returned]
 
     @staticmethod
     def _update(plan: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
@@ -171,10 +181,10 @@ class Operation:
         return plan
 
     def _record(self, call: Any) -> list[Tensor]:
-        return list(autograd.Recorded.apply(self._passes, *autograd.with_tail(call, True))[: 1 + call.want_state])
+        return autograd.without_kept(call, autograd.Recorded.apply(self._passes, *autograd.for_training(call)))
 
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        gradients = gradients[: 1 + call.want_state]
+        gradients = autograd.without_kept(call, gradients)
         if torch.is_grad_enabled() or is_transformed() or not call.keep:
             self._report(call, _HIGHER_ORDER if call.keep else "it was traced without gradients")
             return autograd.differentiate(self._run_portable, autograd.with_tail(call), wanted, gradients)
@@ -186,7 +196,7 @@ class Operation:
     def _why_portable(self, call: Any, training: bool) -> str | None:
         return (
             devices.why_no_kernels(call[0].device)
-            or ("there is no float64 kernel" if call[0].dtype is torch.float64 else None)
+            or (NO_FLOAT64 if call[0].dtype is torch.float64 else None)
             or (_NEEDS_GRADIENTS if training else self._why_no_kernel(call))
         )
 

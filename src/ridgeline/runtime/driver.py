@@ -15,6 +15,7 @@ from ridgeline.runtime.device import card
 
 Launch = Callable[[int, bytes], None]
 _PARAMETER_BYTES = 4096  # CUDA's limit
+_EARLY_START_ARCHITECTURE = 90
 
 
 class _Arguments(threading.local):
@@ -24,6 +25,19 @@ class _Arguments(threading.local):
         self.buffer = ctypes.create_string_buffer(_PARAMETER_BYTES)
         self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer))
         self.address = ctypes.addressof(self.pointers)
+
+
+class _EarlyStart(threading.local):
+    """A thread's configuration for programmatic dependent launches of one kernel."""
+
+    def __init__(self, driver: Any, threads: int, shared_bytes: int) -> None:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config = self.config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+        config.attrs, config.numAttrs = [attribute], 1
 
 
 _arguments = _Arguments()
@@ -38,8 +52,8 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
             raise RuntimeError(f"the CUDA driver refused {variant.source.name} on {device}: {status!r}")
         return result
 
-    index = device.index
-    binary = nvrtc.cubin(variant, card(device).architecture)
+    index, architecture = device.index, card(device).architecture
+    binary = nvrtc.cubin(variant, architecture)
     context = checked(*driver.cuDevicePrimaryCtxRetain(checked(*driver.cuDeviceGet(index))))
 
     @contextlib.contextmanager
@@ -58,6 +72,8 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
 
     launch_kernel, current_context, own_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent, int(context)
     current_stream, as_stream = torch._C._cuda_getCurrentRawStream, driver.CUstream
+    starts_early = architecture >= _EARLY_START_ARCHITECTURE and ("EARLY_START", 1) in variant.parameters
+    early = _EarlyStart(driver, threads, shared_bytes) if starts_early else None
 
     def launch(blocks: int, parameters: bytes) -> None:
         # The current context is another device's, or none on a thread that has not used CUDA yet.
@@ -66,7 +82,12 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
                 return launch(blocks, parameters)
         _arguments.buffer.raw = parameters
         stream = as_stream(current_stream(index))
-        checked(*launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _arguments.address, 0))
+        if early is None:
+            checked(*launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _arguments.address, 0))
+        else:
+            config = early.config
+            config.gridDimX, config.hStream = blocks, stream
+            checked(*driver.cuLaunchKernelEx(config, function, _arguments.address, 0))
         return None
 
     return launch

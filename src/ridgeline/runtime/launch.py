@@ -17,10 +17,12 @@ from ridgeline.runtime import driver
 from ridgeline.runtime.nvrtc import Variant
 
 WARP = 32
+VECTOR_BYTES = 16
 ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 # These mirror `Dtype` and `Array` in arrays.cuh.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.bool, torch.int32, torch.int64))}
+_DTYPE_CODES |= dict.fromkeys((torch.uint8, torch.float8_e4m3fn), len(_DTYPE_CODES))
 _AXES = 3
 _SCRATCH_ALIGNMENT = 256
 _ADDRESS = struct.Struct("q")
@@ -28,7 +30,11 @@ _address_of = Tensor.data_ptr
 
 
 class Kernel:
-    """One variant of a source file. It is compiled and loaded when it is first needed on a device."""
+    """One variant of a source file. It is compiled and loaded when it is first needed on a device.
+
+    With the parameter EARLY_START it may start while the kernel before it still runs, on cards that allow that. All
+    its threads must then call `await_earlier_kernels` before they read or write global memory.
+    """
 
     def __init__(self, source: Path, threads: int, shared_bytes: int = 0, **parameters: int | str) -> None:
         values = {**parameters, "SHARED_BYTES": shared_bytes}

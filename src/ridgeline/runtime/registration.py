@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ridgeline.runtime import autograd
 
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt"}
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", torch.dtype: "ScalarType"}
 
 
 def _define(name: str, call_type: Any, function: Callable[..., list[Tensor]], leading: str) -> Any:

@@ -92,7 +92,7 @@ struct Walker {
     if (is_padding(HALO + step)) return {};
     if constexpr (SAME<T, bf16>) {
       const u32 both = __byte_perm(sums[0].word[step / 2], sums[1].word[step / 2], step % 2 ? HIGH_HALVES : LOW_HALVES);
-      return {multiply_bf16(both, gates[step].word[0])};
+      return {multiply_pairs<bf16>(both, gates[step].word[0])};
     } else {
       const float both[2] = {sums[0][step] * gates[step][0], sums[1][step] * gates[step][1]};
       return to_vector<T, 2>(both);

@@ -37,6 +37,18 @@ DEVICE bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+// Arithmetic on pairs of bf16 or f16 values.
+template <class T>
+DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  return SAME<T, f16> ? multiply_add_f16(a, b, c) : multiply_add_bf16(a, b, c);
+}
+
+template <class T>
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  constexpr u32 NEGATIVE_ZEROS = 0x80008000u;  // sm_80 has only the fused form
+  return multiply_add_pairs<T>(a, b, NEGATIVE_ZEROS);
+}
+
 DEVICE float widen(f32 value) { return value; }
 DEVICE float widen(f16 value) { return unpack_f16(value.bits); }
 DEVICE float widen(bf16 value) { return low_bf16(value.bits); }
@@ -96,7 +108,7 @@ struct Divisor {
   }
 };
 
-enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64 };
+enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64, BYTE };
 
 // A strided tensor of up to three axes, or none. Hot loops use `at`. Filters and states use `load` and
 // `store`, which look at the dtype at run time, so that their dtypes do not multiply the compilations.

@@ -2,6 +2,7 @@
 // The test suite swaps this one file for a C++ twin to run the kernels on a CPU.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
@@ -29,6 +30,21 @@ DEVICE i64 opaque(i64 value) {
   return value;
 }
 
+// The same address, which then stays in registers. The compiler would otherwise work it out again at every use. All
+// lanes of the warp must come here.
+template <class T>
+DEVICE T* pinned_shared(T* pointer) {
+  const u32 address = __shfl_sync(0xffffffffu, static_cast<u32>(__cvta_generic_to_shared(pointer)), threadIdx.x);
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+DEVICE T* pinned_global(T* pointer) {
+  pointer = reinterpret_cast<T*>(__shfl_sync(0xffffffffu, reinterpret_cast<i64>(pointer), threadIdx.x));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // pointer + count * bytes. Left to itself, the compiler turns a series of these into 64-bit additions, at twice the
 // cost.
 DEVICE char* advance(char* pointer, int count, int bytes) {
@@ -49,12 +65,48 @@ DEVICE u32 pack_f16(float low, float high) {
   return pair;
 }
 
-DEVICE u32 multiply_bf16(u32 a, u32 b) {
-  constexpr u32 NEGATIVE_ZEROS = 0x80008000u;  // sm_80 has only the fused form
+DEVICE u32 multiply_add_bf16(u32 a, u32 b, u32 c) {
   u32 pair;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(NEGATIVE_ZEROS));
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
   return pair;
 }
+
+DEVICE u32 multiply_add_f16(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// Both halves become the low one, or the high one. Written so, it folds into the multiplication that follows.
+template <bool HIGH>
+DEVICE u32 repeat_half(u32 pair) {
+  if constexpr (HIGH) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
+  return pair;
+}
+
+// The bits of `ones` where `mask` is set, and those of `zeros` elsewhere, in one instruction.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 word;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(word) : "r"(mask), "r"(ones), "r"(zeros));
+  return word;
+}
+
+// Like __byte_perm, but a selector digit with bit 3 set gives eight copies of its byte's sign.
+DEVICE u32 permute_with_signs(u32 low, u32 high, u32 selector) {
+  u32 word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define HAS_E4M3
+DEVICE u32 e4m3_to_f16(u16 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+#endif
 
 DEVICE float unpack_f16(u16 bits) {
   float value;
@@ -95,6 +147,41 @@ DEVICE void mma_bf16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1,
       "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_f16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Reads 16 aligned bytes that are needed once, so they get no place in L1.
+DEVICE void load_once(u32* words, const void* global) {
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global));
+}
+
+// For kernels with EARLY_START: returns when the kernels before this one have ended and their results are visible.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, if it has EARLY_START, once every block has come here.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Asks L2 for a multiple of 16 aligned bytes. L2 sees every write, so this is safe before `await_earlier_kernels`.
+DEVICE void prefetch(const void* global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
 }
 
 // Starts to fill SIZE (4, 8 or 16) aligned bytes of shared memory: from global memory if `exists`, else with zeros.

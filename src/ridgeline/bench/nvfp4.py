@@ -1,0 +1,147 @@
+"""The NVFP4 family's cases: both products, and the conversions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ridgeline.bench import nvfp4_peers
+from ridgeline.bench.case import Case, Instance
+from ridgeline.nvfp4 import ops, reference
+from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE, LinearCall
+from ridgeline.nvfp4.kernels import products
+from ridgeline.nvfp4.tensor import NVFP4Tensor
+from ridgeline.runtime.device import why_no_kernels
+
+_GEMV_TARGET, _CONVERSION_TARGET = 1.7, 1.5
+_GEMV_PADDING = 128  # rows of b in GPU MODE's task
+_GEMV_SCALE_BYTES = 64  # scales below 2, so that float16 holds the sums
+_ACTIVATION_SCALE = 8 / 2688  # for standard normal values
+
+
+class _Setting(NamedTuple):
+    outputs: int
+    inputs: int
+    matrices: int = 1
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def values(self) -> int:
+        return self.outputs * self.inputs * self.matrices
+
+    def dense(self, device: torch.device) -> Tensor:
+        return torch.randn(self.outputs, self.inputs, device=device, dtype=self.dtype)
+
+    def case(self, name: str, build: Callable[..., Instance], dense_values: int, **facts: Any) -> Case:
+        shape = {"outputs": self.outputs, "inputs": self.inputs, "matrices": self.matrices}
+        moved = self.values // BLOCK * (BLOCK_BYTES + 1) + dense_values * self.dtype.itemsize
+        return Case(name, self.dtype, shape, moved, partial(build, self), **facts)
+
+
+def _route(device: torch.device, name: str) -> str:
+    return "portable" if why_no_kernels(device) else name
+
+
+def _for_reference(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_cuda else tensor.cpu()  # MPS has no float64
+
+
+def _exact(weight: NVFP4Tensor) -> Tensor:
+    return reference.dequantize(*map(_for_reference, (weight.codes, weight.scales, weight.global_scale)))
+
+
+def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
+    weight = ops.quantize(setting.dense(device) / setting.inputs**0.5)
+    x = torch.randn(rows, setting.inputs, device=device, dtype=setting.dtype)
+    route = None if why_no_kernels(device) else products.route_of(LinearCall(x, weight.codes, weight.scales, x))
+    return Instance(
+        partial(ops.linear, x, weight),
+        lambda dtype: reference.linear(_for_reference(x), _exact(weight), None, dtype),
+        _route(device, route.name if route else "expanded"),
+        nvfp4_peers.linear(x, weight),
+    )
+
+
+def _gemv(setting: _Setting, device: torch.device) -> Instance:
+    def operand(rows: int, width: int, high: int) -> Tensor:
+        return torch.randint(high, (setting.matrices, rows, width), device=device, dtype=torch.uint8).permute(1, 2, 0)
+
+    sides = (setting.outputs, _GEMV_PADDING)
+    operands = [operand(rows, setting.inputs // 2, 256) for rows in sides]
+    operands += [operand(rows, setting.inputs // BLOCK, _GEMV_SCALE_BYTES).view(SCALE_DTYPE) for rows in sides]
+    return Instance(
+        partial(ops.gemv, *operands),
+        lambda dtype: reference.gemv(*map(_for_reference, operands)).to(dtype),
+        _route(device, "vector"),
+    )
+
+
+def _quantize(has_scale: bool, setting: _Setting, device: torch.device) -> Instance:
+    w = setting.dense(device)
+    scale = torch.tensor(_ACTIVATION_SCALE) if has_scale else w.abs().max().float().cpu() / 2688
+
+    def run(given: Tensor | None) -> list[Tensor]:
+        found = ops.quantize(w, global_scale=given)
+        return [found.codes, found.scales, found.global_scale]
+
+    return Instance(
+        partial(run, scale.to(device) if has_scale else None),
+        lambda _: reference.quantize(_for_reference(w), _for_reference(scale.to(device))),
+        _route(device, "one pass" if has_scale else "two passes"),
+        decode=lambda parts: _exact(NVFP4Tensor(*parts)),
+    )
+
+
+def _dequantize(setting: _Setting, device: torch.device) -> Instance:
+    weight = ops.quantize(setting.dense(device))
+    return Instance(
+        partial(weight.dequantize, setting.dtype), lambda dtype: _exact(weight).to(dtype), _route(device, "one pass")
+    )
+
+
+def _linear_case(setting: _Setting, rows: int, suffix: str = "") -> Case:
+    name = f"linear, {rows:,} row{'s' * (rows > 1)}{suffix}"
+    return setting.case(name, partial(_linear, rows), rows * (setting.inputs + setting.outputs), interleaved=True)
+
+
+def _gemv_case(setting: _Setting, target: float | None = None) -> Case:
+    setting = setting._replace(dtype=torch.float16)
+    return setting.case("gemv", _gemv, setting.outputs * setting.matrices, target=target)
+
+
+def _conversion_cases(setting: _Setting, target: float | None = None) -> Iterator[Case]:
+    yield setting.case("quantize", partial(_quantize, False), setting.values, target=target)
+    yield setting.case("quantize, scale given", partial(_quantize, True), setting.values, target=target)
+    yield setting.case("dequantize", _dequantize, setting.values, target=target)
+
+
+_LINEAR = [_Setting(7168, 16384), _Setting(14336, 4096), _Setting(4096, 4096)]
+_GEMV = [_Setting(7168, 16384), _Setting(4096, 7168, 8), _Setting(7168, 2048, 4)]
+_ROWS, _ROWS_BETWEEN = (1, 16, 64, 2048), (2, 8, 32, 128, 256, 512)
+_NEIGHBOURS = [
+    _Setting(14336, 4096, dtype=torch.float16),
+    _Setting(14336, 4096, dtype=torch.float32),
+    _Setting(14335, 4112),
+    _Setting(4096, 14336),
+    _Setting(1024, 4096),
+]
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    if device.type != "cuda":
+        setting = _Setting(1536, 576, dtype=torch.float32)
+        yield from (_linear_case(setting, rows) for rows in (1, 64))
+        yield from _conversion_cases(setting)
+        yield _gemv_case(setting)
+        return
+
+    for setting in _LINEAR[1:2] if quick else _LINEAR:
+        yield from (_linear_case(setting, rows) for rows in sorted(_ROWS if quick else _ROWS + _ROWS_BETWEEN))
+        yield from _conversion_cases(setting, _CONVERSION_TARGET)
+    yield from (_gemv_case(setting, _GEMV_TARGET) for setting in (_GEMV[:1] if quick else _GEMV))
+    for setting in [] if quick else _NEIGHBOURS:
+        yield from (_linear_case(setting, rows, ", neighbour") for rows in (1, 16))

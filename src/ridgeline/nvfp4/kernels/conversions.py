@@ -1,0 +1,106 @@
+"""Plan launches of peak.cu, quantize.cu and dequantize.cu."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from ridgeline.nvfp4 import calls
+from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall
+from ridgeline.nvfp4.kernels.operands import Need, fitted
+from ridgeline.runtime import device as devices
+from ridgeline.runtime.dispatch import Implementation
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    VECTOR_BYTES,
+    WARP,
+    Field,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+)
+
+_HERE = Path(__file__).parent
+_THREADS = 256
+_SHARED_BYTES = 4 * _THREADS // WARP
+_PEAK_LOADS, _PEAK_BLOCKS = 8, 4  # the second for each multiprocessor
+_QUANTIZE_BLOCKS = 6
+_WORD_VALUES, _WORDS = 8, 4
+
+
+@cache
+def peak_kernel(element: str) -> Kernel:
+    parameters = {"INPUT": element, "THREADS": _THREADS, "LOADS": _PEAK_LOADS, "EARLY_START": 1}
+    return Kernel(_HERE / "peak.cu", _THREADS, _SHARED_BYTES, **parameters)
+
+
+@cache
+def quantize_kernel(element: str, search: bool) -> Kernel:
+    parameters = {"INPUT": element, "THREADS": _THREADS, "SEARCH": search, "EARLY_START": 1}
+    return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, **parameters)
+
+
+@cache
+def dequantize_kernel(element: str) -> Kernel:
+    return Kernel(_HERE / "dequantize.cu", _THREADS, OUTPUT=element, THREADS=_THREADS, WORDS=_WORDS, EARLY_START=1)
+
+
+def _flat(planner: Planner, name: str) -> Field:
+    return planner.array(name, torch.flatten)
+
+
+def _global_scale(planner: Planner, rows: int) -> Field:
+    return planner.array("global_scale", partial(calls.scale_of_rows, rows=rows))
+
+
+def _plan_quantize(call: QuantizeCall) -> Implementation:
+    w, element = call.w, ELEMENT_NAMES[call.w.dtype]
+    multiprocessors, blocks, vectors = devices.card(w.device).multiprocessors, w.numel() // BLOCK, w.nbytes // VECTOR_BYTES
+    finds_scale = call.global_scale is None
+    peaks = min(ceil_div(vectors, _THREADS * _PEAK_LOADS), _PEAK_BLOCKS * multiprocessors) * finds_scale
+    scratch = {"peaks": w.new_empty(peaks, dtype=torch.int32)} if peaks else {}
+    planner = Planner(call, calls.quantize_results(call), scratch)
+    planner.launch(peak_kernel(element), peaks, _flat(planner, "w"), planner.array("peaks"), integers(vectors, peaks))
+    grid = max(min(ceil_div(blocks, _THREADS), _QUANTIZE_BLOCKS * multiprocessors), finds_scale)
+    planner.launch(
+        quantize_kernel(element, call.search),
+        grid,
+        _flat(planner, "w"),
+        planner.array("peaks"),
+        _global_scale(planner, w.shape[:-1].numel()),
+        *(_flat(planner, name) for name in ("codes", "scales", "found_scale")),
+        integers(blocks, w.shape[-1] // BLOCK, peaks, grid),
+    )
+    return planner.plan()
+
+
+def plan_quantize(call: QuantizeCall) -> Implementation:
+    return fitted(call, {"w": Need(VECTOR_BYTES), **_scale_needs(call.global_scale)}, _plan_quantize)
+
+
+def _scale_needs(global_scale: torch.Tensor | None) -> dict[str, Need]:
+    return {} if global_scale is None else {"global_scale": Need(global_scale.element_size())}
+
+
+def _plan_dequantize(call: DequantizeCall) -> Implementation:
+    planner, words = Planner(call, calls.dequantize_results(call)), 2 * call.codes.numel() // _WORD_VALUES
+    planner.launch(
+        dequantize_kernel(ELEMENT_NAMES[call.dtype]),
+        ceil_div(words, _THREADS * _WORDS),
+        _flat(planner, "codes"),
+        _flat(planner, "scales"),
+        _global_scale(planner, call.codes.shape[:-1].numel()),
+        _flat(planner, "w"),
+        integers(words),
+        divisor(2 * call.codes.shape[-1] // _WORD_VALUES),
+    )
+    return planner.plan()
+
+
+def plan_dequantize(call: DequantizeCall) -> Implementation:
+    needs = {"codes": Need(BLOCK_BYTES), "scales": Need(1), **_scale_needs(call.global_scale)}
+    return fitted(call, needs, _plan_dequantize)

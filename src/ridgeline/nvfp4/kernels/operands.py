@@ -1,0 +1,52 @@
+"""Give kernels operands that they can read with wide loads, by copying the rare ones that they cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ridgeline.runtime.dispatch import Implementation
+
+_LARGEST_STRIDE = 2**31 - 1  # in bytes
+
+
+class Need(NamedTuple):
+    """What a kernel asks of an operand."""
+
+    alignment: int  # in bytes, of its address and of each line
+    # Its lines, with the contiguous axis last. Without this, all of it must be contiguous.
+    lines: Callable[[Tensor], Tensor] | None = None
+    copy: Callable[[Tensor], Tensor] = lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _has_layout(tensor: Tensor, need: Need) -> bool:
+    if need.lines is None:
+        return tensor.is_contiguous()
+    try:
+        lines = need.lines(tensor)
+    except RuntimeError:  # no view has that shape
+        return False
+    strides = [stride * lines.element_size() * (size > 1) for size, stride in zip(lines.shape, lines.stride(), strict=True)]
+    aligned = all(stride % need.alignment == 0 for stride in strides[:-1])
+    return aligned and (lines.shape[-1] == 1 or lines.stride(-1) == 1) and strides[-2] <= _LARGEST_STRIDE
+
+
+def fitted(call: Any, needs: Mapping[str, Need], plan: Callable[[Any], Implementation]) -> Implementation:
+    """Return `plan(call)`, but for operands with the wrong layout or address, which are copied on each call."""
+    fields = [(call._fields.index(name), need) for name, need in needs.items() if getattr(call, name) is not None]
+    # Zero stands for an operand that no address can save.
+    alignments = [(i, need.alignment * _has_layout(call[i], need)) for i, need in fields]
+    plans: dict[tuple[int, ...], Implementation] = {}
+
+    def run(call: Any) -> list[Tensor]:
+        unfit = tuple([i for i, alignment in alignments if not alignment or call[i].data_ptr() % alignment])
+        if unfit:
+            call = call._replace(**{call._fields[i]: need.copy(call[i]) for i, need in fields if i in unfit})
+        if unfit not in plans:
+            plans[unfit] = plan(call)
+        return plans[unfit](call)
+
+    return run

@@ -1,0 +1,115 @@
+"""Plan launches of vector.cu and tiles.cu."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ridgeline.nvfp4 import calls, routes
+from ridgeline.nvfp4.calls import BLOCK_BYTES, GemvCall, LinearCall
+from ridgeline.nvfp4.kernels.operands import Need, fitted
+from ridgeline.nvfp4.routes import Tiles, Vector
+from ridgeline.runtime import device as devices
+from ridgeline.runtime.dispatch import Implementation
+from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, WARP, Kernel, Planner, ceil_div, divisor, integers
+
+_HERE = Path(__file__).parent
+_GRAINS = (16, 4, 1)
+
+
+@cache
+def kernel_for(route: Vector | Tiles, element: str, grain: int) -> Kernel:
+    if isinstance(route, Vector):
+        threads, shared_bytes = route.warps * WARP, route.shared_bytes
+    else:
+        threads, shared_bytes = route.threads, route.shared_bytes(4 if element == "f32" else 2)
+    parameters = {name.upper(): value for name, value in asdict(route).items()}
+    source = _HERE / f"{route.name}.cu"
+    return Kernel(source, threads, shared_bytes, INPUT=element, GRAIN=grain, EARLY_START=1, ADMIT=routes.ADMIT, **parameters)
+
+
+def _grain(blocks: int) -> int:
+    return next(grain for grain in _GRAINS if blocks % grain == 0)
+
+
+def _early_blocks(outputs: int, blocks: int) -> int:
+    share = routes.EARLY_BYTES // max(outputs * BLOCK_BYTES, 1)
+    return min(share // _GRAINS[0] * _GRAINS[0], blocks)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def route_of(call: LinearCall) -> Vector | Tiles | None:
+    """Return None where the weights are to be expanded instead."""
+    if call.transposed or call.x.numel() == 0 or call.codes.numel() == 0:
+        return None
+    rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
+    return routes.choose_linear(devices.card(call.x.device), rows, outputs, blocks, call.x.element_size())
+
+
+def _plan_linear(route: Vector | Tiles, call: LinearCall) -> Implementation:
+    planner = Planner(call, calls.linear_results(call))
+    rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
+    output_tiles = ceil_div(outputs, route.outputs)
+    row_tiles = ceil_div(rows, route.rows) if isinstance(route, Tiles) else 1
+    planner.launch(
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks)),
+        output_tiles * row_tiles,
+        planner.array("x", _as_rows),
+        *map(planner.array, ("x_scales", "codes", "scales")),
+        planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
+        planner.array("bias"),
+        planner.array("y", _as_rows),
+        integers(rows, outputs, blocks, _early_blocks(outputs, blocks)),
+        divisor(row_tiles if isinstance(route, Tiles) else output_tiles),
+    )
+    return planner.plan()
+
+
+def plan_linear(call: LinearCall) -> Implementation | None:
+    if (route := route_of(call)) is None:
+        return None
+    grain = _grain(call.scales.shape[1])
+    needs = {
+        "x": Need(VECTOR_BYTES, _as_rows),
+        "codes": Need(min(grain * BLOCK_BYTES, VECTOR_BYTES), _as_rows),
+        "scales": Need(grain, _as_rows),
+    }
+    return fitted(call, needs, partial(_plan_linear, route))
+
+
+def _by_matrix(tensor: Tensor) -> Tensor:
+    return tensor.permute(2, 0, 1)
+
+
+def _with_k_contiguous(tensor: Tensor) -> Tensor:
+    return _by_matrix(tensor).clone(memory_format=torch.contiguous_format).permute(1, 2, 0)
+
+
+def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
+    planner, (outputs, blocks, matrices) = Planner(call, {} if in_place else calls.gemv_results(call)), call.sfa.shape
+    route = routes.choose_vector(devices.card(call.a.device), outputs * matrices, blocks)
+    tiles = ceil_div(outputs, route.outputs)
+    planner.launch(
+        kernel_for(route, "fp4", _grain(blocks)),
+        tiles * matrices,
+        *(planner.array(name, lambda vectors: vectors[0].T) for name in ("b", "sfb")),
+        *map(planner.array, ("a", "sfa", "global_scale", "bias")),
+        planner.array("out" if in_place else "y", lambda y: y[:, 0].T),
+        integers(1, outputs, blocks, _early_blocks(outputs * matrices, blocks)),
+        divisor(tiles),
+    )
+    return planner.plan()
+
+
+def plan_gemv(call: GemvCall, updates: tuple[str, ...]) -> Implementation:
+    grain = _grain(call.sfa.shape[1])
+    alignments = {"a": min(grain * BLOCK_BYTES, VECTOR_BYTES), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
+    needs = {name: Need(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()}
+    return fitted(call, needs, partial(_plan_gemv, bool(updates)))

@@ -1,0 +1,126 @@
+// Quantise a dense tensor. A thread takes whole blocks, from the tensor's end, which the first pass has left in L2.
+//
+// Quotients are rounded as IEEE division rounds them, so that ties fall as they do in PyTorch. A magnitude's code is
+// linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
+// round it, ties to even, without a comparison.
+//
+// Parameters: INPUT, THREADS, SEARCH.
+#include "decode.cuh"
+#include "magnitudes.cuh"
+
+using Values = Vector<INPUT, BLOCK>;
+
+constexpr float LARGEST_VALUE = 6, LARGEST_SCALE = 448, LEAST_SCALE = 0x1p-9f, LEAST_GLOBAL_SCALE = 0x1p-110f;
+constexpr float SEARCH_RANGE = 1536;  // leaves room above the largest block's scale
+constexpr int LEAST_SCALE_BYTE = 1, LARGEST_SCALE_BYTE = 0x7e, NAN_SCALE_BYTE = 0x7f;
+constexpr int SEARCH_BELOW = 2, SEARCH_ABOVE = 6;
+constexpr float WHOLE = 0x1p23f;  // from here on, floats are integers
+
+struct Params {
+  Array w, peaks, given_scale;  // one of the last two is absent
+  Array codes, scales, global_scale;
+  i64 blocks, row_blocks, peak_count, grid;
+};
+
+// Rounds a magnitude to the nearest float with FRACTION_BITS, whose numbers below `least_normal` are evenly spaced.
+template <int FRACTION_BITS>
+DEVICE float round_to(float value, float least_normal) {
+  const float shift = fmaxf(__uint_as_float(__float_as_uint(value) & INFINITE_BITS), least_normal) * (WHOLE / (1 << FRACTION_BITS));
+  return value + shift - shift;
+}
+
+DEVICE int scale_byte(float scale) {
+  return __float_as_uint(round_to<3>(fminf(fmaxf(scale, LEAST_SCALE), LARGEST_SCALE), 0x1p-6f) * 0x1p-120f) >> 20;
+}
+
+DEVICE float scale_value(int byte) { return __uint_as_float(byte << 20) * 0x1p120f; }
+
+// The byte near `nearest` with the least squared error. Of equals, `nearest` wins, and then the lowest.
+DEVICE int search(const Values& values, int nearest, float global_scale) {
+  const auto error = [&](int byte) {
+    const float scale = scale_value(byte), reciprocal = 1 / (scale * global_scale);
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < BLOCK; ++i) {
+      const float size = fabsf(values[i]) * reciprocal, miss = size - round_to<1>(fminf(size, LARGEST_VALUE), 1);
+      sum += miss * miss;
+    }
+    return sum * (scale * scale);
+  };
+  int best = nearest;
+  float least = error(nearest);
+#pragma unroll 1
+  for (int i = 0; i < SEARCH_BELOW + SEARCH_ABOVE; ++i) {
+    const int byte = min(max(nearest - SEARCH_BELOW + i + (i >= SEARCH_BELOW), LEAST_SCALE_BYTE), LARGEST_SCALE_BYTE);
+    if (const float found = error(byte); found < least) least = found, best = byte;
+  }
+  return best;
+}
+
+// The signs of a word's eight values, in their codes' places.
+DEVICE u32 signs(const u32* words) {
+  constexpr u32 TOP_BYTES = 0x73, ODD_SIGNS = 0x80808080u;
+  u32 even, odd;
+  if constexpr (SAME<INPUT, f32>) {
+    const auto tops = [](const u32* w) {
+      return __byte_perm(__byte_perm(w[0], w[2], TOP_BYTES), __byte_perm(w[4], w[6], TOP_BYTES), LOW_HALVES);
+    };
+    even = tops(words), odd = tops(words + 1);
+  } else {
+    const u32 first = __byte_perm(words[0], words[1], 0x7351), second = __byte_perm(words[2], words[3], 0x7351);
+    even = __byte_perm(first, second, LOW_HALVES), odd = __byte_perm(first, second, HIGH_HALVES);
+  }
+  return select_bits(ODD_SIGNS, odd, even >> 4) & 0x88888888u;
+}
+
+DEVICE Vector<f32, 2> encode(const Values& values, float unit) {
+  const float divisor = 4 * unit, reciprocal = 1 / divisor;
+  u32 quads[BLOCK / 4];
+#pragma unroll
+  for (int quad = 0; quad < BLOCK / 4; ++quad) {
+    float codes = WHOLE;
+#pragma unroll
+    for (int i = 3; i >= 0; --i) {
+      const float size = fabsf(values[4 * quad + i]), guess = __saturatef(size * reciprocal);
+      const float quarter = fmaf(fmaf(-guess, divisor, size), reciprocal, guess);
+      if (i < 3) codes = fmaf(codes, 16, -15 * WHOLE);
+      codes = fmaf(__saturatef(quarter + quarter), 4, codes);
+      codes = fmaf(__saturatef(fmaf(quarter, 2, -1)), 2, codes);
+      codes += __saturatef(fmaf(quarter, 2, -2));
+    }
+    quads[quad] = __float_as_uint(codes);
+  }
+  return {__byte_perm(quads[0], quads[1], LOW_HALVES) | signs(values.word),
+          __byte_perm(quads[2], quads[3], LOW_HALVES) | signs(values.word + sizeof(values) / sizeof(u32) / 2)};
+}
+
+DEVICE float choose_global_scale(const Params& p) {
+  u32 bits = 0;
+  for (int i = threadIdx.x; i < p.peak_count; i += THREADS) bits = max(bits, *p.peaks.at<u32>(i));
+  bits = largest_in_block<THREADS / WARP>(bits);
+  const float peak = __uint_as_float(bits);
+  const float scale = SEARCH ? 1 / (SEARCH_RANGE / peak) : peak / (LARGEST_VALUE * LARGEST_SCALE);
+  return bits < INFINITE_BITS ? fmaxf(scale, LEAST_GLOBAL_SCALE) : peak - peak;
+}
+
+KERNEL(THREADS, 1, Params) {
+  const Values* source = reinterpret_cast<const Values*>(p.w.data);
+  i64 block = (ceil_div(p.blocks, THREADS) - 1 - blockIdx.x) * THREADS + threadIdx.x;
+  await_earlier_kernels();
+  Values next = {};
+  if (block >= 0 && block < p.blocks) next = source[block];
+  float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);
+  if (p.global_scale && blockIdx.x == 0 && threadIdx.x == 0) *p.global_scale.at<float>(0) = global_scale;
+
+  for (const int stride = p.grid * THREADS; block >= 0; block -= stride) {
+    const Values values = next;
+    if (block >= stride) next = source[block - stride];
+    if (block >= p.blocks) continue;
+    if (p.given_scale.stride[0]) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
+    const u32 peak = largest_magnitude(values);
+    int byte = scale_byte(__uint_as_float(peak) / (LARGEST_VALUE * global_scale));
+    if constexpr (SEARCH) byte = search(values, byte, global_scale);
+    reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values, scale_value(byte) * global_scale);
+    p.scales.data[block] = peak < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
+  }
+}

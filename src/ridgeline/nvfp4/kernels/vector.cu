@@ -1,0 +1,186 @@
+// One row of activations times a 4-bit matrix, for each matrix of a batch. The weights go straight to registers.
+//
+// A block takes 8 * GROUPS outputs, and its warps take turns along K, 256 values at a time. Eight lanes cover that
+// much of one output with 16 bytes each. The weights are the tensor core's 16-row operand. One row of activations
+// would leave seven of the other operand's eight columns idle, so column j gets only the activations of piece j, and
+// zeros elsewhere. Each lane then receives the sum over a block of its own, and the block's scale costs one
+// multiply-add instead of eight multiplications.
+//
+// Parameters: INPUT (bf16, f16 or fp4), GROUPS, WARPS, DEPTH (steps that a warp has in flight), GRAIN.
+#include "magnitudes.cuh"
+#include "product.cuh"
+
+struct fp4;
+constexpr bool PACKED = SAME<INPUT, fp4>;
+using Half = Choose<PACKED, f16, INPUT>::Type;
+
+constexpr int PIECES = 8, PIECE_BLOCKS = 2, PIECE_WORDS = 4, STEP_BLOCKS = PIECES * PIECE_BLOCKS;
+constexpr int LOADS = 2 * GROUPS, LOAD_OUTPUTS = WARP / PIECES, OUTPUTS = LOADS * LOAD_OUTPUTS;
+constexpr int ZEROS = PIECES, SLOTS = PIECES + 2;  // idle lanes read zeros, and the last slot avoids bank conflicts
+
+using Word = Vector<Half, WORD_VALUES>;  // the activations that meet one word of codes
+
+struct Shared {
+  Word x[WARPS][PIECE_WORDS][SLOTS];
+  float sums[WARPS][OUTPUTS];
+};
+
+struct Step {
+  u32 codes[LOADS][PIECE_WORDS], scales[LOADS];
+  Word x;  // if PACKED: a word of codes, and its scale
+};
+
+// Where a lane reads. Outputs and blocks past the end repeat the last ones, and meet zeros or are not stored.
+struct Source {
+  char *codes[LOADS], *scales[LOADS], *x, *x_scales;
+  int blocks;
+
+  DEVICE Source(const Product& p, int first, int matrix)
+      : x(PACKED ? pinned_global(p.x.at<char>(matrix)) : p.x.data),
+        x_scales(PACKED ? pinned_global(p.x_scales.at<char>(matrix)) : nullptr),
+        blocks(p.blocks) {
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      const int output = min(first + i * LOAD_OUTPUTS + lane_id() / PIECES, int(p.outputs) - 1);
+      codes[i] = pinned_global(advance(p.codes.at<char>(0, 0, matrix), output, p.codes.stride[0]));
+      scales[i] = pinned_global(advance(p.scales.at<char>(0, 0, matrix), output, p.scales.stride[0]));
+    }
+  }
+
+  DEVICE void load(Step& step, int first_block) const {
+    constexpr int AT_ONCE = GRAIN > 1 ? PIECE_BLOCKS : 1;
+    const u32 word = 2 * first_block + lane_id();
+    step.x = {};
+    if (word < 2 * blocks) {
+      if constexpr (PACKED) step.x = {reinterpret_cast<u32*>(x)[word], reinterpret_cast<u8*>(x_scales)[word / 2]};
+      else step.x = reinterpret_cast<Word*>(x)[word];
+    }
+#pragma unroll
+    for (int part = 0; part < PIECE_BLOCKS; part += AT_ONCE) {
+      const int own = min(first_block + lane_id() % PIECES * PIECE_BLOCKS + part, blocks - AT_ONCE) / u32(AT_ONCE);
+#pragma unroll
+      for (int i = 0; i < LOADS; ++i) {
+        const char *own_codes = advance(codes[i], own, AT_ONCE * BLOCK_BYTES), *own_scales = advance(scales[i], own, AT_ONCE);
+        if constexpr (AT_ONCE > 1) {
+          load_once(step.codes[i], own_codes);
+          step.scales[i] = *reinterpret_cast<const u16*>(own_scales);
+        } else {
+          const auto words = *reinterpret_cast<const Vector<f32, 2>*>(own_codes);
+          step.codes[i][2 * part] = words.word[0], step.codes[i][2 * part + 1] = words.word[1];
+          step.scales[i] = (part ? step.scales[i] : 0) | *reinterpret_cast<const u8*>(own_scales) << 8 * part;
+        }
+      }
+    }
+  }
+};
+
+DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
+
+// A lane's sums. It gets two columns for each output, and only one of them is its own.
+struct Sums {
+  float column[LOADS][2] = {};
+  // bf16 weights are 2^-126 of their size, so the activations are multiplied by 2^boost, as much as they can bear.
+  int boost = 126;
+
+  DEVICE Word prepare(const Word& x) {
+    Word pairs;
+    u32 factor = 0;
+    if constexpr (PACKED) {
+      values_as_f16(pairs.word, x.word[0]);
+      factor = repeat_half<false>(scales_as_f16(x.word[1]));
+    } else interleave(pairs.word, x.word);
+    if constexpr (SAME<INPUT, bf16>) {
+      const int bearable = max(254 - int(__reduce_max_sync(ALL_LANES, largest_magnitude(x)) >> 23), 0);
+      if (bearable < boost) {
+#pragma unroll
+        for (int i = 0; i < 2 * LOADS; ++i) column[i / 2][i % 2] *= power_of_two(bearable - boost);
+        boost = bearable;
+      }
+      factor = repeat_half<true>(__float_as_uint(power_of_two(boost)));
+    }
+    if constexpr (!SAME<INPUT, f16>) {
+#pragma unroll
+      for (u32& pair : pairs.word) pair = multiply_pairs<Half>(pair, factor);
+    }
+    return pairs;
+  }
+
+  // The lanes exchange their activations through `written` and `read`.
+  DEVICE void add(const Step& step, Word* written, const Word* read) {
+    const Word own = prepare(step.x);
+    __syncwarp();
+    *written = own;
+    __syncwarp();
+#pragma unroll
+    for (int block = 0; block < PIECE_BLOCKS; ++block) {
+      const Word x[] = {read[2 * block * SLOTS], read[(2 * block + 1) * SLOTS]};
+#pragma unroll
+      for (int i = 0; i < LOADS; i += 2) {
+        float c[4] = {};
+#pragma unroll
+        for (int word = 0; word < 2; ++word) {
+          u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
+          spread<Half>(upper, step.codes[i][2 * block + word]);
+          spread<Half>(lower, step.codes[i + 1][2 * block + word]);
+#pragma unroll
+          for (int j = 0; j < WORD_PAIRS; j += 2)
+            mma<Half>(c, upper[j], lower[j], upper[j + 1], lower[j + 1], x[word].word[j], x[word].word[j + 1]);
+        }
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          column[i + j / 2][j % 2] += c[j] * unpack_f16(scales_as_f16(step.scales[i + j / 2]) >> 16 * block);
+      }
+    }
+  }
+
+  DEVICE float of_warp(int i) const {
+    float sum = lane_id() / 4 % 2 ? column[i][1] : column[i][0];
+#pragma unroll
+    for (int distance = 1; distance < PIECES; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    return sum * (SAME<INPUT, bf16> ? power_of_two(126 - boost) : SPREAD_UNIT<f16>);
+  }
+};
+
+KERNEL(WARPS* WARP, RESIDENT, Product) {
+  Shared& shared = shared_memory<Shared>();
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
+  u32 matrix = blockIdx.x;
+  const int first = p.tiles.take(matrix) * OUTPUTS, output = first + threadIdx.x;
+  const bool stores = threadIdx.x < OUTPUTS && output < p.outputs;
+  const Source source(p, first, matrix);
+  if (lane < PIECE_WORDS) shared.x[warp][lane][ZEROS] = {};
+  Word* written = pinned_shared(&shared.x[warp][lane % PIECE_WORDS][lane / PIECE_WORDS]);
+  const Word* read = pinned_shared(&shared.x[warp][0][lane / PIECES == lane % 4 ? lane % PIECES : ZEROS]);
+  start(p, first, OUTPUTS, matrix);
+
+  constexpr int TURN = WARPS * STEP_BLOCKS;
+  Step steps[DEPTH];
+  int block = warp * STEP_BLOCKS;
+#pragma unroll
+  for (int i = 0; i < DEPTH; ++i)
+    if (block + i * TURN < source.blocks) source.load(steps[i], block + i * TURN);
+  float global_scale = 1, bias = 0;
+  if (!PACKED && stores) global_scale = *p.global_scale.at<float>(output), bias = p.bias.load_or(0, output);
+
+  Sums sums;
+  while (block < source.blocks) {
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i, block += TURN) {
+      if (block >= source.blocks) break;
+      sums.add(steps[i], written, read);
+      if (block + DEPTH * TURN < source.blocks) source.load(steps[i], block + DEPTH * TURN);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < LOADS; ++i) {
+    const float sum = sums.of_warp(i);
+    if (lane % PIECES == 0) shared.sums[warp][i * LOAD_OUTPUTS + lane / PIECES] = sum;
+  }
+  __syncthreads();
+  if (!stores) return;
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < WARPS; ++i) sum += shared.sums[i][threadIdx.x];
+  *p.y.at<Half>(matrix, output) = narrow<Half>(sum * global_scale + bias);
+}

@@ -1,0 +1,69 @@
+"""The family's operations: each joins its kernels to its portable path."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline.nvfp4 import calls, portable, slabs
+from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall
+from ridgeline.nvfp4.kernels import conversions, products
+from ridgeline.runtime.dispatch import NO_FLOAT64, Implementation, Operation, listed, unchecked
+
+_SLAB_VALUES = 2**28  # bounds the memory of expanded weights
+
+
+def _plan_linear(call: LinearCall, _: tuple[str, ...]) -> Implementation:
+    expand = partial(DEQUANTIZE, check=unchecked)
+    by_slabs = partial(slabs.linear, expand=expand, slab_values=_SLAB_VALUES)
+    return products.plan_linear(call) or by_slabs
+
+
+def _linear_gradients(call: LinearCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
+    """Both are made of differentiable calls, so there are derivatives of every order."""
+    if (dy := gradients[0]) is None:
+        return [None] * len(wanted)
+
+    def of_x() -> Tensor:
+        return LINEAR(call._replace(x=dy, bias=None, transposed=not call.transposed), unchecked)[0]
+
+    def of_bias(bias: Tensor) -> Tensor:
+        return dy.reshape(dy.shape[:-1].numel(), len(bias)).sum(0, dtype=torch.promote_types(bias.dtype, dy.dtype))
+
+    return [of_x() if call._fields[i] == "x" else of_bias(call[i]) for i in wanted]
+
+
+DEQUANTIZE = Operation(
+    "nvfp4_dequantize",
+    DequantizeCall,
+    plan=lambda call, _: conversions.plan_dequantize(call),
+    portable=portable.dequantize,
+    allocate=listed(calls.dequantize_results),
+    why_no_kernel=lambda call: NO_FLOAT64 if call.dtype is torch.float64 else None,
+)
+QUANTIZE = Operation(
+    "nvfp4_quantize",
+    QuantizeCall,
+    plan=lambda call, _: conversions.plan_quantize(call),
+    portable=portable.quantize,
+    allocate=listed(calls.quantize_results),
+)
+LINEAR = Operation(
+    "nvfp4_linear",
+    LinearCall,
+    plan=_plan_linear,
+    portable=portable.linear,
+    allocate=listed(calls.linear_results),
+    gradients=_linear_gradients,
+)
+GEMV = Operation(
+    "nvfp4_gemv",
+    GemvCall,
+    plan=products.plan_gemv,
+    portable=portable.gemv,
+    allocate=listed(calls.gemv_results),
+)

@@ -1,4 +1,4 @@
-"""Run the CUDA sources on a CPU, by compiling them as C++ against the `ptx.cuh` in this folder."""
+"""Run the CUDA sources on a CPU, by compiling them as C++ against the headers in this folder."""
 
 import ctypes
 import hashlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from ridgeline.runtime.device import Card
 
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
-TWIN = Path(__file__).with_name("ptx.cuh")
+TWINS = sorted(Path(__file__).parent.glob("*.cuh"))
 BUILD = Path(__file__).parents[2] / "build" / "emulator"
 FLAGS = [
     *("-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"),
@@ -26,7 +26,7 @@ CARD = Card(architecture=90, multiprocessors=2, shared_bytes=227 * 1024)
 
 @cache
 def _build(variant):
-    sources = {path.name: path.read_bytes() for path in (variant.source, *variant.headers(), TWIN)}
+    sources = {path.name: path.read_bytes() for path in (variant.source, *variant.headers(), *TWINS)}
     key = hashlib.sha256(repr((sources, variant.flags(), FLAGS)).encode()).hexdigest()
     library = BUILD / f"{variant.source.stem}-{key[:24]}.so"
     if not library.exists():

@@ -73,12 +73,17 @@ static void (*body)();
 static const char* fault;
 alignas(128) static char shared[SHARED_BYTES + 128];
 
-inline void wait(Barrier& barrier, int parties) {
+inline void sleep_until(const Barrier& barrier, int generation) {
   Thread& thread = threads[threadIdx.x];
   thread.waits_at = &barrier;
-  thread.waits_for = barrier.generation + 1;
-  if (++barrier.arrived == parties) barrier.arrived = 0, ++barrier.generation;
+  thread.waits_for = generation;
   if (!_setjmp(thread.resume)) _longjmp(scheduler, 1);
+}
+
+inline void wait(Barrier& barrier, int parties) {
+  const int next = barrier.generation + 1;
+  if (++barrier.arrived == parties) barrier.arrived = 0, barrier.generation = next;
+  sleep_until(barrier, next);
 }
 
 inline void enter() {
@@ -121,8 +126,11 @@ inline const char* run(void (*kernel)(), int blocks, int count) {
           for (int lane = 0; lane < 32; ++lane) moved |= advance(warp * 32 + lane);
         }
     }
-    for (const Thread& thread : threads)
+    for (const Thread& thread : threads) {
+      for (const auto& group : thread.committed)
+        if (!group.empty()) fault = "an asynchronous copy was never awaited";
       if (!thread.done) fault = "a barrier was not reached by all of its threads";
+    }
   }
   return fault;
 }
@@ -294,10 +302,7 @@ inline void load_once(u32* words, const void* global) {
 
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel() {}
-
-inline void prefetch(const void* global, u32 bytes) {
-  if (reinterpret_cast<i64>(global) % 16 || bytes % 16 || !bytes) emulator::fault = "a prefetch is misaligned or empty";
-}
+inline void prefetch(const void*) {}
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

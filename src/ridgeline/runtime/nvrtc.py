@@ -19,7 +19,10 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @dataclass(frozen=True)
 class Variant:
-    """A source file with values for its compile-time parameters."""
+    """A source file with values for its compile-time parameters.
+
+    With ARCHITECTURE_SPECIFIC among them, it may use instructions that later architectures lack.
+    """
 
     source: Path
     parameters: tuple[tuple[str, int | str], ...]
@@ -94,7 +97,8 @@ def compile_cubin(variant: Variant, architecture: int, *extra_flags: str) -> tup
 
 
 def _flags(variant: Variant, architecture: int) -> list[str]:
-    return ["-std=c++17", "-default-device", f"-arch=sm_{architecture}", *variant.flags()]
+    suffix = "a" if ("ARCHITECTURE_SPECIFIC", 1) in variant.parameters else ""
+    return ["-std=c++17", "-default-device", f"-arch=sm_{architecture}{suffix}", *variant.flags()]
 
 
 def cache_folder() -> Path:

@@ -28,7 +28,7 @@ _HERE = Path(__file__).parent
 _THREADS = 256
 _SHARED_BYTES = 4 * _THREADS // WARP
 _PEAK_LOADS, _PEAK_BLOCKS = 8, 4  # the second for each multiprocessor
-_QUANTIZE_BLOCKS = 6
+_QUANTIZE_BLOCKS = _RESIDENT = 4
 _WORD_VALUES, _WORDS = 8, 4
 
 
@@ -40,7 +40,7 @@ def peak_kernel(element: str) -> Kernel:
 
 @cache
 def quantize_kernel(element: str, search: bool) -> Kernel:
-    parameters = {"INPUT": element, "THREADS": _THREADS, "SEARCH": search, "EARLY_START": 1}
+    parameters = {"INPUT": element, "THREADS": _THREADS, "SEARCH": search, "RESIDENT": _RESIDENT, "EARLY_START": 1}
     return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, **parameters)
 
 

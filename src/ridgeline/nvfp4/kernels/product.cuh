@@ -1,9 +1,12 @@
 // What the kernels that multiply by a 4-bit matrix share.
 //
-// GRAIN is 16, 4 or 1: a row's blocks are a multiple of it, and its scales and codes are aligned to that many blocks,
-// or to 16 bytes if that is less.
+// GRAIN is 16, 4 or 1: an output's blocks are a multiple of it, and its scales and codes are aligned to that many
+// blocks, or to 16 bytes if that is less.
 #pragma once
 #include "decode.cuh"
+
+constexpr int TILE_OUTPUTS = 16, TILE_ROWS = 8;   // of one tensor-core product
+constexpr int PIECE_BLOCKS = 2, PIECE_WORDS = 4;  // a piece is 16 bytes of codes
 
 struct Product {
   Array x, x_scales;         // (row, byte or value) and, if x is 4-bit too, (row, block)
@@ -21,14 +24,110 @@ DEVICE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   else mma_bf16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
 }
 
-// Keeps the memory busy between kernels: weights come into L2 before this kernel may read anything.
-DEVICE void start(const Product& p, int first_output, int count, int matrix) {
-  const int output = first_output + threadIdx.x;
-  if (GRAIN > 1 && threadIdx.x < count && output < p.outputs && p.early_blocks) {
-    prefetch(p.codes.at<u8>(output, 0, matrix), p.early_blocks * BLOCK_BYTES);
-    if (GRAIN == 16) prefetch(p.scales.at<u8>(output, 0, matrix), p.early_blocks);
+// Keeps the memory busy between kernels: the first weights come into L2 before this kernel may read anything.
+template <int COUNT, int THREAD_COUNT>
+DEVICE void prefetch_weights(const Product& p, int first_output, int matrix) {
+  constexpr int LINE_BYTES = PFB, SHARERS = THREAD_COUNT / COUNT;
+  const int output = first_output + threadIdx.x / SHARERS, blocks = p.early_blocks;
+  if (threadIdx.x >= COUNT * SHARERS || output >= p.outputs) return;
+  const u8 *codes = p.codes.at<u8>(output, 0, matrix), *scales = p.scales.at<u8>(output, 0, matrix);
+#pragma unroll 1
+  for (int byte = threadIdx.x % SHARERS * LINE_BYTES; byte < blocks * BLOCK_BYTES; byte += SHARERS * LINE_BYTES) {
+    prefetch(codes + byte);
+    if (byte < blocks) prefetch(scales + byte);
   }
-  if (ADMIT == 0) admit_next_kernel();
-  await_earlier_kernels();
-  if (ADMIT == 1) admit_next_kernel();
 }
+
+struct Piece {
+  u32 codes[PIECE_WORDS], scales;
+};
+
+// The outputs from which a lane reads pieces straight into registers. Outputs and blocks past the end repeat the last
+// ones, so their sums must not be stored, or they must meet zeros.
+template <int COUNT>
+struct Lines {
+  char *codes[COUNT], *scales[COUNT];
+  int blocks;
+
+  DEVICE Lines(const Product& p, int first_output, int spacing, int matrix) : blocks(p.blocks) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const int output = min(first_output + i * spacing, int(p.outputs) - 1);
+      codes[i] = pinned_global(advance(p.codes.at<char>(0, 0, matrix), output, p.codes.stride[0]));
+      scales[i] = pinned_global(advance(p.scales.at<char>(0, 0, matrix), output, p.scales.stride[0]));
+    }
+  }
+
+  DEVICE void load(Piece (&pieces)[COUNT], int block) const {
+    constexpr int AT_ONCE = GRAIN > 1 ? PIECE_BLOCKS : 1;
+#pragma unroll
+    for (int part = 0; part < PIECE_BLOCKS; part += AT_ONCE) {
+      const int index = min(block + part, blocks - AT_ONCE) / u32(AT_ONCE);
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) {
+        const char* own_codes = advance(codes[i], index, AT_ONCE * BLOCK_BYTES);
+        const char* own_scales = advance(scales[i], index, AT_ONCE);
+        if constexpr (AT_ONCE > 1) {
+          load_once(pieces[i].codes, own_codes);
+          pieces[i].scales = *reinterpret_cast<const u16*>(own_scales);
+        } else {
+          const auto words = *reinterpret_cast<const Vector<f32, 2>*>(own_codes);
+          pieces[i].codes[2 * part] = words.word[0], pieces[i].codes[2 * part + 1] = words.word[1];
+          pieces[i].scales = (part ? pieces[i].scales : 0) | *reinterpret_cast<const u8*>(own_scales) << 8 * part;
+        }
+      }
+    }
+  }
+};
+
+// A word of each of a lane's two outputs as the 16-row operands of two products, times `scale_factors`.
+template <class T>
+DEVICE void scaled_operands(u32 (&operands)[2][4], u32 upper_word, u32 lower_word, u32 factors) {
+  u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
+  spread<T>(upper, upper_word);
+  spread<T>(lower, lower_word);
+#pragma unroll
+  for (int i = 0; i < WORD_PAIRS; ++i) {
+    operands[i / 2][i % 2 * 2] = multiply_pairs<T>(upper[i], repeat_half<false>(factors));
+    operands[i / 2][i % 2 * 2 + 1] = multiply_pairs<T>(lower[i], repeat_half<true>(factors));
+  }
+}
+
+// A block's sums over each of PARTS parts of K, on their way to being added and stored in whole lines.
+template <int PARTS, int ROW_COUNT, int OUTPUT_COUNT>
+struct Partials {
+  float sums[PARTS][ROW_COUNT][OUTPUT_COUNT + 4];  // padded against bank conflicts
+
+  // Takes a lane's four sums of the tile that starts at `row` and `output`.
+  DEVICE void put(const float* tile, int part, int row, int output) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      sums[part][row + lane_id() % 4 * 2 + i % 2][output + lane_id() / 4 + i / 2 * TILE_OUTPUTS / 2] = tile[i];
+  }
+};
+
+// A thread's part in storing `Partials`. It is made early, so that its loads are not waited for.
+template <class T, int OUTPUT_COUNT, int THREAD_COUNT>
+struct Storer {
+  static constexpr int ROWS_AT_ONCE = THREAD_COUNT / OUTPUT_COUNT;
+  int output;
+  float global_scale = 0, bias = 0;
+
+  DEVICE Storer(const Product& p, int first_output) : output(first_output + threadIdx.x % OUTPUT_COUNT) {
+    if (output < p.outputs) global_scale = *p.global_scale.at<float>(output), bias = p.bias.load_or(0, output);
+  }
+
+  template <int PARTS, int ROW_COUNT>
+  DEVICE void store(const Product& p, const Partials<PARTS, ROW_COUNT, OUTPUT_COUNT>& partials, int first_row) const {
+    if (output >= p.outputs || threadIdx.x >= ROWS_AT_ONCE * OUTPUT_COUNT) return;
+    const int first = threadIdx.x / OUTPUT_COUNT, rows = min(int(p.rows) - first_row, ROW_COUNT);
+    T* y = p.y.at<T>(first_row + first, output);
+#pragma unroll 4
+    for (int row = first; row < rows; row += ROWS_AT_ONCE, y += ROWS_AT_ONCE * p.y.stride[0]) {
+      float sum = partials.sums[0][row][threadIdx.x % OUTPUT_COUNT];
+#pragma unroll
+      for (int i = 1; i < PARTS; ++i) sum += partials.sums[i][row][threadIdx.x % OUTPUT_COUNT];
+      *y = narrow<T>(sum * (global_scale * SCALED_UNIT) + bias);
+    }
+  }
+};

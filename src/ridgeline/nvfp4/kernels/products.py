@@ -12,24 +12,24 @@ from torch import Tensor
 from ridgeline.nvfp4 import calls, routes
 from ridgeline.nvfp4.calls import BLOCK_BYTES, GemvCall, LinearCall
 from ridgeline.nvfp4.kernels.operands import Need, fitted
-from ridgeline.nvfp4.routes import Tiles, Vector
+from ridgeline.nvfp4.routes import GROUP_STEP, Groups, Route, Vector
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, WARP, Kernel, Planner, ceil_div, divisor, integers
 
 _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)
+_ARRANGE_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
+
+ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREADS, EARLY_START=1)
 
 
 @cache
-def kernel_for(route: Vector | Tiles, element: str, grain: int) -> Kernel:
-    if isinstance(route, Vector):
-        threads, shared_bytes = route.warps * WARP, route.shared_bytes
-    else:
-        threads, shared_bytes = route.threads, route.shared_bytes(4 if element == "f32" else 2)
+def kernel_for(route: Route, element: str, grain: int) -> Kernel:
     parameters = {name.upper(): value for name, value in asdict(route).items()}
-    source = _HERE / f"{route.name}.cu"
-    return Kernel(source, threads, shared_bytes, INPUT=element, GRAIN=grain, EARLY_START=1, ADMIT=routes.ADMIT, **parameters)
+    parameters |= {"INPUT": element, "GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
+    parameters |= {"ADMIT": routes.ADMIT, "PFB": routes.PFB}
+    return Kernel(_HERE / f"{route.name}.cu", route.threads, route.shared_bytes(4 if element == "f32" else 2), **parameters)
 
 
 def _grain(blocks: int) -> int:
@@ -45,7 +45,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def route_of(call: LinearCall) -> Vector | Tiles | None:
+def route_of(call: LinearCall) -> Route | None:
     """Return None where the weights are to be expanded instead."""
     if call.transposed or call.x.numel() == 0 or call.codes.numel() == 0:
         return None
@@ -53,21 +53,39 @@ def route_of(call: LinearCall) -> Vector | Tiles | None:
     return routes.choose_linear(devices.card(call.x.device), rows, outputs, blocks, call.x.element_size())
 
 
-def _plan_linear(route: Vector | Tiles, call: LinearCall) -> Implementation:
-    planner = Planner(call, calls.linear_results(call))
+def _arrange(route: Groups, call: LinearCall) -> Planner:
+    """Return a planner that has begun by putting the activations into `arranged`."""
+    rows, width = _as_rows(call.x).shape
+    steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
+    values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
+    planner, threads = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)}), values // _ARRANGE_VALUES
+    planner.launch(
+        ARRANGE,
+        ceil_div(threads, _ARRANGE_THREADS),
+        planner.array("x", _as_rows),
+        planner.array("arranged"),
+        integers(rows, width * call.x.element_size() // VECTOR_BYTES, threads),
+        *map(divisor, (route.rows, steps)),
+    )
+    return planner
+
+
+def _plan_linear(route: Route, call: LinearCall) -> Implementation:
+    arranges = isinstance(route, Groups)
+    planner = _arrange(route, call) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
     rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
     output_tiles = ceil_div(outputs, route.outputs)
-    row_tiles = ceil_div(rows, route.rows) if isinstance(route, Tiles) else 1
+    row_tiles = 1 if isinstance(route, Vector) else ceil_div(rows, route.rows)
     planner.launch(
         kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks)),
         output_tiles * row_tiles,
-        planner.array("x", _as_rows),
+        planner.array("arranged") if arranges else planner.array("x", _as_rows),
         *map(planner.array, ("x_scales", "codes", "scales")),
         planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
         planner.array("bias"),
         planner.array("y", _as_rows),
         integers(rows, outputs, blocks, _early_blocks(outputs, blocks)),
-        divisor(row_tiles if isinstance(route, Tiles) else output_tiles),
+        divisor(output_tiles if isinstance(route, Vector) else row_tiles),
     )
     return planner.plan()
 

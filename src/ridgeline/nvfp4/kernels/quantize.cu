@@ -103,7 +103,7 @@ DEVICE float choose_global_scale(const Params& p) {
   return bits < INFINITE_BITS ? fmaxf(scale, LEAST_GLOBAL_SCALE) : peak - peak;
 }
 
-KERNEL(THREADS, 1, Params) {
+KERNEL(THREADS, RESIDENT, Params) {
   const Values* source = reinterpret_cast<const Values*>(p.w.data);
   i64 block = (ceil_div(p.blocks, THREADS) - 1 - blockIdx.x) * THREADS + threadIdx.x;
   await_earlier_kernels();

@@ -14,7 +14,7 @@ struct fp4;
 constexpr bool PACKED = SAME<INPUT, fp4>;
 using Half = Choose<PACKED, f16, INPUT>::Type;
 
-constexpr int PIECES = 8, PIECE_BLOCKS = 2, PIECE_WORDS = 4, STEP_BLOCKS = PIECES * PIECE_BLOCKS;
+constexpr int PIECES = 8, STEP_BLOCKS = PIECES * PIECE_BLOCKS;
 constexpr int LOADS = 2 * GROUPS, LOAD_OUTPUTS = WARP / PIECES, OUTPUTS = LOADS * LOAD_OUTPUTS;
 constexpr int ZEROS = PIECES, SLOTS = PIECES + 2;  // idle lanes read zeros, and the last slot avoids bank conflicts
 
@@ -26,51 +26,27 @@ struct Shared {
 };
 
 struct Step {
-  u32 codes[LOADS][PIECE_WORDS], scales[LOADS];
+  Piece pieces[LOADS];
   Word x;  // if PACKED: a word of codes, and its scale
 };
 
-// Where a lane reads. Outputs and blocks past the end repeat the last ones, and meet zeros or are not stored.
 struct Source {
-  char *codes[LOADS], *scales[LOADS], *x, *x_scales;
-  int blocks;
+  Lines<LOADS> lines;
+  char *x, *x_scales;
 
   DEVICE Source(const Product& p, int first, int matrix)
-      : x(PACKED ? pinned_global(p.x.at<char>(matrix)) : p.x.data),
-        x_scales(PACKED ? pinned_global(p.x_scales.at<char>(matrix)) : nullptr),
-        blocks(p.blocks) {
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
-      const int output = min(first + i * LOAD_OUTPUTS + lane_id() / PIECES, int(p.outputs) - 1);
-      codes[i] = pinned_global(advance(p.codes.at<char>(0, 0, matrix), output, p.codes.stride[0]));
-      scales[i] = pinned_global(advance(p.scales.at<char>(0, 0, matrix), output, p.scales.stride[0]));
-    }
-  }
+      : lines(p, first + lane_id() / PIECES, LOAD_OUTPUTS, matrix),
+        x(PACKED ? pinned_global(p.x.at<char>(matrix)) : p.x.data),
+        x_scales(PACKED ? pinned_global(p.x_scales.at<char>(matrix)) : nullptr) {}
 
   DEVICE void load(Step& step, int first_block) const {
-    constexpr int AT_ONCE = GRAIN > 1 ? PIECE_BLOCKS : 1;
     const u32 word = 2 * first_block + lane_id();
     step.x = {};
-    if (word < 2 * blocks) {
+    if (word < 2 * lines.blocks) {
       if constexpr (PACKED) step.x = {reinterpret_cast<u32*>(x)[word], reinterpret_cast<u8*>(x_scales)[word / 2]};
       else step.x = reinterpret_cast<Word*>(x)[word];
     }
-#pragma unroll
-    for (int part = 0; part < PIECE_BLOCKS; part += AT_ONCE) {
-      const int own = min(first_block + lane_id() % PIECES * PIECE_BLOCKS + part, blocks - AT_ONCE) / u32(AT_ONCE);
-#pragma unroll
-      for (int i = 0; i < LOADS; ++i) {
-        const char *own_codes = advance(codes[i], own, AT_ONCE * BLOCK_BYTES), *own_scales = advance(scales[i], own, AT_ONCE);
-        if constexpr (AT_ONCE > 1) {
-          load_once(step.codes[i], own_codes);
-          step.scales[i] = *reinterpret_cast<const u16*>(own_scales);
-        } else {
-          const auto words = *reinterpret_cast<const Vector<f32, 2>*>(own_codes);
-          step.codes[i][2 * part] = words.word[0], step.codes[i][2 * part + 1] = words.word[1];
-          step.scales[i] = (part ? step.scales[i] : 0) | *reinterpret_cast<const u8*>(own_scales) << 8 * part;
-        }
-      }
-    }
+    lines.load(step.pieces, first_block + lane_id() % PIECES * PIECE_BLOCKS);
   }
 };
 
@@ -120,15 +96,15 @@ struct Sums {
 #pragma unroll
         for (int word = 0; word < 2; ++word) {
           u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
-          spread<Half>(upper, step.codes[i][2 * block + word]);
-          spread<Half>(lower, step.codes[i + 1][2 * block + word]);
+          spread<Half>(upper, step.pieces[i].codes[2 * block + word]);
+          spread<Half>(lower, step.pieces[i + 1].codes[2 * block + word]);
 #pragma unroll
           for (int j = 0; j < WORD_PAIRS; j += 2)
             mma<Half>(c, upper[j], lower[j], upper[j + 1], lower[j + 1], x[word].word[j], x[word].word[j + 1]);
         }
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          column[i + j / 2][j % 2] += c[j] * unpack_f16(scales_as_f16(step.scales[i + j / 2]) >> 16 * block);
+          column[i + j / 2][j % 2] += c[j] * unpack_f16(scales_as_f16(step.pieces[i + j / 2].scales) >> 16 * block);
       }
     }
   }
@@ -145,33 +121,36 @@ KERNEL(WARPS* WARP, RESIDENT, Product) {
   Shared& shared = shared_memory<Shared>();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
   u32 matrix = blockIdx.x;
-  const int first = p.tiles.take(matrix) * OUTPUTS, output = first + threadIdx.x;
+  const int first = p.tiles.take(matrix) * OUTPUTS, output = first + threadIdx.x, blocks = p.blocks;
   const bool stores = threadIdx.x < OUTPUTS && output < p.outputs;
   const Source source(p, first, matrix);
   if (lane < PIECE_WORDS) shared.x[warp][lane][ZEROS] = {};
   Word* written = pinned_shared(&shared.x[warp][lane % PIECE_WORDS][lane / PIECE_WORDS]);
   const Word* read = pinned_shared(&shared.x[warp][0][lane / PIECES == lane % 4 ? lane % PIECES : ZEROS]);
-  start(p, first, OUTPUTS, matrix);
+  prefetch_weights<OUTPUTS, WARPS * WARP>(p, first, matrix);
+  await_earlier_kernels();
+  if (ADMIT == 1) admit_next_kernel();
 
   constexpr int TURN = WARPS * STEP_BLOCKS;
   Step steps[DEPTH];
   int block = warp * STEP_BLOCKS;
 #pragma unroll
   for (int i = 0; i < DEPTH; ++i)
-    if (block + i * TURN < source.blocks) source.load(steps[i], block + i * TURN);
+    if (block + i * TURN < blocks) source.load(steps[i], block + i * TURN);
   float global_scale = 1, bias = 0;
   if (!PACKED && stores) global_scale = *p.global_scale.at<float>(output), bias = p.bias.load_or(0, output);
 
   Sums sums;
-  while (block < source.blocks) {
+  while (block < blocks) {
 #pragma unroll
     for (int i = 0; i < DEPTH; ++i, block += TURN) {
-      if (block >= source.blocks) break;
+      if (block >= blocks) break;
       sums.add(steps[i], written, read);
-      if (block + DEPTH * TURN < source.blocks) source.load(steps[i], block + DEPTH * TURN);
+      if (block + DEPTH * TURN < blocks) source.load(steps[i], block + DEPTH * TURN);
     }
   }
 
+  if (ADMIT == 2) admit_next_kernel();
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     const float sum = sums.of_warp(i);

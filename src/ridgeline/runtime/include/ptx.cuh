@@ -177,12 +177,8 @@ DEVICE void admit_next_kernel() {
 #endif
 }
 
-// Asks L2 for a multiple of 16 aligned bytes. L2 sees every write, so this is safe before `await_earlier_kernels`.
-DEVICE void prefetch(const void* global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
+// Asks L2 for a line. L2 sees every write, so this is safe before `await_earlier_kernels`.
+DEVICE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Starts to fill SIZE (4, 8 or 16) aligned bytes of shared memory: from global memory if `exists`, else with zeros.
 // L2 fetches the whole line, which a neighbouring block is about to need.

@@ -1,0 +1,67 @@
+// The C++ twin of runtime/include/hopper.cuh. A product reads shared memory only when it is awaited.
+#pragma once
+#include <functional>
+
+#include "ptx.cuh"
+
+struct alignas(16) Phases {
+  emulator::Barrier barrier;
+  int arrivals;
+
+  void set_up(int count) { barrier = {}, arrivals = count; }
+
+  void arrive() {
+    if (++barrier.arrived == arrivals) barrier.arrived = 0, ++barrier.generation;
+  }
+
+  void arrive_after_copy(void* shared, const void* global, u32 bytes) {
+    if ((reinterpret_cast<i64>(shared) | reinterpret_cast<i64>(global) | bytes) % 16) emulator::fault = "a bulk copy is misaligned";
+    memcpy(shared, global, bytes);
+    arrive();
+  }
+
+  void await(int phase) const {
+    emulator::sleep_until(barrier, phase + 1);
+    if (barrier.generation != phase + 1) emulator::fault = "a phase was missed";
+  }
+};
+
+namespace emulator {
+
+struct Products {
+  std::vector<std::function<void()>> open;
+  std::deque<decltype(open)> committed;
+};
+static Products products[1024];
+
+}  // namespace emulator
+
+inline void begin_products() {}
+
+inline void commit_products() {
+  emulator::Products& own = emulator::products[threadIdx.x];
+  own.committed.push_back(std::move(own.open));
+  own.open.clear();
+}
+
+template <int PENDING>
+inline void await_products() {
+  auto& batches = emulator::products[threadIdx.x].committed;
+  for (; batches.size() > PENDING; batches.pop_front())
+    for (const auto& product : batches.front()) product();
+}
+
+template <class Value>
+inline void settle(Value&) {}
+
+inline u32 place_of(const void* shared) { return (static_cast<const char*>(shared) - emulator::shared) / 16; }
+
+template <bool IS_F16, int COUNT, int HALF>
+inline void group_mma(float* c, const u32* a, u32 b) {
+  emulator::products[threadIdx.x].open.push_back([=, a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3]] {
+    for (int i = 0; i < COUNT / 2; i += 4) {
+      const u32* own = reinterpret_cast<const u32*>(emulator::shared) + 4 * b + 8 * i + threadIdx.x % 32;
+      emulator::mma<IS_F16>(c[i], c[i + 1], c[i + 2], c[i + 3], a0, a1, a2, a3, own[0], own[4 * HALF]);
+    }
+  });
+}

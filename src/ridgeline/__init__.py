@@ -1,6 +1,7 @@
 """GPU kernels for long-context and 4-bit models.
 
-The public names are those in `__all__` here, in `ridgeline.nn`, in `ridgeline.nvfp4` and in the modules of `ridgeline.compat`.
+The public names are those in `__all__` here, in `ridgeline.nn`, in `ridgeline.nvfp4` and in the modules
+of `ridgeline.compat`.
 """
 
 from ridgeline import compat, nn, nvfp4

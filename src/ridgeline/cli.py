@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from ridgeline import __version__
 from ridgeline.bench import report, results, run
+from ridgeline.integrations.nvfp4 import command as quantize_command
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import nvrtc
 
@@ -31,6 +33,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     show = commands.add_parser("show", help="print the tables of a file that bench --json wrote")
     show.add_argument("file", type=Path, metavar="FILE")
+    quantize = commands.add_parser("quantize", help="write a language model as an NVFP4 checkpoint")
+    quantize.add_argument("model", metavar="MODEL", help="a transformers checkpoint's folder, or its name on the Hub")
+    quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    quantize.add_argument("--eval", type=Path, metavar="TEXTFILE", help="also give perplexity and KL divergence")
+    quantize.add_argument("--eval-tokens", type=int, default=16384, metavar="N", help="score at most N (%(default)s)")
+    quantize.add_argument("--no-search", dest="search", action="store_false", help="take the nearest block scales")
+    quantize.add_argument("--skip", action="append", default=[], metavar="NAME", help="leave these layers dense too")
+    quantize.add_argument("--device", help="where to compute; by default the best one")
     return parser
 
 
@@ -52,7 +62,8 @@ def _info() -> int:
     return 0
 
 
-def _measure(families: Sequence[str], quick: bool) -> dict[str, Any]:
+@contextmanager
+def _progress() -> Iterator[Callable[[str, int, int], None]]:
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -63,7 +74,7 @@ def _measure(families: Sequence[str], quick: bool) -> dict[str, Any]:
             if not console.is_terminal:
                 print(f"[{done}/{total}] {name}", file=sys.stderr)
 
-        return run.run(families, devices.best_device(), quick, progress)
+        yield progress
 
 
 def _show(found: dict[str, Any]) -> int:
@@ -78,6 +89,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.command == "info":
         return _info()
+    if arguments.command == "quantize":
+        try:
+            quantize_command.run(arguments, _progress)
+        except (ImportError, OSError, ValueError) as error:
+            parser.exit(2, f"ridgeline quantize: error: {error}\n")
+        return 0
     if arguments.command == "show":
         try:
             return _show(results.load(arguments.file))
@@ -92,7 +109,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     path = arguments.json
     if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
         parser.error(f"cannot write {path}: it must be a file in a writable folder")
-    found = _measure(list(dict.fromkeys(arguments.families or run.FAMILIES)), arguments.quick)
+    families = list(dict.fromkeys(arguments.families or run.FAMILIES))
+    with _progress() as progress:
+        found = run.run(families, devices.best_device(), arguments.quick, progress)
     status = _show(found)
     if path:
         results.save(found, path)

@@ -15,7 +15,8 @@ struct alignas(16) Phases {
   }
 
   void arrive_after_copy(void* shared, const void* global, u32 bytes) {
-    if ((reinterpret_cast<i64>(shared) | reinterpret_cast<i64>(global) | bytes) % 16) emulator::fault = "a bulk copy is misaligned";
+    if ((reinterpret_cast<i64>(shared) | reinterpret_cast<i64>(global) | bytes) % 16)
+      emulator::fault = "a bulk copy is misaligned";
     memcpy(shared, global, bytes);
     arrive();
   }
@@ -56,10 +57,10 @@ inline void settle(Value&) {}
 
 inline u32 place_of(const void* shared) { return (static_cast<const char*>(shared) - emulator::shared) / 16; }
 
-template <bool IS_F16, int COUNT, int HALF>
+template <bool IS_F16, int HALF>
 inline void group_mma(float* c, const u32* a, u32 b) {
   emulator::products[threadIdx.x].open.push_back([=, a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3]] {
-    for (int i = 0; i < COUNT / 2; i += 4) {
+    for (int i = 0; i < 32; i += 4) {
       const u32* own = reinterpret_cast<const u32*>(emulator::shared) + 4 * b + 8 * i + threadIdx.x % 32;
       emulator::mma<IS_F16>(c[i], c[i + 1], c[i + 2], c[i + 3], a0, a1, a2, a3, own[0], own[4 * HALF]);
     }

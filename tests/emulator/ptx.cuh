@@ -302,7 +302,6 @@ inline void load_once(u32* words, const void* global) {
 
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel() {}
-inline void prefetch(const void*) {}
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

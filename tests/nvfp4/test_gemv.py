@@ -39,8 +39,12 @@ def test_every_code_and_scale_is_exact_on_either_side(device):
     def matrices(part, count):
         return part[..., None].expand(-1, -1, count)
 
-    assert_same(nvfp4.gemv(matrices(codes, 16), units.codes.T[None], matrices(scales, 16), eighths.T[None])[:, 0], expected)
-    assert_same(nvfp4.gemv(matrices(units.codes, 256), codes.T[None], matrices(eighths, 256), scales.T[None])[:, 0], expected.T)
+    assert_same(
+        nvfp4.gemv(matrices(codes, 16), units.codes.T[None], matrices(scales, 16), eighths.T[None])[:, 0], expected
+    )
+    assert_same(
+        nvfp4.gemv(matrices(units.codes, 256), codes.T[None], matrices(eighths, 256), scales.T[None])[:, 0], expected.T
+    )
 
 
 def test_sums_pass_through_values_that_float16_cannot_hold(device):

@@ -99,7 +99,10 @@ def test_gradients(device, dtype, slab_values, monkeypatch):
     monkeypatch.setattr(operations, "_SLAB_VALUES", slab_values)
     monkeypatch.setattr(portable, "_PRODUCT_SLAB_VALUES", slab_values)
     weight = random_weight(300, 272, device, per_row=True)
-    x, bias = torch.randn(2, 300, 272).to(device, dtype).requires_grad_(), torch.randn(300, device=device).requires_grad_()
+    x, bias = (
+        torch.randn(2, 300, 272).to(device, dtype).requires_grad_(),
+        torch.randn(300, device=device).requires_grad_(),
+    )
     dy = torch.randn(2, 300, 300).to(device, dtype)
     found = torch.autograd.grad(check_linear(x, weight, bias), (x, bias), dy)
     wide = [x.detach().double().requires_grad_(), bias.detach().double().requires_grad_()]

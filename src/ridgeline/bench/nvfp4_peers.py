@@ -17,7 +17,9 @@ from ridgeline.nvfp4.tensor import NVFP4Tensor
 def _humming(package: Any, x: Tensor, weight: NVFP4Tensor) -> Callable[[], Any]:
     scheme = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
     # The padding is what it needs for odd shapes.
-    layer = package.HummingLayer(*weight.shape, scheme, pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=x.dtype)
+    layer = package.HummingLayer(
+        *weight.shape, scheme, pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=x.dtype
+    )
     tensors = {"weight": weight.codes, "weight_scale": weight.scales, "weight_scale_2": weight.global_scale.view(1)}
     layer.to(x.device).load_from_tensors(tensors)
     layer.transform()

@@ -15,7 +15,11 @@ from ridgeline.bench import accuracy, hyena, mamba, nvfp4, results, timing
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
-FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {"hyena": hyena.cases, "mamba": mamba.cases, "nvfp4": nvfp4.cases}
+FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
+    "hyena": hyena.cases,
+    "mamba": mamba.cases,
+    "nvfp4": nvfp4.cases,
+}
 
 
 def _listed(results: Results) -> Sequence[torch.Tensor]:
@@ -24,7 +28,9 @@ def _listed(results: Results) -> Sequence[torch.Tensor]:
 
 def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
     """Return the error of the result that comes closest to its limit, or passes it."""
-    results = map(_listed, (instance.decode(instance.run()), instance.reference(torch.float64), instance.reference(dtype)))
+    results = map(
+        _listed, (instance.decode(instance.run()), instance.reference(torch.float64), instance.reference(dtype))
+    )
     errors = [
         accuracy.measure(found.to(exact.device), exact, plain) for found, exact, plain in zip(*results, strict=True)
     ]

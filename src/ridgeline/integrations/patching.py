@@ -17,7 +17,7 @@ _HOOKED_FORWARD = "_old_forward"  # what a hook of Hugging Face's accelerate cal
 
 @dataclass(frozen=True)
 class Report:
-    """What `accelerate` or `restore` did. Each dictionary maps a module's name to a description.
+    """What `accelerate`, `restore` or `quantize_model` did. Each dictionary maps a module's name to a description.
 
     Attributes:
         replaced: Modules that run on Ridgeline, and as what.
@@ -57,7 +57,7 @@ class Forward:
         return self.function(self.module, *args, **kwargs)
 
 
-def _modules(model: Any) -> Iterable[tuple[str, nn.Module]]:
+def named_modules(model: Any) -> Iterable[tuple[str, nn.Module]]:
     # evo2.Evo2 is a plain object round its module.
     root = model if isinstance(model, nn.Module) else getattr(model, "model", None)
     if not isinstance(root, nn.Module):
@@ -65,7 +65,7 @@ def _modules(model: Any) -> Iterable[tuple[str, nn.Module]]:
     return root.named_modules()
 
 
-def _innermost_forward(module: nn.Module) -> tuple[str, Any]:
+def innermost_forward(module: nn.Module) -> tuple[str, Any]:
     """Return the attribute to replace, and what already stands there in place of the class's own forward."""
     slot = _HOOKED_FORWARD if {"_hf_hook", _HOOKED_FORWARD} <= vars(module).keys() else "forward"
     current = vars(module).get(slot)
@@ -82,12 +82,12 @@ def accelerate(model: Any) -> Report:
             contains one of those or a part of one.
     """
     report = Report()
-    for name, module in _modules(model):
+    for name, module in named_modules(model):
         verdict = vortex.inspect(module) or transformers.inspect(module)
         if verdict is None:
             continue
         description, function = verdict
-        slot, current = _innermost_forward(module)
+        slot, current = innermost_forward(module)
         if function is None:
             report.left[name] = description
         elif current is not None and not isinstance(current, Forward):
@@ -103,8 +103,8 @@ def accelerate(model: Any) -> Report:
 def restore(model: Any) -> Report:
     """Undo `accelerate`, in place, and report what was done."""
     report = Report()
-    for name, module in _modules(model):
-        slot, current = _innermost_forward(module)
+    for name, module in named_modules(model):
+        slot, current = innermost_forward(module)
         if isinstance(current, Forward):
             del vars(module)[slot]
             if slot == _HOOKED_FORWARD:

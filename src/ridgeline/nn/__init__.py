@@ -2,5 +2,6 @@
 
 from ridgeline.nn.hyena import HyenaMixer, HyenaState
 from ridgeline.nn.mamba import MambaMixer, MambaState
+from ridgeline.nn.nvfp4 import NVFP4Linear
 
-__all__ = ["HyenaMixer", "HyenaState", "MambaMixer", "MambaState"]
+__all__ = ["HyenaMixer", "HyenaState", "MambaMixer", "MambaState", "NVFP4Linear"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ class LinearCall(NamedTuple):
     bias: Tensor | None = None
     transposed: bool = False  # x @ W, which is the gradient of x @ W.T, and the reverse
 
-    UNSAVED = ("x",)  # type: ignore[misc]  # the backward pass does not need it
+    def for_backward(self) -> Any:
+        return self._replace(x=None)  # type: ignore[arg-type]
 
 
 class GemvCall(NamedTuple):

@@ -81,5 +81,4 @@ def quantize(call: QuantizeCall) -> None:
 
 def dequantize(call: DequantizeCall) -> None:
     packed(call.codes, call.scales, call.global_scale, call.codes)
-    if call.dtype not in checks.FLOATS:
-        raise TypeError(f"dtype is {call.dtype}, expected float32, float16, bfloat16 or float64")
+    checks.float_dtype("dtype", call.dtype)

@@ -31,7 +31,7 @@ def _linear_gradients(call: LinearCall, wanted: list[int], gradients: Sequence[A
     def of_x() -> Tensor:
         return LINEAR(call._replace(x=dy, bias=None, transposed=not call.transposed), unchecked)[0]
 
-    def of_bias(bias: Tensor) -> Tensor:
+    def of_bias(bias: Any) -> Tensor:
         return dy.reshape(dy.shape[:-1].numel(), len(bias)).sum(0, dtype=torch.promote_types(bias.dtype, dy.dtype))
 
     return [of_x() if call._fields[i] == "x" else of_bias(call[i]) for i in wanted]

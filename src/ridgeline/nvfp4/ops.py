@@ -8,15 +8,9 @@ from torch import Tensor
 from ridgeline.nvfp4 import checks
 from ridgeline.nvfp4.calls import GemvCall, LinearCall, QuantizeCall
 from ridgeline.nvfp4.operations import GEMV, LINEAR, QUANTIZE
-from ridgeline.nvfp4.tensor import NVFP4Tensor, as_bytes, as_global_scale
+from ridgeline.nvfp4.tensor import NVFP4Tensor, as_bytes, as_global_scale, require_packed
 from ridgeline.runtime.checks import require_tensor
 from ridgeline.runtime.dispatch import autocast
-
-
-def _require_packed(name: str, value: object) -> NVFP4Tensor:
-    if not isinstance(value, NVFP4Tensor):
-        raise TypeError(f"{name} must be an NVFP4Tensor, got {type(value).__name__}; see nvfp4.quantize")
-    return value
 
 
 def quantize(w: Tensor, *, search: bool = False, global_scale: Tensor | float | None = None) -> NVFP4Tensor:
@@ -39,7 +33,7 @@ def quantize(w: Tensor, *, search: bool = False, global_scale: Tensor | float | 
 
 def dequantize(weight: NVFP4Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Return `weight.dequantize(dtype)`."""
-    return _require_packed("weight", weight).dequantize(dtype)
+    return require_packed("weight", weight).dequantize(dtype)
 
 
 def linear(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,7 +44,7 @@ def linear(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor
         weight: `(N, K)`.
         bias: `(N,)`.
     """
-    _require_packed("weight", weight)
+    require_packed("weight", weight)
     return LINEAR(LinearCall(autocast(x), weight.codes, weight.scales, weight.global_scale, bias), checks.linear)[0]
 
 

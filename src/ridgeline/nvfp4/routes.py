@@ -1,108 +1,160 @@
-"""Pure functions from a product's shape and the card to its route."""
+"""Pure functions from a product's shape and the card to its route.
+
+Beyond one row, each candidate has the times that one block of threads took on an H200, and the one with the shortest
+queue on a multiprocessor wins. Other cards choose likewise among the candidates that they can run.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES
 from ridgeline.runtime.device import Card
-from ridgeline.runtime.launch import WARP, ceil_div
+from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div
 
-GROUP_STEP = 128
-EARLY_BYTES = 8 * 2**20
-ADMIT = 1
-PFB = 128
+GROUP_STEP = 128  # values of K that a warpgroup takes at a time
+_HOPPER = 90
+_VECTOR_STEP_BLOCKS, _VECTOR_WARPS = 16, 16  # the second are those that a multiprocessor has registers for
+_FEWEST_STAGES = 2
+_MOST_FP32_ROWS = 256  # beyond that, PyTorch's product can use TF32 if the user allows it
+_SUM_BYTES, _SUM_PADDING = 4, 4
+
+
+def _partials_bytes(parts: int, rows: int, outputs: int) -> int:
+    return _SUM_BYTES * parts * rows * (outputs + _SUM_PADDING)
 
 
 @dataclass(frozen=True)
 class Vector:
     """The parameters of vector.cu."""
 
-    groups: int
     warps: int
-    depth: int
     resident: int  # blocks on a multiprocessor, which limits the registers
 
     name = "vector"
-
-    @property
-    def outputs(self) -> int:
-        return 8 * self.groups
+    outputs = 16
+    rows = 1
 
     @property
     def threads(self) -> int:
         return self.warps * WARP
 
     def shared_bytes(self, itemsize: int) -> int:
-        return self.warps * (4 * 10 * 16 + 4 * self.outputs)
+        return self.warps * (4 * 10 * VECTOR_BYTES + _SUM_BYTES * self.outputs)
 
 
 @dataclass(frozen=True)
 class Tiles:
     """The parameters of tiles.cu."""
 
-    output_tiles: int
-    row_tiles: int
-    output_warps: int
-    k_warps: int
+    outputs: int
+    rows: int
     steps: int
     stages: int
-    resident: int = 1
+    resident: int
+    warps: int = 8
 
     name = "tiles"
 
     @property
-    def outputs(self) -> int:
-        return 16 * self.output_tiles * self.output_warps
-
-    @property
-    def rows(self) -> int:
-        return 8 * self.row_tiles
-
-    @property
     def threads(self) -> int:
-        return self.output_warps * self.k_warps * WARP
+        return self.warps * WARP
 
     def shared_bytes(self, itemsize: int) -> int:
-        blocks = 4 * self.k_warps * self.steps
+        blocks = 4 * self.warps * self.steps
         stage = self.outputs * (blocks * BLOCK_BYTES + 32 + (blocks | 16)) + self.rows * blocks * BLOCK * itemsize
-        return max(self.stages * stage, 4 * self.k_warps * self.rows * (self.outputs + 4))
+        return max(self.stages * stage, _partials_bytes(self.warps, self.rows, self.outputs))
 
 
 @dataclass(frozen=True)
 class Groups:
     """The parameters of groups.cu."""
 
+    outputs: int
     rows: int
-    output_groups: int
     k_groups: int
     stages: int
     depth: int
-    resident: int = 1
 
     name = "groups"
 
     @property
-    def outputs(self) -> int:
-        return 64 * self.output_groups
-
-    @property
     def threads(self) -> int:
-        return 4 * self.output_groups * self.k_groups * WARP
+        return self.outputs // 16 * self.k_groups * WARP
 
     def shared_bytes(self, itemsize: int) -> int:
         ring = self.stages * self.k_groups * self.rows * GROUP_STEP * itemsize
-        return max(ring, 4 * self.k_groups * self.rows * (self.outputs + 4)) + 2 * 16 * self.stages
+        return max(ring, _partials_bytes(self.k_groups, self.rows, self.outputs)) + 2 * VECTOR_BYTES * self.stages
 
 
 Route = Vector | Tiles | Groups
 
 
+class Candidate(NamedTuple):
+    route: Tiles | Groups
+    start_us: float  # of a launch
+    block_us: float
+    us_a_1024: float  # values of K, in one block
+
+    def time_us(self, card: Card, rows: int, outputs: int, width: int) -> float:
+        blocks = ceil_div(rows, self.route.rows) * ceil_div(outputs, self.route.outputs)
+        return self.start_us + ceil_div(blocks, card.multiprocessors) * (self.block_us + self.us_a_1024 * width / 1024)
+
+
+_HALF_CANDIDATES = (
+    Candidate(Tiles(16, 8, steps=2, stages=3, resident=3), 1.9, 0.7, 0.36),
+    Candidate(Tiles(32, 8, steps=2, stages=3, resident=2), 2.2, 0.8, 0.6),
+    Candidate(Tiles(64, 8, steps=1, stages=3, resident=2), 2.4, 0.4, 1.26),
+    Candidate(Tiles(32, 16, steps=1, stages=4, resident=2), 2.5, 0.65, 0.83),
+    Candidate(Tiles(64, 16, steps=1, stages=3, resident=2), 2.4, 0.9, 1.44),
+    Candidate(Tiles(32, 32, steps=1, stages=4, resident=1), 1.1, 2.3, 1.16),
+    Candidate(Tiles(64, 32, steps=1, stages=3, resident=1), 0.5, 3.2, 1.99),
+    Candidate(Tiles(32, 64, steps=1, stages=3, resident=1), 1.0, 2.7, 1.94),
+    Candidate(Groups(64, 64, k_groups=4, stages=3, depth=3), 1.5, 4.5, 2.3),
+    Candidate(Groups(128, 64, k_groups=2, stages=4, depth=4), 1.5, 5.5, 3.7),
+    Candidate(Groups(64, 128, k_groups=2, stages=3, depth=3), 1.5, 4.7, 4.05),
+    Candidate(Groups(128, 128, k_groups=2, stages=3, depth=1), 1.5, 6.8, 6.4),
+    Candidate(Groups(128, 256, k_groups=1, stages=3, depth=1), 1.5, 7.5, 10.8),
+)
+_SINGLE_CANDIDATES = (
+    Candidate(Tiles(32, 8, steps=1, stages=4, resident=2), 3.1, 0.3, 1.19),
+    Candidate(Tiles(64, 8, steps=1, stages=3, resident=2), 2.7, 0.6, 1.85),
+    Candidate(Tiles(64, 16, steps=1, stages=3, resident=1), 0.5, 2.9, 2.73),
+)
+
+
+def candidates(card: Card, itemsize: int) -> Iterator[Candidate]:
+    """Yield those that the card can run, with fewer stages where it has less shared memory."""
+    for candidate in _HALF_CANDIDATES if itemsize == 2 else _SINGLE_CANDIDATES:
+        route = candidate.route
+        if isinstance(route, Groups):
+            yield from [candidate] if card.architecture == _HOPPER else []
+            continue
+        while route.shared_bytes(itemsize) > card.shared_bytes and route.stages >= _FEWEST_STAGES:
+            route = replace(route, stages=route.stages - 1)
+        if route.stages >= _FEWEST_STAGES:
+            yield candidate._replace(route=route)
+
+
+def _expanded_us(card: Card, rows: int, outputs: int, width: int) -> float:
+    """Dequantising, then a product that is bound by reading the weights or by the tensor cores."""
+    return 5 + outputs * width / 2**20 / card.multiprocessors * (82 + max(79, 0.36 * rows))
+
+
 def choose_vector(card: Card, outputs: int, blocks: int) -> Vector:
-    return Vector(2, 4, 2, 4)
+    """Divide K among as many warps as have work and can all run at once."""
+    room = _VECTOR_WARPS * card.multiprocessors // max(ceil_div(outputs, Vector.outputs), 1)
+    warps = next((n for n in (8, 4) if n <= room and n // 2 * _VECTOR_STEP_BLOCKS < blocks), 2)
+    return Vector(warps, _VECTOR_WARPS // warps)
 
 
-def choose_linear(card: Card, rows: int, outputs: int, blocks: int, itemsize: int) -> Vector | Tiles | None:
+def choose_linear(card: Card, rows: int, outputs: int, blocks: int, itemsize: int) -> Route | None:
+    """Return None where the weights are to be expanded for PyTorch's product."""
     if rows == 1 and itemsize == 2:
         return choose_vector(card, outputs, blocks)
-    return Tiles(2, 2, 1, 4, 1, 3) if rows <= 16 or itemsize == 4 and rows < 100 else Groups(32, 1, 2, 3, 3) if rows < 256 else None
+    shape = (card, rows, outputs, blocks * BLOCK)
+    best = min(candidates(card, itemsize), key=lambda candidate: candidate.time_us(*shape))
+    wins = best.time_us(*shape) < _expanded_us(*shape) if itemsize == 2 else rows <= _MOST_FP32_ROWS
+    return best.route if wins else None

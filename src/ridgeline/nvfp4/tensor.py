@@ -57,6 +57,11 @@ class NVFP4Tensor:
         return self.codes.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """float32, in which the values are computed."""
+        return self.global_scale.dtype
+
+    @property
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes + self.global_scale.nbytes
 
@@ -73,6 +78,12 @@ class NVFP4Tensor:
 
     def __repr__(self) -> str:
         return f"NVFP4Tensor(shape={tuple(self.shape)}, device={str(self.device)!r})"
+
+
+def require_packed(name: str, value: object) -> NVFP4Tensor:
+    if not isinstance(value, NVFP4Tensor):
+        raise TypeError(f"{name} must be an NVFP4Tensor, got {type(value).__name__}; see nvfp4.quantize")
+    return value
 
 
 # So that `torch.load` opens saved ones with its default, `weights_only=True`. They name this class, which must stay.

@@ -4,7 +4,7 @@ A call whose operation has a backward pass of its own ends with four fields:
     keep: The forward pass also returns, after its results, the tensor that the backward pass needs, if there is one.
     kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
 
-Any call type may name fields in `UNSAVED`. The backward pass gets None for those, so they are not kept alive.
+Any call type may have a method `for_backward`, which drops what the backward pass does not need kept alive.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
     if getattr(call, "keep", False):
         call = with_tail(call, True, *results[1 + call.want_state :])
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
-    call = call._replace(**dict.fromkeys(getattr(call, "UNSAVED", ())))
+    call = call.for_backward() if hasattr(call, "for_backward") else call
     ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call])
 
 

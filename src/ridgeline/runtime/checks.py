@@ -44,6 +44,11 @@ def floating(name: str, value: Tensor) -> None:
         raise TypeError(f"{name} has dtype {value.dtype}, expected float32, float16, bfloat16 or float64")
 
 
+def float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} is {dtype!r}, expected float32, float16, bfloat16 or float64")
+
+
 def leader(name: str, value: Tensor, *axes: str) -> None:
     """Check the tensor that decides a call's dtype and device."""
     floating(name, value)

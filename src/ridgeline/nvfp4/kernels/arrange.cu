@@ -32,7 +32,8 @@ KERNEL(THREADS, 1, Params) {
       values[lane] = reinterpret_cast<const Word*>(p.x.at<bf16>(row))[own];
 #pragma unroll
   for (int lane = 0; lane < LANES; ++lane) interleave(pairs[lane].word, values[lane].word);
-  Word* target = reinterpret_cast<Word*>(p.arranged.data) + (i64(tile_step) * LANE_WORDS + word) * WORD_PAIRS * tile_rows + tile_row;
+  Word* target = reinterpret_cast<Word*>(p.arranged.data) +
+                 (i64(tile_step) * LANE_WORDS + word) * WORD_PAIRS * tile_rows + tile_row;
 #pragma unroll
   for (int i = 0; i < WORD_PAIRS; ++i)
     target[i * tile_rows] = {pairs[0].word[i], pairs[1].word[i], pairs[2].word[i], pairs[3].word[i]};

@@ -28,19 +28,29 @@ _HERE = Path(__file__).parent
 _THREADS = 256
 _SHARED_BYTES = 4 * _THREADS // WARP
 _PEAK_LOADS, _PEAK_BLOCKS = 8, 4  # the second for each multiprocessor
-_QUANTIZE_BLOCKS = _RESIDENT = 4
 _WORD_VALUES, _WORDS = 8, 4
+
+
+def _resident(element: str, search: bool) -> int:
+    """Return how many blocks of quantize.cu a multiprocessor has registers for."""
+    return 3 if search else 4 if element == "f32" else 6
 
 
 @cache
 def peak_kernel(element: str) -> Kernel:
-    parameters = {"INPUT": element, "THREADS": _THREADS, "LOADS": _PEAK_LOADS, "EARLY_START": 1}
+    parameters: dict[str, int | str] = {"INPUT": element, "THREADS": _THREADS, "LOADS": _PEAK_LOADS, "EARLY_START": 1}
     return Kernel(_HERE / "peak.cu", _THREADS, _SHARED_BYTES, **parameters)
 
 
 @cache
 def quantize_kernel(element: str, search: bool) -> Kernel:
-    parameters = {"INPUT": element, "THREADS": _THREADS, "SEARCH": search, "RESIDENT": _RESIDENT, "EARLY_START": 1}
+    parameters: dict[str, int | str] = {
+        "INPUT": element,
+        "THREADS": _THREADS,
+        "SEARCH": search,
+        "RESIDENT": _resident(element, search),
+        "EARLY_START": 1,
+    }
     return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, **parameters)
 
 
@@ -59,13 +69,17 @@ def _global_scale(planner: Planner, rows: int) -> Field:
 
 def _plan_quantize(call: QuantizeCall) -> Implementation:
     w, element = call.w, ELEMENT_NAMES[call.w.dtype]
-    multiprocessors, blocks, vectors = devices.card(w.device).multiprocessors, w.numel() // BLOCK, w.nbytes // VECTOR_BYTES
+    multiprocessors, blocks, vectors = (
+        devices.card(w.device).multiprocessors,
+        w.numel() // BLOCK,
+        w.nbytes // VECTOR_BYTES,
+    )
     finds_scale = call.global_scale is None
     peaks = min(ceil_div(vectors, _THREADS * _PEAK_LOADS), _PEAK_BLOCKS * multiprocessors) * finds_scale
     scratch = {"peaks": w.new_empty(peaks, dtype=torch.int32)} if peaks else {}
     planner = Planner(call, calls.quantize_results(call), scratch)
     planner.launch(peak_kernel(element), peaks, _flat(planner, "w"), planner.array("peaks"), integers(vectors, peaks))
-    grid = max(min(ceil_div(blocks, _THREADS), _QUANTIZE_BLOCKS * multiprocessors), finds_scale)
+    grid = max(min(ceil_div(blocks, _THREADS), _resident(element, call.search) * multiprocessors), finds_scale)
     planner.launch(
         quantize_kernel(element, call.search),
         grid,

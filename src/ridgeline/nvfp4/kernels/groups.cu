@@ -5,14 +5,14 @@
 // arrange.cu has prepared that, so one bulk copy fills a stage. Warpgroups divide the outputs
 // and K, and those that divide K add their sums through shared memory at the end.
 //
-// Parameters: INPUT, GRAIN, ROWS, OUTPUT_GROUPS (of 64 outputs), K_GROUPS, STAGES, DEPTH (steps of weights in flight).
+// Parameters: INPUT, GRAIN, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of weights in flight).
 #include "hopper.cuh"
 #include "product.cuh"
 
-constexpr int GROUP_WARPS = 4, OUTPUT_WARPS = OUTPUT_GROUPS * GROUP_WARPS, WARPS = OUTPUT_WARPS * K_GROUPS;
-constexpr int OUTPUTS = OUTPUT_WARPS * TILE_OUTPUTS;
+constexpr int OUTPUT_WARPS = OUTPUTS / TILE_OUTPUTS, WARPS = OUTPUT_WARPS * K_GROUPS;
 constexpr int STEP_BLOCKS = 4 * PIECE_BLOCKS, STAGE_BLOCKS = K_GROUPS * STEP_BLOCKS;
-constexpr int PRODUCT_ROWS = ROWS < 64 ? ROWS : 64;
+constexpr int PRODUCT_ROWS = 64;
+static_assert(STAGES % DEPTH == 0 && STAGES <= WARPS);
 constexpr int LAG = STAGES > 3 ? 2 : 1;  // turns after which a stage is filled again, by when few warps still need it
 
 // For each warpgroup along K: 16 bytes for each pair of a lane's piece, and each row.
@@ -29,11 +29,13 @@ struct Shared {
 
 // Starts the products of one block of each of a lane's outputs, after `ready()`.
 template <class Ready>
-DEVICE void start_block(float* sums, const Piece& upper, const Piece& lower, int block, u32 x, Ready ready) {
+DEVICE void start_block(float* sums, const Piece (&pieces)[2], int block, u32 x, Ready ready) {
+  const auto& [upper, lower] = pieces;
   const u32 factors = scale_factors<INPUT>(upper.scales, lower.scales, scale_selector(block, 4 + block));
   u32 operands[2][2][4];
 #pragma unroll
-  for (int i = 0; i < 2; ++i) scaled_operands<INPUT>(operands[i], upper.codes[2 * block + i], lower.codes[2 * block + i], factors);
+  for (int i = 0; i < 2; ++i)
+    scaled_operands<INPUT>(operands[i], upper.codes[2 * block + i], lower.codes[2 * block + i], factors);
 #pragma unroll
   for (int i = 0; i < 16; ++i) settle(operands[i / 8][i / 4 % 2][i % 4]);
   ready();
@@ -42,11 +44,11 @@ DEVICE void start_block(float* sums, const Piece& upper, const Piece& lower, int
   for (int i = 0; i < 4; ++i)
 #pragma unroll
     for (int row = 0; row < ROWS; row += PRODUCT_ROWS)
-      group_mma<SAME<INPUT, f16>, PRODUCT_ROWS, ROWS>(sums + row / 2, operands[i / 2][i % 2], x + (4 * block + i) * 2 * ROWS + row);
+      group_mma<SAME<INPUT, f16>, ROWS>(sums + row / 2, operands[i / 2][i % 2], x + (4 * block + i) * 2 * ROWS + row);
   commit_products();
 }
 
-KERNEL(WARPS* WARP, RESIDENT, Product) {
+KERNEL(WARPS* WARP, 1, Product) {
   Shared& shared = shared_memory<Shared>();
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
   const int k_group = warp / OUTPUT_WARPS, warp_output = warp % OUTPUT_WARPS * TILE_OUTPUTS;
@@ -61,33 +63,33 @@ KERNEL(WARPS* WARP, RESIDENT, Product) {
   Piece pieces[DEPTH][2];
 #pragma unroll
   for (int i = 0; i < DEPTH; ++i) lines.load(pieces[i], first_block + i * STAGE_BLOCKS);
-  if (row_tile == 0) prefetch_weights<OUTPUTS, WARPS * WARP>(p, first_output, 0);
   const Storer<INPUT, OUTPUTS, WARPS * WARP> storer(p, first_output);
   __syncthreads();
   await_earlier_kernels();
   admit_next_kernel();
 
-  const auto fill = [&](u32 turn) {
-    if (turn >= turns) return;
-    if (turn >= STAGES) shared.emptied[turn % STAGES].await(turn / STAGES - 1);
-    const Stage* arranged = reinterpret_cast<const Stage*>(p.x.data) + (row_tile * turns + turn);
-    if (lane == 0) shared.filled[turn % STAGES].arrive_after_copy(shared.stages[turn % STAGES], arranged, sizeof(Stage));
+  const Stage* arranged = reinterpret_cast<const Stage*>(p.x.data) + row_tile * turns;
+  const auto fill = [&](u32 stage, u32 round) {
+    if (round * STAGES + stage >= turns) return;
+    if (round > 0) shared.emptied[stage].await(round - 1);
+    if (lane == 0)
+      shared.filled[stage].arrive_after_copy(shared.stages[stage], arranged + round * STAGES + stage, sizeof(Stage));
   };
-  if (warp < STAGES) fill(warp);
+  if (warp < STAGES) fill(warp, 0);
 
   float sums[ROWS / 2] = {};
-  const u32 first_place = place_of(shared.stages) + k_group * STEP_UNITS;
-  for (u32 turn = 0; turn < turns;) {
+  const u32 x = place_of(shared.stages) + k_group * STEP_UNITS;
+  for (u32 round = 0, turn = 0; turn < turns; ++round) {
 #pragma unroll
-    for (int i = 0; i < DEPTH; ++i, ++turn) {
+    for (int stage = 0; stage < STAGES; ++stage, ++turn) {
       if (turn >= turns) break;
-      const u32 x = first_place + turn % STAGES * STAGE_UNITS;
-      start_block(sums, pieces[i][0], pieces[i][1], 0, x, [&] { shared.filled[turn % STAGES].await(turn / STAGES); });
+      Piece(&own)[2] = pieces[stage % DEPTH];
+      start_block(sums, own, 0, x + stage * STAGE_UNITS, [&] { shared.filled[stage].await(round); });
       await_products<1>();
-      if (turn > 0 && lane == 0) shared.emptied[(turn - 1) % STAGES].arrive();
-      start_block(sums, pieces[i][0], pieces[i][1], 1, x, [] {});
-      lines.load(pieces[i], first_block + (turn + DEPTH) * STAGE_BLOCKS);
-      if (turn >= LAG && warp == turn % WARPS) fill(turn - LAG + STAGES);
+      if (turn > 0 && lane == 0) shared.emptied[(stage + STAGES - 1) % STAGES].arrive();
+      start_block(sums, own, 1, x + stage * STAGE_UNITS, [] {});
+      lines.load(own, first_block + (turn + DEPTH) * STAGE_BLOCKS);
+      if (warp == stage && turn >= LAG) fill((stage + STAGES - LAG) % STAGES, round + (stage >= LAG));
       await_products<1>();
     }
   }

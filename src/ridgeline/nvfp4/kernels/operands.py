@@ -29,7 +29,9 @@ def _has_layout(tensor: Tensor, need: Need) -> bool:
         lines = need.lines(tensor)
     except RuntimeError:  # no view has that shape
         return False
-    strides = [stride * lines.element_size() * (size > 1) for size, stride in zip(lines.shape, lines.stride(), strict=True)]
+    strides = [
+        stride * lines.element_size() * (size > 1) for size, stride in zip(lines.shape, lines.stride(), strict=True)
+    ]
     aligned = all(stride % need.alignment == 0 for stride in strides[:-1])
     return aligned and (lines.shape[-1] == 1 or lines.stride(-1) == 1) and strides[-2] <= _LARGEST_STRIDE
 

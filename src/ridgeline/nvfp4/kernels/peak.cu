@@ -15,7 +15,8 @@ KERNEL(THREADS, 1, Params) {
   await_earlier_kernels();
   admit_next_kernel();
   u32 peak = 0;
-  for (i64 first = i64(blockIdx.x) * THREADS * LOADS + threadIdx.x; first < p.vectors; first += p.grid * THREADS * LOADS) {
+  for (i64 first = i64(blockIdx.x) * THREADS * LOADS + threadIdx.x; first < p.vectors;
+       first += p.grid * THREADS * LOADS) {
     Values values[LOADS] = {};
 #pragma unroll
     for (int i = 0; i < LOADS; ++i)

@@ -14,28 +14,13 @@ struct Product {
   Array global_scale, bias;  // (output), or absent
   Array y;                   // (row, output)
   i64 rows, outputs, blocks;
-  i64 early_blocks;  // of each output, to ask L2 for while the kernel before this one still runs
-  Divisor tiles;     // along the axis that varies fastest in the grid
+  Divisor tiles;  // along the axis that varies fastest in the grid
 };
 
 template <class T>
 DEVICE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   if constexpr (SAME<T, f16>) mma_f16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
   else mma_bf16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
-}
-
-// Keeps the memory busy between kernels: the first weights come into L2 before this kernel may read anything.
-template <int COUNT, int THREAD_COUNT>
-DEVICE void prefetch_weights(const Product& p, int first_output, int matrix) {
-  constexpr int LINE_BYTES = PFB, SHARERS = THREAD_COUNT / COUNT;
-  const int output = first_output + threadIdx.x / SHARERS, blocks = p.early_blocks;
-  if (threadIdx.x >= COUNT * SHARERS || output >= p.outputs) return;
-  const u8 *codes = p.codes.at<u8>(output, 0, matrix), *scales = p.scales.at<u8>(output, 0, matrix);
-#pragma unroll 1
-  for (int byte = threadIdx.x % SHARERS * LINE_BYTES; byte < blocks * BLOCK_BYTES; byte += SHARERS * LINE_BYTES) {
-    prefetch(codes + byte);
-    if (byte < blocks) prefetch(scales + byte);
-  }
 }
 
 struct Piece {

@@ -15,7 +15,7 @@ from ridgeline.nvfp4.kernels.operands import Need, fitted
 from ridgeline.nvfp4.routes import GROUP_STEP, Groups, Route, Vector
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
-from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, WARP, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, integers
 
 _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)
@@ -27,18 +27,19 @@ ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREAD
 @cache
 def kernel_for(route: Route, element: str, grain: int) -> Kernel:
     parameters = {name.upper(): value for name, value in asdict(route).items()}
-    parameters |= {"INPUT": element, "GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
-    parameters |= {"ADMIT": routes.ADMIT, "PFB": routes.PFB}
-    return Kernel(_HERE / f"{route.name}.cu", route.threads, route.shared_bytes(4 if element == "f32" else 2), **parameters)
+    parameters |= {
+        "INPUT": element,
+        "GRAIN": grain,
+        "EARLY_START": 1,
+        "ARCHITECTURE_SPECIFIC": isinstance(route, Groups),
+    }
+    return Kernel(
+        _HERE / f"{route.name}.cu", route.threads, route.shared_bytes(4 if element == "f32" else 2), **parameters
+    )
 
 
 def _grain(blocks: int) -> int:
     return next(grain for grain in _GRAINS if blocks % grain == 0)
-
-
-def _early_blocks(outputs: int, blocks: int) -> int:
-    share = routes.EARLY_BYTES // max(outputs * BLOCK_BYTES, 1)
-    return min(share // _GRAINS[0] * _GRAINS[0], blocks)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
@@ -58,7 +59,10 @@ def _arrange(route: Groups, call: LinearCall) -> Planner:
     rows, width = _as_rows(call.x).shape
     steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
     values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
-    planner, threads = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)}), values // _ARRANGE_VALUES
+    planner, threads = (
+        Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)}),
+        values // _ARRANGE_VALUES,
+    )
     planner.launch(
         ARRANGE,
         ceil_div(threads, _ARRANGE_THREADS),
@@ -75,7 +79,7 @@ def _plan_linear(route: Route, call: LinearCall) -> Implementation:
     planner = _arrange(route, call) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
     rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
     output_tiles = ceil_div(outputs, route.outputs)
-    row_tiles = 1 if isinstance(route, Vector) else ceil_div(rows, route.rows)
+    row_tiles = ceil_div(rows, route.rows)
     planner.launch(
         kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks)),
         output_tiles * row_tiles,
@@ -84,7 +88,7 @@ def _plan_linear(route: Route, call: LinearCall) -> Implementation:
         planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
         planner.array("bias"),
         planner.array("y", _as_rows),
-        integers(rows, outputs, blocks, _early_blocks(outputs, blocks)),
+        integers(rows, outputs, blocks),
         divisor(output_tiles if isinstance(route, Vector) else row_tiles),
     )
     return planner.plan()
@@ -120,7 +124,7 @@ def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
         *(planner.array(name, lambda vectors: vectors[0].T) for name in ("b", "sfb")),
         *map(planner.array, ("a", "sfa", "global_scale", "bias")),
         planner.array("out" if in_place else "y", lambda y: y[:, 0].T),
-        integers(1, outputs, blocks, _early_blocks(outputs * matrices, blocks)),
+        integers(1, outputs, blocks),
         divisor(tiles),
     )
     return planner.plan()

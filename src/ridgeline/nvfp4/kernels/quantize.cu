@@ -4,7 +4,7 @@
 // linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
 // round it, ties to even, without a comparison.
 //
-// Parameters: INPUT, THREADS, SEARCH.
+// Parameters: INPUT, THREADS, RESIDENT, SEARCH.
 #include "decode.cuh"
 #include "magnitudes.cuh"
 
@@ -25,7 +25,8 @@ struct Params {
 // Rounds a magnitude to the nearest float with FRACTION_BITS, whose numbers below `least_normal` are evenly spaced.
 template <int FRACTION_BITS>
 DEVICE float round_to(float value, float least_normal) {
-  const float shift = fmaxf(__uint_as_float(__float_as_uint(value) & INFINITE_BITS), least_normal) * (WHOLE / (1 << FRACTION_BITS));
+  const float shift =
+      fmaxf(__uint_as_float(__float_as_uint(value) & INFINITE_BITS), least_normal) * (WHOLE / (1 << FRACTION_BITS));
   return value + shift - shift;
 }
 
@@ -107,6 +108,7 @@ KERNEL(THREADS, RESIDENT, Params) {
   const Values* source = reinterpret_cast<const Values*>(p.w.data);
   i64 block = (ceil_div(p.blocks, THREADS) - 1 - blockIdx.x) * THREADS + threadIdx.x;
   await_earlier_kernels();
+  admit_next_kernel();
   Values next = {};
   if (block >= 0 && block < p.blocks) next = source[block];
   float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);

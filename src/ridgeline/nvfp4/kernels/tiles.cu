@@ -3,21 +3,21 @@
 // Codes, scales and activations pass through a ring of stages in shared memory. The weights are the tensor core's
 // 16-row operand, so eight rows of activations fill the other one. The order along K is free if both sides agree:
 // a lane takes one whole block of two outputs, which needs one scale each, and the 16 activations that match. Warps
-// divide the outputs and K, and those that divide K add their sums through shared memory at the end.
+// divide K, and add their sums through shared memory at the end.
 // f32 activations are split exactly into three bf16 terms.
 //
-// Parameters: INPUT, GRAIN, STAGES, STEPS (of 64 values, that a warp takes from a stage), OUTPUT_TILES (of 16) and
-// ROW_TILES (of 8) for each warp, and OUTPUT_WARPS and K_WARPS.
+// Parameters: INPUT, GRAIN, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage), STAGES,
+// RESIDENT.
 #include "product.cuh"
 
 constexpr bool SPLIT = SAME<INPUT, f32>;
 using Half = Choose<SPLIT, bf16, INPUT>::Type;
 constexpr int TERMS = SPLIT ? 3 : 1;
 
-constexpr int THREADS = OUTPUT_WARPS * K_WARPS * WARP;
+constexpr int THREADS = WARPS * WARP;
 constexpr int STEP_BLOCKS = 4;
-constexpr int OUTPUTS = OUTPUT_WARPS * OUTPUT_TILES * TILE_OUTPUTS, ROWS = ROW_TILES * TILE_ROWS;
-constexpr int STAGE_BLOCKS = K_WARPS * STEPS * STEP_BLOCKS, X_BLOCK_BYTES = BLOCK * sizeof(INPUT);
+constexpr int OUTPUT_TILES = OUTPUTS / TILE_OUTPUTS, ROW_TILES = ROWS / TILE_ROWS;
+constexpr int STAGE_BLOCKS = WARPS * STEPS * STEP_BLOCKS, X_BLOCK_BYTES = BLOCK * sizeof(INPUT);
 
 // The lines that a warp reads at once must lie in different banks. Those of activations have the halves of their
 // blocks swapped in turn, since copies are slow into lines that are padded by less than 32 bytes.
@@ -31,7 +31,7 @@ struct alignas(128) Stage {
 
 union Shared {
   Stage stages[STAGES];
-  Partials<K_WARPS, ROWS, OUTPUTS> partials;
+  Partials<WARPS, ROWS, OUTPUTS> partials;
 };
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
@@ -42,7 +42,7 @@ template <int LINES, int PITCH, int UNIT, int SIZE, bool SWAPS = false>
 struct Copier {
   static constexpr int LINE_BYTES = STAGE_BLOCKS * UNIT, LINE_PIECES = LINE_BYTES / SIZE;
   // Threads cover as many lines as they can with 128 bytes of each, since a further line costs an address.
-  static constexpr int COLUMNS = smaller(LINE_PIECES, THREADS / smaller(LINES, THREADS * SIZE / 128));
+  static constexpr int COLUMNS = smaller(LINE_PIECES, THREADS / smaller(LINES, THREADS* SIZE / 128));
   static constexpr int AT_ONCE = THREADS / COLUMNS, ACROSS = LINE_PIECES / COLUMNS;
   static constexpr int COPIES = (LINES + AT_ONCE - 1) / AT_ONCE * ACROSS;
   const int line = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * SIZE;
@@ -112,7 +112,8 @@ DEVICE void add_step(Sums& sums, const Operands& at, int stage, int step, Meanwh
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int line = i * TILE_OUTPUTS + half * TILE_OUTPUTS / 2;
-      codes[i][half] = *reinterpret_cast<const Codes*>(at.codes + skipped + step * STEP_BLOCKS * BLOCK_BYTES + line * CODE_PITCH);
+      codes[i][half] =
+          *reinterpret_cast<const Codes*>(at.codes + skipped + step * STEP_BLOCKS * BLOCK_BYTES + line * CODE_PITCH);
       scales[half] = *reinterpret_cast<const u32*>(at.scales + skipped + step * STEP_BLOCKS + line * SCALE_PITCH);
     }
     factors[i] = scale_factors<Half>(scales[0], scales[1], selector);
@@ -141,8 +142,7 @@ DEVICE void add_step(Sums& sums, const Operands& at, int stage, int step, Meanwh
 
 KERNEL(THREADS, RESIDENT, Product) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = threadIdx.x / WARP, lane = lane_id(), k_warp = warp % K_WARPS;
-  const int warp_output = warp / K_WARPS * OUTPUT_TILES * TILE_OUTPUTS;
+  const int warp = threadIdx.x / WARP, lane = lane_id();
   u32 tile = blockIdx.x;
   const int first_row = p.tiles.take(tile) * ROWS, first_output = tile * OUTPUTS;
   const int rows = p.rows - first_row, outputs = p.outputs - first_output, blocks = p.blocks;
@@ -150,22 +150,23 @@ KERNEL(THREADS, RESIDENT, Product) {
   Stage& stage = shared.stages[0];
   Copier<OUTPUTS, CODE_PITCH, BLOCK_BYTES, GRAIN == 1 ? BLOCK_BYTES : VECTOR_BYTES> codes(
       stage.codes[0], p.codes.at<u8>(first_output), p.codes.stride[0], outputs, blocks);
-  Copier<OUTPUTS, SCALE_PITCH, 1, GRAIN> scales(stage.scales[0], p.scales.at<u8>(first_output), p.scales.stride[0], outputs, blocks);
-  Copier<ROWS, X_PITCH, X_BLOCK_BYTES, VECTOR_BYTES, true> x(stage.x[0], p.x.at<INPUT>(first_row), p.x.stride[0] * sizeof(INPUT), rows, blocks);
+  Copier<OUTPUTS, SCALE_PITCH, 1, GRAIN> scales(stage.scales[0], p.scales.at<u8>(first_output), p.scales.stride[0],
+                                                outputs, blocks);
+  Copier<ROWS, X_PITCH, X_BLOCK_BYTES, VECTOR_BYTES, true> x(stage.x[0], p.x.at<INPUT>(first_row),
+                                                             p.x.stride[0] * sizeof(INPUT), rows, blocks);
   const auto fill = [&](int index, int part, int parts) {
     codes.copy(index, part, parts), scales.copy(index, part, parts), x.copy(index, part, parts);
     if (part == parts - 1) commit_copies();
   };
-  const int line = lane / 4, warp_block = k_warp * STEPS * STEP_BLOCKS, own_block = warp_block + lane % STEP_BLOCKS;
+  const int line = lane / 4, warp_block = warp * STEPS * STEP_BLOCKS, own_block = warp_block + lane % STEP_BLOCKS;
   const auto own_x = [&](int word) {
     return pinned_shared(&stage.x[line][(2 * own_block + word) * X_BLOCK_BYTES / 2 ^ x_swap(line)]);
   };
-  const Operands operands = {pinned_shared(&stage.codes[warp_output + line][own_block * BLOCK_BYTES]),
-                             pinned_shared(&stage.scales[warp_output + line][warp_block]),
+  const Operands operands = {pinned_shared(&stage.codes[line][own_block * BLOCK_BYTES]),
+                             pinned_shared(&stage.scales[line][warp_block]),
                              {own_x(0), own_x(1)}};
-  if (first_row == 0) prefetch_weights<OUTPUTS, THREADS>(p, first_output, 0);
   await_earlier_kernels();
-  if (ADMIT == 1) admit_next_kernel();
+  admit_next_kernel();
 #pragma unroll
   for (int i = 0; i < STAGES - 1; ++i) fill(i, 0, 1);
   const Storer<INPUT, OUTPUTS, THREADS> storer(p, first_output);
@@ -183,13 +184,12 @@ KERNEL(THREADS, RESIDENT, Product) {
     free = full, full = full == STAGES - 1 ? 0 : full + 1;
   }
 
-  if (ADMIT == 2) admit_next_kernel();
   await_copies<0>();  // the last ones write zeros
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < OUTPUT_TILES; ++i)
 #pragma unroll
-    for (int j = 0; j < ROW_TILES; ++j) shared.partials.put(sums[i][j], k_warp, j * TILE_ROWS, warp_output + i * TILE_OUTPUTS);
+    for (int j = 0; j < ROW_TILES; ++j) shared.partials.put(sums[i][j], warp, j * TILE_ROWS, i * TILE_OUTPUTS);
   __syncthreads();
   storer.store(p, shared.partials, first_row);
 }

@@ -1,12 +1,12 @@
 // One row of activations times a 4-bit matrix, for each matrix of a batch. The weights go straight to registers.
 //
-// A block takes 8 * GROUPS outputs, and its warps take turns along K, 256 values at a time. Eight lanes cover that
+// A block takes 16 outputs, and its warps take turns along K, 256 values at a time. Eight lanes cover that
 // much of one output with 16 bytes each. The weights are the tensor core's 16-row operand. One row of activations
 // would leave seven of the other operand's eight columns idle, so column j gets only the activations of piece j, and
 // zeros elsewhere. Each lane then receives the sum over a block of its own, and the block's scale costs one
 // multiply-add instead of eight multiplications.
 //
-// Parameters: INPUT (bf16, f16 or fp4), GROUPS, WARPS, DEPTH (steps that a warp has in flight), GRAIN.
+// Parameters: INPUT (bf16, f16 or fp4), GRAIN, WARPS, RESIDENT.
 #include "magnitudes.cuh"
 #include "product.cuh"
 
@@ -15,7 +15,8 @@ constexpr bool PACKED = SAME<INPUT, fp4>;
 using Half = Choose<PACKED, f16, INPUT>::Type;
 
 constexpr int PIECES = 8, STEP_BLOCKS = PIECES * PIECE_BLOCKS;
-constexpr int LOADS = 2 * GROUPS, LOAD_OUTPUTS = WARP / PIECES, OUTPUTS = LOADS * LOAD_OUTPUTS;
+constexpr int OUTPUTS = 16, LOAD_OUTPUTS = WARP / PIECES, LOADS = OUTPUTS / LOAD_OUTPUTS;
+constexpr int DEPTH = 2;                           // steps that a warp has in flight
 constexpr int ZEROS = PIECES, SLOTS = PIECES + 2;  // idle lanes read zeros, and the last slot avoids bank conflicts
 
 using Word = Vector<Half, WORD_VALUES>;  // the activations that meet one word of codes
@@ -127,9 +128,8 @@ KERNEL(WARPS* WARP, RESIDENT, Product) {
   if (lane < PIECE_WORDS) shared.x[warp][lane][ZEROS] = {};
   Word* written = pinned_shared(&shared.x[warp][lane % PIECE_WORDS][lane / PIECE_WORDS]);
   const Word* read = pinned_shared(&shared.x[warp][0][lane / PIECES == lane % 4 ? lane % PIECES : ZEROS]);
-  prefetch_weights<OUTPUTS, WARPS * WARP>(p, first, matrix);
   await_earlier_kernels();
-  if (ADMIT == 1) admit_next_kernel();
+  admit_next_kernel();
 
   constexpr int TURN = WARPS * STEP_BLOCKS;
   Step steps[DEPTH];
@@ -150,7 +150,6 @@ KERNEL(WARPS* WARP, RESIDENT, Product) {
     }
   }
 
-  if (ADMIT == 2) admit_next_kernel();
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     const float sum = sums.of_warp(i);

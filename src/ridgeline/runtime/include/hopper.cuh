@@ -20,15 +20,19 @@ struct alignas(16) Phases {
   DEVICE void arrive_after_copy(void* shared, const void* global, u32 bytes) {
     const u32 target = __cvta_generic_to_shared(shared);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-                 "l"(global), "r"(bytes), "r"(address())
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+        "l"(global), "r"(bytes), "r"(address())
+        : "memory");
   }
 
   // Waits for the end of a phase, which must be the current one or the one before.
   DEVICE void await(int phase) const {
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(address()), "r"(phase & 1)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            address()),
+        "r"(phase & 1)
+        : "memory");
   }
 };
 
@@ -45,35 +49,27 @@ DEVICE void await_products() {
 DEVICE void settle(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void settle(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-#define RIDGELINE_SUMS_8(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), "+f"(c[i + 7])
-#define RIDGELINE_WGMMA_AS(type, columns, operands, ...)                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " " operands ", 1, 1, 1, 0;" \
-               : __VA_ARGS__                                                                                \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
-#define RIDGELINE_WGMMA(...)                                 \
-  if constexpr (IS_F16) RIDGELINE_WGMMA_AS("f16", __VA_ARGS__); \
-  else RIDGELINE_WGMMA_AS("bf16", __VA_ARGS__)
-
 // An address in shared memory, in units of 16 bytes.
 DEVICE u32 place_of(const void* shared) { return u32(__cvta_generic_to_shared(shared)) >> 4 & 0x3fff; }
 
-// c += a (64x16) * b (16xCOUNT). Each warp holds 16 rows of a and c as mma.m16n8k16 does. From the place `b` on, each
+// c += a (64x16) * b (16x64). Each warp holds 16 rows of a and c as mma.m16n8k16 does. From the place `b` on, each
 // column has one unit with its first eight values of K. The other eight lie HALF units further.
-template <bool IS_F16, int COUNT, int HALF>
+template <bool IS_F16, int HALF>
 DEVICE void group_mma(float* c, const u32* a, u32 b) {
   constexpr u32 EIGHT_COLUMNS = 8;
   i64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(b + (HALF << 16)), "n"(EIGHT_COLUMNS));
-  if constexpr (COUNT == 16) {
-    RIDGELINE_WGMMA("16", "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", RIDGELINE_SUMS_8(0));
-  } else if constexpr (COUNT == 32) {
-    RIDGELINE_WGMMA("32", "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20",
-                    RIDGELINE_SUMS_8(0), RIDGELINE_SUMS_8(8));
-  } else {
-    static_assert(COUNT == 64);
-    RIDGELINE_WGMMA("64",
-                    "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"
-                    "%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
-                    RIDGELINE_SUMS_8(0), RIDGELINE_SUMS_8(8), RIDGELINE_SUMS_8(16), RIDGELINE_SUMS_8(24));
-  }
+#define EIGHT(i)                                                                                              \
+  "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), "+f"(c[i + 6]), \
+      "+f"(c[i + 7])
+#define WGMMA(types)                                                                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types                                                    \
+               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26," \
+               "%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"                                            \
+               : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)                                                             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+  if constexpr (IS_F16) WGMMA("f16.f16");
+  else WGMMA("bf16.bf16");
+#undef WGMMA
+#undef EIGHT
 }

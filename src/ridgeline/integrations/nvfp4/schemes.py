@@ -1,0 +1,97 @@
+"""How compressed-tensors and ModelOpt describe NVFP4 checkpoints."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ridgeline.integrations.nvfp4.files import CONFIG, MODELOPT_CONFIG, read_json
+from ridgeline.nvfp4.calls import BLOCK
+
+_FORMAT = "nvfp4-pack-quantized"
+_PRESETS = ("NVFP4", "NVFP4A16")
+_ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
+_WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
+_MERGED_INTO_WEIGHTS = ("weight_input", "weight_output")
+
+
+class Layout(NamedTuple):
+    """The names of a quantised layer's tensors."""
+
+    codes: str
+    scales: str
+    global_scale: str
+    divides: bool  # by the global scale
+
+
+COMPRESSED_TENSORS = Layout("weight_packed", "weight_scale", "weight_global_scale", divides=True)
+MODELOPT = Layout("weight", "weight_scale", "weight_scale_2", divides=False)
+
+
+def describe(dense_layers: list[str]) -> dict[str, Any]:
+    """Return the `quantization_config` of a compressed-tensors checkpoint."""
+    weights = _WEIGHTS | {"dynamic": False, "scale_dtype": "torch.float8_e4m3fn"}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "format": _FORMAT}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": dense_layers,
+    }
+
+
+def _check_compressed_tensors(scheme: dict[str, Any]) -> None:
+    for name, group in scheme["config_groups"].items():
+        if isinstance(group, list):  # a preset's targets
+            if name not in _PRESETS:
+                raise ValueError(f"the scheme {name} is not NVFP4")
+            group = {"weights": _WEIGHTS}
+        if group.get("weights") is None:  # activations or the attention cache, which stay in full precision
+            continue
+        if (found := group.get("format") or scheme.get("format")) != _FORMAT:
+            raise ValueError(f"{name} has the format {found!r}, expected {_FORMAT!r}")
+        for key, expected in _WEIGHTS.items():
+            if (found := group["weights"].get(key, expected)) != expected:
+                raise ValueError(f"the weights of {name} have {key} {found!r}, expected {expected!r}")
+    if (found := (scheme.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise ValueError(f"the sparsity format {found!r} is not supported")
+    for name, transform in (scheme.get("transform_config") or {}).get("config_groups", {}).items():
+        for use in transform.get("apply", []):
+            if use["location"] not in _MERGED_INTO_WEIGHTS:
+                rotation = f"the {transform.get('type')} rotation {name!r} at the location {use['location']!r}"
+                raise ValueError(f"{rotation} must be applied at run time, which Ridgeline cannot do")
+
+
+def _check_modelopt(scheme: dict[str, Any]) -> None:
+    scheme = scheme.get("quantization", scheme)
+    if (found := scheme.get("quant_algo")) not in _ALGORITHMS:
+        raise ValueError(f"the ModelOpt algorithm {found!r} is not supported, only {' and '.join(_ALGORITHMS)}")
+    if (found := scheme.get("group_size", BLOCK)) != BLOCK:
+        raise ValueError(f"the group_size is {found!r}, expected {BLOCK}")
+
+
+def layout_of(folder: Path) -> Layout:
+    """Check that a checkpoint's scheme is NVFP4, and return its layout.
+
+    Which layers are quantised is not taken from the lists of targets and exclusions: the tensors show it.
+    """
+    path, config = folder / CONFIG, read_json(folder / CONFIG)
+    scheme = config.get("quantization_config") or config.get("compression_config")
+    if not scheme and (folder / MODELOPT_CONFIG).exists():
+        path, scheme = folder / MODELOPT_CONFIG, {"quant_method": "modelopt"} | read_json(folder / MODELOPT_CONFIG)
+    if not scheme:
+        raise ValueError(f"{path} has no quantization_config; to quantise a model, use quantize_model")
+    try:
+        method = scheme.get("quant_method")
+        if method == "compressed-tensors":
+            _check_compressed_tensors(scheme)
+            return COMPRESSED_TENSORS
+        if method in ("modelopt", "modelopt_fp4"):
+            _check_modelopt(scheme)
+            return MODELOPT
+        raise ValueError(f"the quant_method is {method!r}, expected 'compressed-tensors' or 'modelopt'")
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} has a damaged quantisation scheme: {error!r}") from None

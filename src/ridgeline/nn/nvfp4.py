@@ -1,0 +1,119 @@
+"""A linear layer with 4-bit weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline.nvfp4 import checks, ops
+from ridgeline.nvfp4.calls import BLOCK, SCALE_DTYPE, LinearCall
+from ridgeline.nvfp4.operations import LINEAR
+from ridgeline.nvfp4.tensor import NVFP4Tensor, require_packed
+from ridgeline.runtime.checks import integer
+from ridgeline.runtime.dispatch import autocast
+
+_BUFFERS = ("codes", "scales", "global_scale")
+
+
+class NVFP4Linear(nn.Linear):
+    """`nn.Linear` with frozen NVFP4 weights, which start as zeros. The input and the bias have gradients.
+
+    It is a subclass so that adapter libraries can wrap it, but `weight` is an `NVFP4Tensor`. Its parts are the buffers
+    `codes`, `scales` (as bytes, which every device and collective can carry) and `global_scale`. `to` moves them and
+    never changes their dtypes.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        in_features, out_features = integer("in_features", in_features, 0), integer("out_features", out_features, 0)
+        if in_features % BLOCK:
+            raise ValueError(f"in_features is {in_features}, expected a multiple of {BLOCK}")
+        zeros = [torch.zeros(out_features, in_features // n, dtype=torch.uint8, device=device) for n in (2, BLOCK)]
+        self._hold(NVFP4Tensor(zeros[0], zeros[1], torch.ones((), dtype=torch.float32, device=device)))
+        self.register_parameter(
+            "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
+        )
+
+    @classmethod
+    def from_weight(cls, weight: NVFP4Tensor, bias: Tensor | None = None) -> NVFP4Linear:
+        """Return a layer that shares the memory of `weight`, `(N, K)`, and of `bias`."""
+        layer = cls(0, 0, bias=False)
+        layer._hold(require_packed("weight", weight))
+        if bias is not None:
+            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
+        return layer
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, *, search: bool = True) -> NVFP4Linear:
+        """Return a quantised layer that shares the bias of `linear`. It synchronises, to refuse NaN and infinity."""
+        require_finite("weight", linear.weight)
+        return cls.from_weight(ops.quantize(linear.weight, search=search), linear.bias).train(linear.training)
+
+    def _hold(self, weight: NVFP4Tensor) -> None:
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}, expected (N, K)")
+        self.out_features, self.in_features = weight.shape
+        scale = weight.global_scale.reshape(() if weight.global_scale.numel() == 1 else -1)
+        for name, part in zip(_BUFFERS, (weight.codes, weight.scales.view(torch.uint8), scale), strict=True):
+            self.register_buffer(name, part.contiguous())
+
+    @property
+    def weight(self) -> NVFP4Tensor:  # type: ignore[override]
+        return NVFP4Tensor(self.codes, self.scales, self.global_scale)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return LINEAR(
+            LinearCall(autocast(input), self.codes, self.scales, self.global_scale, self.bias), checks.linear
+        )[0]
+
+    def reset_parameters(self) -> None:
+        """Do nothing: the weights are frozen."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> NVFP4Linear:
+        own = [getattr(self, name) for name in _BUFFERS]
+
+        def without_casts(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_cast = result.dtype != tensor.dtype and any(tensor is buffer for buffer in own)
+            return tensor.to(result.device) if is_cast else result
+
+        return super()._apply(without_casts, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Refuse what a copy would round, and take a global scale of either shape."""
+        for name in _BUFFERS:
+            key, dtype = prefix + name, getattr(self, name).dtype
+            if isinstance(found := state_dict.get(key), Tensor):
+                if name == "scales" and found.dtype == SCALE_DTYPE:
+                    state_dict[key] = found.view(dtype)
+                elif found.dtype != dtype:
+                    raise TypeError(f"{key} has dtype {found.dtype}, expected {dtype}")
+                if name == "global_scale" and found.shape in {(), (self.out_features,)} - {self.global_scale.shape}:
+                    self.global_scale = self.global_scale.new_empty(found.shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def require_finite(name: str, weight: Tensor) -> None:
+    if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(f"{name} holds a NaN or an infinity, which NVFP4 cannot store")
+
+
+def convert(linear: nn.Module, weight: NVFP4Tensor) -> None:
+    """Turn an `nn.Linear` into an `NVFP4Linear` in place, so that its hooks and every reference to it stay good."""
+    del linear.weight
+    linear.__class__ = NVFP4Linear
+    NVFP4Linear._hold(linear, weight)  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from ridgeline.runtime import nvrtc
 from tests.common import CARDS, ELEMENTS
 from tests.hyena import variants
 from tests.mamba import variants as mamba_variants
+from tests.nvfp4 import variants as nvfp4_variants
 
 pytestmark = pytest.mark.cross_compile
 
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.cross_compile
 def kernels(card):
     exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
     yield from mamba_variants.kernels(card, exhaustive)
+    yield from nvfp4_variants.kernels(card, exhaustive)
     yield from variants.small_kernels()
     if exhaustive:
         for element in ELEMENTS:
@@ -45,4 +47,5 @@ def test_compiles_without_spills(card, kernel):
     _, log = nvrtc.compile_cubin(kernel.variant, card.architecture, "--ptxas-options=-v")
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log
     assert "warning" not in log, log
+    assert "Performance Loss" not in log, log
     assert kernel.shared_bytes <= card.shared_bytes

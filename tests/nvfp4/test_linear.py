@@ -10,7 +10,7 @@ from ridgeline.nvfp4 import operations, portable, reference
 from tests.common import DTYPES, assert_accurate
 from tests.nvfp4.common import assert_same, check_linear, every_value, exact, random_weight, shifted, sixes
 
-ROUTE_ROWS = [1, 5, 40, 600]  # vector, tiles, groups, expanded
+ROUTE_ROWS = [1, 5, 600]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -12,7 +12,7 @@ from ridgeline.nvfp4 import checks, ops
 from ridgeline.nvfp4.calls import BLOCK, SCALE_DTYPE, LinearCall
 from ridgeline.nvfp4.operations import LINEAR
 from ridgeline.nvfp4.tensor import NVFP4Tensor, require_packed
-from ridgeline.runtime.checks import integer
+from ridgeline.runtime.checks import integer, require_beside, shape
 from ridgeline.runtime.dispatch import autocast
 
 _BUFFERS = ("codes", "scales", "global_scale")
@@ -54,6 +54,7 @@ class NVFP4Linear(nn.Linear):
         layer = cls(0, 0, bias=False)
         layer._hold(require_packed("weight", weight))
         if bias is not None:
+            shape("bias", require_beside("bias", bias, weight.codes), (layer.out_features,), "(N,)")
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
         return layer
 

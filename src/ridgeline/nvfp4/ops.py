@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,8 @@ def quantize(w: Tensor, *, search: bool = False, global_scale: Tensor | float | 
             values beyond 2688 times it saturate. By default it is `max|w| / 2688`, or `max|w| / 1536` with `search`.
     """
     w = require_tensor("w", w).detach()
+    if isinstance(global_scale, (int, float)) and not 0 < global_scale < math.inf:
+        raise ValueError(f"global_scale is {global_scale}, expected a positive, finite number")
     given = as_global_scale(global_scale, w.device)
     codes, scales, *found = QUANTIZE(QuantizeCall(w, given, bool(search)), checks.quantize)
     return NVFP4Tensor(codes, scales, found[0] if given is None else given)

@@ -10,13 +10,21 @@ import torch
 from torch import Tensor
 
 from ridgeline.nvfp4 import calls, slabs
-from ridgeline.nvfp4.calls import BLOCK, DequantizeCall, GemvCall, LinearCall, QuantizeCall, scale_of_rows
+from ridgeline.nvfp4.calls import (
+    BLOCK,
+    NAN_SCALE_BYTE,
+    DequantizeCall,
+    GemvCall,
+    LinearCall,
+    QuantizeCall,
+    scale_of_rows,
+)
 
 _SLAB_VALUES = 2**20
 _PRODUCT_SLAB_VALUES = 2**22
 # These mirror quantize.cu.
 _LARGEST_VALUE, _LARGEST_SCALE, _LEAST_GLOBAL_SCALE, _SEARCH_RANGE = 6, 448, 2.0**-110, 1536
-_LEAST_SCALE_BYTE, _LARGEST_SCALE_BYTE, _NAN_SCALE_BYTE = 1, 0x7E, 0x7F
+_LEAST_SCALE_BYTE, _LARGEST_SCALE_BYTE = 1, 0x7E
 _SEARCH_OFFSETS = (-2, -1, 1, 2, 3, 4, 5, 6)
 _SIGN = 8
 
@@ -113,7 +121,7 @@ def quantize(call: QuantizeCall) -> list[Tensor]:
         codes = _nearest_codes(sizes / units[..., None]).nan_to_num_().to(torch.uint8)
         codes = codes.add_(values.signbit(), alpha=_SIGN).flatten(1)
         _as_rows(results["codes"])[rows] = codes[:, 0::2] | codes[:, 1::2] << 4
-        _as_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, _NAN_SCALE_BYTE)
+        _as_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, NAN_SCALE_BYTE)
     return list(results.values())
 
 

@@ -20,7 +20,6 @@ from ridgeline.runtime import checks
 
 # Activations and the attention cache stay in full precision, so their scales are not needed.
 _UNUSED = r"\.((in|out)put(_global)?_scale|(input|weight)_zero_point|[qkv]_scale|weight_shape|rotary_emb\.inv_freq)$"
-_NAN_SCALE = 0x7F
 
 
 def _empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
@@ -71,14 +70,10 @@ def _take_weight(tensors: dict[str, Tensor], name: str, layer: nn.Linear, layout
         checks.shape(key, part, (outputs, width // values), f"(N, K/{values})")
         if part.dtype not in (dtype, torch.uint8):
             raise ValueError(f"{key} has dtype {part.dtype}, expected {dtype}")
-    if (scales.view(torch.uint8) & _NAN_SCALE == _NAN_SCALE).any():
-        raise ValueError(f"{keys[1]} holds a NaN")
     if global_scale.numel() != 1:
         checks.shape(keys[2], global_scale.squeeze(-1), (outputs,), "one value, or (N,)")
-    multiplier = global_scale.float().reciprocal() if layout.divides else global_scale.float()
-    if not (global_scale.isfinite() & multiplier.isfinite()).all():
-        raise ValueError(f"{keys[2]} holds a NaN or an infinity{', or a zero' * layout.divides}")
-    return NVFP4Tensor(codes, scales, multiplier)
+    schemes.check_scales(name, layout, scales, global_scale)
+    return NVFP4Tensor(codes, scales, global_scale.float().reciprocal() if layout.divides else global_scale.float())
 
 
 def _take_quantised(model: Any, tensors: dict[str, Tensor], layout: schemes.Layout) -> dict[nn.Linear, NVFP4Tensor]:

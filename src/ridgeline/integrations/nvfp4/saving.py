@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ridgeline.integrations.nvfp4 import files, schemes, skeleton
@@ -41,8 +40,7 @@ def _tensors(model: nn.Module, layers: dict[str, NVFP4Linear]) -> dict[str, Tens
         multipliers = layer.global_scale.cpu().unique()
         if len(multipliers) != 1:
             raise ValueError(f"{name} has a global scale for each row, and compressed-tensors stores only one")
-        if not (multipliers > 0).logical_and(multipliers.log().isfinite()).all():
-            raise ValueError(f"{name} has the global scale {multipliers.item()}, expected a positive, finite number")
+        schemes.check_scales(name, layout, layer.scales, multipliers.reciprocal())
         tensors[f"{name}.{layout.codes}"] = layer.codes
         tensors[f"{name}.{layout.scales}"] = layer.scales.view(SCALE_DTYPE)
         tensors[f"{name}.{layout.global_scale}"] = multipliers.reciprocal()
@@ -74,7 +72,7 @@ def save_model(
     config = copy.deepcopy(source.config)
     config.architectures, config.dtype = [type(model).__name__], source.dtype
     config.quantization_config = schemes.describe([name for name in linear if name not in layers])
-    with files.replacing(Path(folder)) as new, torch.no_grad():
+    with files.replacing(Path(folder)) as new:
         config.save_pretrained(new)
         if source.can_generate():
             source.generation_config.to_json_file(new / "generation_config.json")  # save_pretrained refuses some

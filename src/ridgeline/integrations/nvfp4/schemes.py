@@ -5,8 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from ridgeline.integrations.nvfp4.files import CONFIG, MODELOPT_CONFIG, read_json
-from ridgeline.nvfp4.calls import BLOCK
+from ridgeline.nvfp4.calls import BLOCK, NAN_SCALE_BYTE
 
 _FORMAT = "nvfp4-pack-quantized"
 _PRESETS = ("NVFP4", "NVFP4A16")
@@ -26,6 +29,14 @@ class Layout(NamedTuple):
 
 COMPRESSED_TENSORS = Layout("weight_packed", "weight_scale", "weight_global_scale", divides=True)
 MODELOPT = Layout("weight", "weight_scale", "weight_scale_2", divides=False)
+
+
+def check_scales(name: str, layout: Layout, scales: Tensor, global_scale: Tensor) -> None:
+    """Refuse a layer's stored scales if they would make its results NaN."""
+    if (scales.view(torch.uint8) & NAN_SCALE_BYTE == NAN_SCALE_BYTE).any():
+        raise ValueError(f"{name}.{layout.scales} holds a NaN")
+    if not global_scale.isfinite().all() or (layout.divides and not global_scale.float().reciprocal().isfinite().all()):
+        raise ValueError(f"{name}.{layout.global_scale} holds a NaN or an infinity{', or a zero' * layout.divides}")
 
 
 def describe(dense_layers: list[str]) -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""Small transformers models, and their checkpoints as other libraries write them."""
+
+import json
+
+import pytest
+import torch
+
+from ridgeline.nn import NVFP4Linear
+
+transformers = pytest.importorskip("transformers")
+TOKENS = torch.arange(24).view(2, 12) * 7 % 96
+LAYER = "model.layers.1.mlp.down_proj"
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def make(kind="Llama", dtype=torch.float32, **changes):
+    config = getattr(transformers, f"{kind}Config")(**SIZES | {"initializer_range": 0.1, "pad_token_id": 0} | changes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.cpu()
+
+
+def quantised_layers(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, NVFP4Linear)}
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def write_with_compressed_tensors(model, folder, preset="NVFP4A16", rotation=None, **options):
+    """Return the dense weights that the library quantised, as it dequantises them."""
+    library = pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization, transform
+
+    if rotation:
+        scheme = transform.TransformScheme(type="hadamard", head_dim=16, apply=rotation)
+        transform.apply_transform_config(model, transform.TransformConfig(config_groups={"v": scheme}))
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    expected = {}
+    for name, layer in model.named_modules():
+        if (scheme := getattr(layer, "quantization_scheme", None)) is not None:
+            w, blocks = layer.weight.data, layer.weight.data.unflatten(1, (-1, 16))
+            divisor = quantization.utils.generate_gparam(w.min(), w.max())
+            scales, zeros = quantization.utils.calculate_qparams(
+                blocks.amin(-1), blocks.amax(-1), scheme.weights, divisor
+            )
+            layer.weight_global_scale.data, layer.weight_scale.data = divisor, scales.to(layer.weight_scale.dtype)
+            expected[name] = quantization.fake_quantize(w, scales, zeros, scheme.weights, global_scale=divisor)
+    compressor = library.ModelCompressor.from_pretrained_model(model, quantization_format="nvfp4-pack-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(folder, **options)
+    compressor.update_config(str(folder))
+    return expected
+
+
+def write_with_modelopt(model, folder, exclude, **options):
+    quantization = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model.config.architectures = [type(model).__name__]
+    recipe = quantization.W4A16_NVFP4_CFG
+    recipe = recipe | {"quant_cfg": [*recipe["quant_cfg"], {"quantizer_name": exclude, "enable": False}]}
+    export_hf_checkpoint(quantization.quantize(model, recipe), export_dir=folder, **options)

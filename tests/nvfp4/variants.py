@@ -1,0 +1,28 @@
+"""Enumerate the family's routes and kernels for a card."""
+
+from itertools import product
+
+from ridgeline.nvfp4 import routes
+from ridgeline.nvfp4.kernels import conversions, products
+from tests.common import ELEMENTS
+
+
+def routes_of(card, itemsize):
+    vectors = [routes.choose_vector(card, 1, blocks) for blocks in (1, 64, 1024)] if itemsize == 2 else []
+    return [*vectors, *(candidate.route for candidate in routes.candidates(card, itemsize))]
+
+
+def kernels(card, exhaustive):
+    yield products.ARRANGE
+    for element in ELEMENTS if exhaustive else ["bf16"]:
+        yield from (conversions.peak_kernel(element), conversions.dequantize_kernel(element))
+        yield from (conversions.quantize_kernel(element, search) for search in (False, True))
+    halves, singles = routes_of(card, 2), routes_of(card, 4)
+    if exhaustive:
+        wanted = [(route, element) for route in halves for element in ("bf16", "f16")]
+        wanted += [(route, "f32") for route in singles] + [(route, "fp4") for route in halves[:3]]
+        yield from (products.kernel_for(*pair, grain) for pair, grain in product(wanted, (16, 4, 1)))
+        return
+    yield from (products.kernel_for(route, "bf16", 16) for route in halves)
+    yield from (products.kernel_for(route, "f32", 16) for route in singles)
+    yield from (products.kernel_for(halves[1], "fp4", 1), products.kernel_for(halves[-1], "f16", 1))

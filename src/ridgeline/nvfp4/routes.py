@@ -132,6 +132,8 @@ def candidates(card: Card, itemsize: int) -> Iterator[Candidate]:
         if isinstance(route, Groups):
             yield from [candidate] if card.architecture == _HOPPER else []
             continue
+        if card.architecture != _HOPPER:
+            route = replace(route, resident=1)  # other cards need more registers
         while route.shared_bytes(itemsize) > card.shared_bytes and route.stages >= _FEWEST_STAGES:
             route = replace(route, stages=route.stages - 1)
         if route.stages >= _FEWEST_STAGES:

@@ -16,7 +16,7 @@ def kernels(card, exhaustive):
     yield products.ARRANGE
     for element in ELEMENTS if exhaustive else ["bf16"]:
         yield from (conversions.peak_kernel(element), conversions.dequantize_kernel(element))
-        yield from (conversions.quantize_kernel(element, search) for search in (False, True))
+        yield from (conversions.quantize_kernel(element, *options) for options in product((False, True), repeat=2))
     halves, singles = routes_of(card, 2), routes_of(card, 4)
     if exhaustive:
         wanted = [(route, element) for route in halves for element in ("bf16", "f16")]

@@ -12,7 +12,7 @@ from torch import Tensor
 from ridgeline.bench import nvfp4_peers
 from ridgeline.bench.case import Case, Instance
 from ridgeline.nvfp4 import ops, reference
-from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE, LinearCall
+from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE
 from ridgeline.nvfp4.kernels import products
 from ridgeline.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime.device import why_no_kernels
@@ -57,7 +57,7 @@ def _exact(weight: NVFP4Tensor) -> Tensor:
 def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
     weight = ops.quantize(setting.dense(device) / setting.inputs**0.5)
     x = torch.randn(rows, setting.inputs, device=device, dtype=setting.dtype)
-    route = None if why_no_kernels(device) else products.route_of(LinearCall(x, weight.codes, weight.scales, x))
+    route = None if why_no_kernels(device) else products.route_of(x, weight.scales)
     return Instance(
         partial(ops.linear, x, weight),
         lambda dtype: reference.linear(_for_reference(x), _exact(weight), None, dtype),
@@ -125,7 +125,7 @@ _ROWS, _ROWS_BETWEEN = (1, 16, 64, 2048), (2, 8, 32, 128, 256, 512)
 _NEIGHBOURS = [
     _Setting(14336, 4096, dtype=torch.float16),
     _Setting(14336, 4096, dtype=torch.float32),
-    _Setting(14335, 4112),
+    _Setting(14328, 4112),
     _Setting(4096, 14336),
     _Setting(1024, 4096),
 ]

@@ -28,12 +28,14 @@ _HERE = Path(__file__).parent
 _THREADS = 256
 _SHARED_BYTES = 4 * _THREADS // WARP
 _PEAK_LOADS, _PEAK_BLOCKS = 8, 4  # the second for each multiprocessor
+_QUANTIZE_LOADS, _QUANTIZE_WAVES = 2, 2
 _WORD_VALUES, _WORDS = 8, 4
+_DENSE_SCALE = Need(torch.float32.itemsize)
 
 
 def _resident(element: str, search: bool) -> int:
     """Return how many blocks of quantize.cu a multiprocessor has registers for."""
-    return 3 if search else 4 if element == "f32" else 6
+    return 3 if search else 4 if element == "f32" else 5
 
 
 @cache
@@ -43,15 +45,10 @@ def peak_kernel(element: str) -> Kernel:
 
 
 @cache
-def quantize_kernel(element: str, search: bool) -> Kernel:
-    parameters: dict[str, int | str] = {
-        "INPUT": element,
-        "THREADS": _THREADS,
-        "SEARCH": search,
-        "RESIDENT": _resident(element, search),
-        "EARLY_START": 1,
-    }
-    return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, **parameters)
+def quantize_kernel(element: str, search: bool, per_row: bool) -> Kernel:
+    sizes = {"THREADS": _THREADS, "LOADS": _QUANTIZE_LOADS, "RESIDENT": _resident(element, search)}
+    options = {"SEARCH": search, "PER_ROW": per_row, "EARLY_START": 1}
+    return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, INPUT=element, **sizes, **options)
 
 
 @cache
@@ -69,19 +66,17 @@ def _global_scale(planner: Planner, rows: int) -> Field:
 
 def _plan_quantize(call: QuantizeCall) -> Implementation:
     w, element = call.w, ELEMENT_NAMES[call.w.dtype]
-    multiprocessors, blocks, vectors = (
-        devices.card(w.device).multiprocessors,
-        w.numel() // BLOCK,
-        w.nbytes // VECTOR_BYTES,
-    )
-    finds_scale = call.global_scale is None
+    multiprocessors = devices.card(w.device).multiprocessors
+    blocks, vectors = w.numel() // BLOCK, w.nbytes // VECTOR_BYTES
+    finds_scale, per_row = call.global_scale is None, call.global_scale is not None and call.global_scale.numel() > 1
     peaks = min(ceil_div(vectors, _THREADS * _PEAK_LOADS), _PEAK_BLOCKS * multiprocessors) * finds_scale
     scratch = {"peaks": w.new_empty(peaks, dtype=torch.int32)} if peaks else {}
     planner = Planner(call, calls.quantize_results(call), scratch)
     planner.launch(peak_kernel(element), peaks, _flat(planner, "w"), planner.array("peaks"), integers(vectors, peaks))
-    grid = max(min(ceil_div(blocks, _THREADS), _resident(element, call.search) * multiprocessors), finds_scale)
+    chunks = ceil_div(blocks, _THREADS * _QUANTIZE_LOADS)
+    grid = max(min(chunks, _QUANTIZE_WAVES * _resident(element, call.search) * multiprocessors), finds_scale)
     planner.launch(
-        quantize_kernel(element, call.search),
+        quantize_kernel(element, call.search, per_row),
         grid,
         _flat(planner, "w"),
         planner.array("peaks"),
@@ -93,11 +88,7 @@ def _plan_quantize(call: QuantizeCall) -> Implementation:
 
 
 def plan_quantize(call: QuantizeCall) -> Implementation:
-    return fitted(call, {"w": Need(VECTOR_BYTES), **_scale_needs(call.global_scale)}, _plan_quantize)
-
-
-def _scale_needs(global_scale: torch.Tensor | None) -> dict[str, Need]:
-    return {} if global_scale is None else {"global_scale": Need(global_scale.element_size())}
+    return fitted(call, {"w": Need(VECTOR_BYTES), "global_scale": _DENSE_SCALE}, _plan_quantize)
 
 
 def _plan_dequantize(call: DequantizeCall) -> Implementation:
@@ -116,5 +107,5 @@ def _plan_dequantize(call: DequantizeCall) -> Implementation:
 
 
 def plan_dequantize(call: DequantizeCall) -> Implementation:
-    needs = {"codes": Need(BLOCK_BYTES), "scales": Need(1), **_scale_needs(call.global_scale)}
+    needs = {"codes": Need(BLOCK_BYTES), "scales": Need(1), "global_scale": _DENSE_SCALE}
     return fitted(call, needs, _plan_dequantize)

@@ -2,14 +2,14 @@
 //
 // The weights go from the checkpoint's layout straight to registers, 16 bytes a lane, and are decoded there while the
 // last products run. The tensor cores read the activations from shared memory, in the order that this gives K:
-// arrange.cu has prepared that, so one bulk copy fills a stage. Warpgroups divide the outputs
-// and K, and those that divide K add their sums through shared memory at the end.
+// arrange.cu has prepared that, so one bulk copy fills a stage. Warpgroups divide the outputs and K, and those that
+// divide K add their sums through shared memory at the end.
 //
 // Parameters: INPUT, GRAIN, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of weights in flight).
 #include "hopper.cuh"
 #include "product.cuh"
 
-constexpr int OUTPUT_WARPS = OUTPUTS / TILE_OUTPUTS, WARPS = OUTPUT_WARPS * K_GROUPS;
+constexpr int OUTPUT_WARPS = OUTPUTS / TILE_OUTPUTS, WARPS = OUTPUT_WARPS * K_GROUPS, THREADS = WARPS * WARP;
 constexpr int STEP_BLOCKS = 4 * PIECE_BLOCKS, STAGE_BLOCKS = K_GROUPS * STEP_BLOCKS;
 constexpr int PRODUCT_ROWS = 64;
 static_assert(STAGES % DEPTH == 0 && STAGES <= WARPS);
@@ -48,7 +48,7 @@ DEVICE void start_block(float* sums, const Piece (&pieces)[2], int block, u32 x,
   commit_products();
 }
 
-KERNEL(WARPS* WARP, 1, Product) {
+KERNEL(THREADS, 1, Product) {
   Shared& shared = shared_memory<Shared>();
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
   const int k_group = warp / OUTPUT_WARPS, warp_output = warp % OUTPUT_WARPS * TILE_OUTPUTS;
@@ -56,18 +56,15 @@ KERNEL(WARPS* WARP, 1, Product) {
   const int row_tile = p.tiles.take(tile), first_output = tile * OUTPUTS;
   const u32 turns = (u32(p.blocks) + STAGE_BLOCKS - 1) / STAGE_BLOCKS;
   if (threadIdx.x < STAGES) shared.filled[threadIdx.x].set_up(1), shared.emptied[threadIdx.x].set_up(WARPS);
-
-  // arrange.cu admits this kernel only once all before it have ended, so everything but its result may be read.
   const Lines<2> lines(p, first_output + warp_output + lane / 4, TILE_OUTPUTS / 2, 0);
-  const int first_block = k_group * STEP_BLOCKS + lane % 4 * PIECE_BLOCKS;
-  Piece pieces[DEPTH][2];
-#pragma unroll
-  for (int i = 0; i < DEPTH; ++i) lines.load(pieces[i], first_block + i * STAGE_BLOCKS);
-  const Storer<INPUT, OUTPUTS, WARPS * WARP> storer(p, first_output);
   __syncthreads();
   await_earlier_kernels();
   admit_next_kernel();
 
+  const int first_block = k_group * STEP_BLOCKS + lane % 4 * PIECE_BLOCKS;
+  Piece pieces[DEPTH][2];
+#pragma unroll
+  for (int i = 0; i < DEPTH; ++i) lines.load(pieces[i], first_block + i * STAGE_BLOCKS);
   const Stage* arranged = reinterpret_cast<const Stage*>(p.x.data) + row_tile * turns;
   const auto fill = [&](u32 stage, u32 round) {
     if (round * STAGES + stage >= turns) return;
@@ -76,6 +73,7 @@ KERNEL(WARPS* WARP, 1, Product) {
       shared.filled[stage].arrive_after_copy(shared.stages[stage], arranged + round * STAGES + stage, sizeof(Stage));
   };
   if (warp < STAGES) fill(warp, 0);
+  const Storer<INPUT, OUTPUTS, THREADS> storer(p, first_output);
 
   float sums[ROWS / 2] = {};
   const u32 x = place_of(shared.stages) + k_group * STEP_UNITS;

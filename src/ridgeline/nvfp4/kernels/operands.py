@@ -29,11 +29,11 @@ def _has_layout(tensor: Tensor, need: Need) -> bool:
         lines = need.lines(tensor)
     except RuntimeError:  # no view has that shape
         return False
-    strides = [
+    *outer, inner = (
         stride * lines.element_size() * (size > 1) for size, stride in zip(lines.shape, lines.stride(), strict=True)
-    ]
-    aligned = all(stride % need.alignment == 0 for stride in strides[:-1])
-    return aligned and (lines.shape[-1] == 1 or lines.stride(-1) == 1) and strides[-2] <= _LARGEST_STRIDE
+    )
+    aligned = all(stride % need.alignment == 0 for stride in outer)
+    return aligned and (lines.shape[-1] == 1 or inner == lines.element_size()) and outer[-1] <= _LARGEST_STRIDE
 
 
 def fitted(call: Any, needs: Mapping[str, Need], plan: Callable[[Any], Implementation]) -> Implementation:

@@ -1,4 +1,4 @@
-"""Plan launches of vector.cu and tiles.cu."""
+"""Plan launches of vector.cu, tiles.cu, and groups.cu after arrange.cu."""
 
 from __future__ import annotations
 
@@ -26,32 +26,30 @@ ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREAD
 
 @cache
 def kernel_for(route: Route, element: str, grain: int) -> Kernel:
-    parameters = {name.upper(): value for name, value in asdict(route).items()}
-    parameters |= {
-        "INPUT": element,
-        "GRAIN": grain,
-        "EARLY_START": 1,
-        "ARCHITECTURE_SPECIFIC": isinstance(route, Groups),
-    }
-    return Kernel(
-        _HERE / f"{route.name}.cu", route.threads, route.shared_bytes(4 if element == "f32" else 2), **parameters
-    )
+    sizes = {name.upper(): value for name, value in asdict(route).items()}
+    options = {"GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
+    shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
+    return Kernel(_HERE / f"{route.name}.cu", route.threads, shared_bytes, INPUT=element, **sizes, **options)
 
 
 def _grain(blocks: int) -> int:
     return next(grain for grain in _GRAINS if blocks % grain == 0)
 
 
+def _code_alignment(grain: int) -> int:
+    return min(grain * BLOCK_BYTES, VECTOR_BYTES)
+
+
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
 
 
-def route_of(call: LinearCall) -> Route | None:
+def route_of(x: Tensor, scales: Tensor) -> Route | None:
     """Return None where the weights are to be expanded instead."""
-    if call.transposed or call.x.numel() == 0 or call.codes.numel() == 0:
+    if x.numel() == 0 or scales.numel() == 0:
         return None
-    rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
-    return routes.choose_linear(devices.card(call.x.device), rows, outputs, blocks, call.x.element_size())
+    outputs, blocks = scales.shape
+    return routes.choose_linear(devices.card(x.device), x.shape[:-1].numel(), outputs, blocks, x.element_size())
 
 
 def _arrange(route: Groups, call: LinearCall) -> Planner:
@@ -59,10 +57,8 @@ def _arrange(route: Groups, call: LinearCall) -> Planner:
     rows, width = _as_rows(call.x).shape
     steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
     values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
-    planner, threads = (
-        Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)}),
-        values // _ARRANGE_VALUES,
-    )
+    planner = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)})
+    threads = values // _ARRANGE_VALUES
     planner.launch(
         ARRANGE,
         ceil_div(threads, _ARRANGE_THREADS),
@@ -75,7 +71,6 @@ def _arrange(route: Groups, call: LinearCall) -> Planner:
 
 
 def _plan_linear(route: Route, call: LinearCall) -> Implementation:
-    arranges = isinstance(route, Groups)
     planner = _arrange(route, call) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
     rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
     output_tiles = ceil_div(outputs, route.outputs)
@@ -83,7 +78,7 @@ def _plan_linear(route: Route, call: LinearCall) -> Implementation:
     planner.launch(
         kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks)),
         output_tiles * row_tiles,
-        planner.array("arranged") if arranges else planner.array("x", _as_rows),
+        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", _as_rows),
         *map(planner.array, ("x_scales", "codes", "scales")),
         planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
         planner.array("bias"),
@@ -95,12 +90,12 @@ def _plan_linear(route: Route, call: LinearCall) -> Implementation:
 
 
 def plan_linear(call: LinearCall) -> Implementation | None:
-    if (route := route_of(call)) is None:
+    if call.transposed or (route := route_of(call.x, call.scales)) is None:
         return None
     grain = _grain(call.scales.shape[1])
     needs = {
         "x": Need(VECTOR_BYTES, _as_rows),
-        "codes": Need(min(grain * BLOCK_BYTES, VECTOR_BYTES), _as_rows),
+        "codes": Need(_code_alignment(grain), _as_rows),
         "scales": Need(grain, _as_rows),
     }
     return fitted(call, needs, partial(_plan_linear, route))
@@ -132,6 +127,6 @@ def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
 
 def plan_gemv(call: GemvCall, updates: tuple[str, ...]) -> Implementation:
     grain = _grain(call.sfa.shape[1])
-    alignments = {"a": min(grain * BLOCK_BYTES, VECTOR_BYTES), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
+    alignments = {"a": _code_alignment(grain), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
     needs = {name: Need(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()}
     return fitted(call, needs, partial(_plan_gemv, bool(updates)))

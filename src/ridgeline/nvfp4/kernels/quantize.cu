@@ -4,7 +4,7 @@
 // linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
 // round it, ties to even, without a comparison.
 //
-// Parameters: INPUT, THREADS, RESIDENT, SEARCH.
+// Parameters: INPUT, THREADS, LOADS (blocks that a thread takes at once), RESIDENT, SEARCH, PER_ROW (the given scale).
 #include "decode.cuh"
 #include "magnitudes.cuh"
 
@@ -105,24 +105,29 @@ DEVICE float choose_global_scale(const Params& p) {
 }
 
 KERNEL(THREADS, RESIDENT, Params) {
-  const Values* source = reinterpret_cast<const Values*>(p.w.data);
-  i64 block = (ceil_div(p.blocks, THREADS) - 1 - blockIdx.x) * THREADS + threadIdx.x;
+  constexpr int CHUNK = THREADS * LOADS;
   await_earlier_kernels();
   admit_next_kernel();
-  Values next = {};
-  if (block >= 0 && block < p.blocks) next = source[block];
   float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);
   if (p.global_scale && blockIdx.x == 0 && threadIdx.x == 0) *p.global_scale.at<float>(0) = global_scale;
 
-  for (const int stride = p.grid * THREADS; block >= 0; block -= stride) {
-    const Values values = next;
-    if (block >= stride) next = source[block - stride];
-    if (block >= p.blocks) continue;
-    if (p.given_scale.stride[0]) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
-    const u32 peak = largest_magnitude(values);
-    int byte = scale_byte(__uint_as_float(peak) / (LARGEST_VALUE * global_scale));
-    if constexpr (SEARCH) byte = search(values, byte, global_scale);
-    reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values, scale_value(byte) * global_scale);
-    p.scales.data[block] = peak < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
+  for (int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x; chunk >= 0; chunk -= int(p.grid)) {
+    const i64 start = i64(chunk) * CHUNK, first = start + threadIdx.x;
+    const int left = int(min(p.blocks - start, i64(CHUNK))) - int(threadIdx.x);
+    Values values[LOADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i)
+      if (i * THREADS < left) values[i] = reinterpret_cast<const Values*>(p.w.data)[first + i * THREADS];
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
+      if (i * THREADS >= left) break;
+      const i64 block = first + i * THREADS;
+      if constexpr (PER_ROW) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
+      const u32 peak = largest_magnitude(values[i]);
+      int byte = scale_byte(__uint_as_float(peak) / (LARGEST_VALUE * global_scale));
+      if constexpr (SEARCH) byte = search(values[i], byte, global_scale);
+      reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values[i], scale_value(byte) * global_scale);
+      p.scales.data[block] = peak < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
+    }
   }
 }

@@ -3,8 +3,8 @@
 // Codes, scales and activations pass through a ring of stages in shared memory. The weights are the tensor core's
 // 16-row operand, so eight rows of activations fill the other one. The order along K is free if both sides agree:
 // a lane takes one whole block of two outputs, which needs one scale each, and the 16 activations that match. Warps
-// divide K, and add their sums through shared memory at the end.
-// f32 activations are split exactly into three bf16 terms.
+// divide K, and add their sums through shared memory at the end. f32 activations are split exactly into three bf16
+// terms.
 //
 // Parameters: INPUT, GRAIN, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage), STAGES,
 // RESIDENT.
@@ -42,7 +42,7 @@ template <int LINES, int PITCH, int UNIT, int SIZE, bool SWAPS = false>
 struct Copier {
   static constexpr int LINE_BYTES = STAGE_BLOCKS * UNIT, LINE_PIECES = LINE_BYTES / SIZE;
   // Threads cover as many lines as they can with 128 bytes of each, since a further line costs an address.
-  static constexpr int COLUMNS = smaller(LINE_PIECES, THREADS / smaller(LINES, THREADS* SIZE / 128));
+  static constexpr int COLUMNS = smaller(LINE_PIECES, THREADS / smaller(LINES, THREADS / (128 / SIZE)));
   static constexpr int AT_ONCE = THREADS / COLUMNS, ACROSS = LINE_PIECES / COLUMNS;
   static constexpr int COPIES = (LINES + AT_ONCE - 1) / AT_ONCE * ACROSS;
   const int line = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * SIZE;

@@ -14,6 +14,7 @@ struct fp4;
 constexpr bool PACKED = SAME<INPUT, fp4>;
 using Half = Choose<PACKED, f16, INPUT>::Type;
 
+constexpr int THREADS = WARPS * WARP;
 constexpr int PIECES = 8, STEP_BLOCKS = PIECES * PIECE_BLOCKS;
 constexpr int OUTPUTS = 16, LOAD_OUTPUTS = WARP / PIECES, LOADS = OUTPUTS / LOAD_OUTPUTS;
 constexpr int DEPTH = 2;                           // steps that a warp has in flight
@@ -118,7 +119,7 @@ struct Sums {
   }
 };
 
-KERNEL(WARPS* WARP, RESIDENT, Product) {
+KERNEL(THREADS, RESIDENT, Product) {
   Shared& shared = shared_memory<Shared>();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
   u32 matrix = blockIdx.x;

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ridgeline import cli
-from ridgeline.bench import accuracy, hyena, mamba, run, timing
+from ridgeline.bench import accuracy, hyena, mamba, nvfp4, run, timing
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -63,6 +63,28 @@ def test_the_mamba_cases_check_every_gradient(small_cases, monkeypatch, capsys, 
         monkeypatch.setattr(mamba.operations, "SCAN_BACKWARD", lambda *call: [*right(*call)[:-1], 2 * right(*call)[-1]])
     assert cli.main(["bench", "mamba"]) == wrong
     assert capsys.readouterr().out.count("WRONG") == wrong
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
+    setting = nvfp4._Setting(256, 128, dtype=torch.float32)
+    cases = [nvfp4._linear_case(setting, 3), nvfp4._gemv_case(setting._replace(matrices=2))]
+    monkeypatch.setitem(run.FAMILIES, "nvfp4", lambda device, quick: [*cases, *nvfp4._conversion_cases(setting)])
+    if wrong:
+        right = nvfp4.reference.dequantize  # which every case's check goes through
+        monkeypatch.setattr(nvfp4.reference, "dequantize", lambda *arguments: 1.01 * right(*arguments))
+    assert cli.main(["bench", "nvfp4"]) == wrong
+    output = capsys.readouterr().out
+    assert "2 matrices of 256 x 128" in output
+    assert output.count("WRONG") == 5 * wrong
+
+
+@pytest.mark.gpu
+def test_humming_computes_the_same_product():
+    pytest.importorskip("humming")
+    instance = nvfp4._linear_case(nvfp4._Setting(4096, 4096), 16).build(torch.device("cuda:0"))
+    exact = instance.reference(torch.float64)
+    assert accuracy.measure(instance.peers["humming"]()(), exact, exact).rms < 0.01
 
 
 @pytest.mark.parametrize("real_device", ["portable"], indirect=True)

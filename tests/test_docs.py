@@ -26,3 +26,14 @@ def test_the_transformers_page(capsys):
     pytest.importorskip("transformers")
     run("transformers.md")
     assert "2 x Mamba mixer" in capsys.readouterr().out
+
+
+def test_the_nvfp4_page():
+    assert run("nvfp4.md")["y"].shape == (2, 5, 256)
+
+
+def test_the_nvfp4_models_page(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    run("nvfp4-models.md")
+    assert "14 x NVFP4 linear layer" in capsys.readouterr().out

@@ -23,6 +23,22 @@ SIGNATURES = {
     "selective_scan_step": f"({SCAN}, *, state)",
     "causal_conv1d": f"(x, weight, bias=None, activation=None, {MAMBA_STATE})",
     "causal_conv1d_step": "(x, weight, bias=None, activation=None, *, state)",
+    "nvfp4.NVFP4Tensor": "(codes, scales, global_scale)",
+    "nvfp4.NVFP4Tensor.dequantize": "(self, dtype=torch.float32)",
+    "nvfp4.NVFP4Tensor.to": "(self, device, *, non_blocking=False)",
+    "nvfp4.quantize": "(w, *, search=False, global_scale=None)",
+    "nvfp4.dequantize": "(weight, dtype=torch.float32)",
+    "nvfp4.linear": "(x, weight, bias=None)",
+    "nvfp4.gemv": "(a, b, sfa, sfb, out=None)",
+    "nvfp4.swizzle_scales": "(scales)",
+    "nvfp4.unswizzle_scales": "(swizzled, rows, columns)",
+    "nvfp4.quantize_model": "(model, *, search=True, skip=(), device=None, progress=None)",
+    "nvfp4.save_model": "(model, folder, *, tokenizer=None, max_shard_bytes=4000000000)",
+    "nvfp4.load_model": "(source, *, device='cpu', dtype=None, revision=None)",
+    "nn.NVFP4Linear": "(in_features, out_features, bias=True, device=None, dtype=None)",
+    "nn.NVFP4Linear.forward": "(self, input)",
+    "nn.NVFP4Linear.from_weight": "(weight, bias=None)",
+    "nn.NVFP4Linear.from_linear": "(linear, *, search=True)",
     "accelerate": "(model)",
     "restore": "(model)",
     "Report": "(replaced=<factory>, restored=<factory>, left=<factory>)",
@@ -68,16 +84,16 @@ def test_signature(name):
 
 
 def test_every_exported_name_is_listed():
-    modules = {"": ridgeline, "nn.": ridgeline.nn}
+    modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4}
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
-    assert exported - set(SIGNATURES) == {"FallbackError", "FallbackWarning", "compat", "nn"}
+    assert exported - set(SIGNATURES) == {"FallbackError", "FallbackWarning", "compat", "nn", "nvfp4"}
 
 
 def test_import_needs_no_context_no_triton_and_no_compiler():
     program = (
-        "import sys; sys.modules.update(dict.fromkeys(['triton', 'cuda', 'vortex', 'transformers']));"
-        "import ridgeline, torch; x = torch.ones(1, 1, 3);"
+        "import sys; sys.modules.update(dict.fromkeys(['triton', 'cuda', 'vortex', 'transformers', 'safetensors']));"
+        "import ridgeline, torch; ridgeline.nvfp4.quantize_model(torch.nn.Linear(16, 1)); x = torch.ones(1, 1, 3);"
         "print(ridgeline.hyena_fir(x, x, x, x[0]).tolist(), torch.cuda.is_initialized())"
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

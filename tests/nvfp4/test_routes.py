@@ -47,7 +47,7 @@ def test_warpgroups_on_odd_widths(kernel_device, monkeypatch, guard_bands, dtype
 
 @pytest.mark.parametrize(
     ("rows", "outputs", "width", "kind"),
-    [(1, 4096, 4096, Vector), (16, 14336, 4096, Tiles), (64, 7168, 16384, Groups), (8192, 4096, 4096, type(None))],
+    [(1, 4096, 4096, Vector), (16, 14336, 4096, Tiles), (64, 7168, 16384, Groups), (2048, 4096, 4096, type(None))],
 )
 def test_the_choice_on_hopper(rows, outputs, width, kind):
     assert isinstance(routes.choose_linear(HOPPER, rows, outputs, width // 16, 2), kind)

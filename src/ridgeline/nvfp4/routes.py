@@ -142,7 +142,7 @@ def candidates(card: Card, itemsize: int) -> Iterator[Candidate]:
 
 def _expanded_us(card: Card, rows: int, outputs: int, width: int) -> float:
     """Dequantising, then a product that is bound by reading the weights or by the tensor cores."""
-    return 5 + outputs * width / 2**20 / card.multiprocessors * (82 + max(79, 0.36 * rows))
+    return 5 + outputs * width / 2**20 / card.multiprocessors * (82 + max(79, 0.34 * rows))
 
 
 def choose_vector(card: Card, outputs: int, blocks: int) -> Vector:

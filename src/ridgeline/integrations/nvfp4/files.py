@@ -31,9 +31,10 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
         raise NotADirectoryError(f"{path} is a file, expected a checkpoint's folder")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {path}")
-    patterns = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja"]
+    wanted, unwanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"], ["*/*", "consolidated*"]
+    download = require("huggingface_hub").snapshot_download
     try:
-        return Path(require("huggingface_hub").snapshot_download(source, revision=revision, allow_patterns=patterns))
+        return Path(download(source, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
     except (OSError, ValueError) as error:
         raise FileNotFoundError(f"there is no folder {path}, and the Hub did not give that model: {error}") from error
 

@@ -34,6 +34,13 @@ def test_the_same_bytes(device, oracle):
     assert torch.equal(found.global_scale, multiplier)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_ties_in_16_bit_data_fall_as_in_modelopt(device, dtype):
+    w = torch.randn(256, 512).to(dtype)
+    w[0, 0] = 7  # a factor of 2688, which makes exact ties common
+    assert torch.equal(nvfp4.quantize(w.to(device)).codes.cpu(), by_modelopt(w)[0])
+
+
 def test_swizzled_scales_are_torchao_s():
     to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
     scales = nvfp4.quantize(torch.randn(232, 464)).scales.view(torch.uint8)

@@ -82,10 +82,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         prompt = torch.randint(_VOCABULARY, (arguments.batch, arguments.prompt))
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     settings = {name: value for name, value in vars(arguments).items() if name != "json"}
-    results: dict[str, Any] = {"device": torch.cuda.get_device_name(), "versions": versions, **settings}
+    results: dict[str, Any] = {"format": 1, "device": torch.cuda.get_device_name(), "versions": versions, **settings}
     for name in ("bfloat16", "nvfp4"):
         if name == "nvfp4":
-            results["quantize_s"] = _seconds(lambda: nvfp4.quantize_model(model))
+            results["quantize_s"] = round(_seconds(lambda: nvfp4.quantize_model(model)), 2)
         results[name] = {key: round(value, 2) for key, value in measure(model, prompt, arguments.tokens).items()}
         print(f"{name:<10}", *(f"{key} {value:,}" for key, value in results[name].items()), sep="  ", flush=True)
     print(f"Decoding is {results['nvfp4']['decode_tokens_s'] / results['bfloat16']['decode_tokens_s']:.2f}x as fast.")

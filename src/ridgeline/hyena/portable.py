@@ -16,6 +16,7 @@ from torch.nn.functional import conv2d, pad
 
 from ridgeline.hyena import routes
 from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
+from ridgeline.runtime.convolution import suits_conv2d
 from ridgeline.runtime.launch import ceil_div
 from ridgeline.runtime.layouts import working_dtype
 from ridgeline.runtime.packing import Packing
@@ -85,7 +86,7 @@ def _convolve(extended: Tensor, taps: Tensor, long_convolve: Callable[[Tensor, T
     length = extended.shape[-1] - history
     if length == 1 or extended.numel() == 0 or length == 0:
         return (extended[..., : history + 1] * taps.flip(1)[:, None, : extended.shape[-1]]).sum(-1, True)[..., :length]
-    if history < _DIRECT_TAPS and extended.is_cpu:  # cuDNN's gradients would differ from run to run
+    if history < _DIRECT_TAPS and suits_conv2d(extended, taps):
         weight = taps.flip(1).repeat_interleave(extended.shape[2], 0)[:, None, None]
         y = conv2d(extended.flatten(1, 2)[:, :, None], weight, groups=len(weight))  # conv1d drops channel-last
         return y[:, :, 0].unflatten(1, extended.shape[1:3])

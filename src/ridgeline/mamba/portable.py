@@ -18,6 +18,7 @@ from torch.nn.functional import conv2d, silu, softplus
 from ridgeline.mamba import calls
 from ridgeline.mamba.calls import ConvCall, ScanCall
 from ridgeline.runtime import autograd
+from ridgeline.runtime.convolution import suits_conv2d
 from ridgeline.runtime.dispatch import is_transformed, needs_gradients
 from ridgeline.runtime.layouts import is_channel_last, working_dtype
 from ridgeline.runtime.packing import Packing
@@ -168,7 +169,7 @@ def _convolve(extended: Tensor, call: ConvCall) -> Tensor:
     dtype, taps = extended.dtype, call.weight.shape[1]
     weight, length = call.weight.to(dtype), extended.shape[2] - taps + 1
     bias = None if call.bias is None else call.bias.to(dtype)
-    if extended.is_cpu and extended.numel() > 0 and length > 1:  # cuDNN's gradients would differ from run to run
+    if suits_conv2d(extended, weight) and extended.numel() > 0 and length > 1:
         y = conv2d(extended[:, :, None], weight[:, None, None], groups=len(weight))[:, :, 0]  # conv1d drops the layout
         y = y if bias is None else y + bias[:, None]  # conv2d would sum its gradient too coarsely
     else:

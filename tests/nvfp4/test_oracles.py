@@ -71,6 +71,19 @@ def test_a_checkpoint_of_compressed_tensors(tmp_path, preset, shard_size):
     assert_holds(model, original)
 
 
+def test_a_checkpoint_whose_names_transformers_has_changed(tmp_path):
+    vision = {key: value for key, value in models.SIZES.items() if key != "vocab_size"} | {"image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=models.SIZES | {"head_dim": 16}, vision_config=vision, mm_tokens_per_image=4
+    )
+    original = transformers.Gemma3ForConditionalGeneration(config).eval()
+    models.write_with_compressed_tensors(copy.deepcopy(original), tmp_path)
+    assert b'"language_model.model.layers.0' in (tmp_path / "model.safetensors").read_bytes()
+    model = nvfp4.load_model(tmp_path)
+    assert "model.language_model.layers.0.mlp.up_proj" in quantised_layers(model)
+    assert_holds(model, original)
+
+
 def test_rotations_load_only_if_they_are_merged_into_the_weights(tmp_path):
     merged = [
         {"targets": ["re:.*v_proj"], "location": "weight_output"},

@@ -28,8 +28,9 @@ def swizzle_scales(scales: Tensor) -> Tensor:
     if data.dim() != 2:
         raise ValueError(f"scales has shape {tuple(data.shape)}, expected (rows, columns)")
     rows, columns = data.shape
-    padded = torch.nn.functional.pad(data, (0, -columns % _TILE_COLUMNS, 0, -rows % _TILE_ROWS))
     down, across = ceil_div(rows, _TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
+    padded = data.new_zeros(down * _TILE_ROWS, across * _TILE_COLUMNS)
+    padded[:rows, :columns] = data
     return padded.reshape(down, _BANDS, _BAND_ROWS, across, _TILE_COLUMNS).transpose(1, 3).flatten().view(scales.dtype)
 
 

@@ -58,16 +58,13 @@ def _device(name: str | None) -> torch.device:
 
 
 def run(arguments: argparse.Namespace, bar: Bar) -> None:
-    out, device, limit = (
-        arguments.out,
-        _device(arguments.device),
-        checks.integer("--eval-tokens", arguments.eval_tokens, 1),
-    )
+    out, device = arguments.out, _device(arguments.device)
+    limit = checks.integer("--eval-tokens", arguments.eval_tokens, 1)
     _check_target(out)
     text = None if arguments.eval is None else scoring.read_text(arguments.eval)
     require("transformers").utils.logging.disable_progress_bar()
     folder = files.locate(arguments.model)
-    if files.read_json(folder / files.CONFIG).get("quantization_config") or (folder / files.MODELOPT_CONFIG).exists():
+    if schemes.find(folder)[1] is not None:
         raise ValueError(f"{arguments.model} is already quantised")
     files.map_tensors(folder)  # names a damaged shard, which transformers does not
     tokenizer = _tokenizer(folder)

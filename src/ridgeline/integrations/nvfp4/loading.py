@@ -26,10 +26,9 @@ def _empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
     transformers, stored = require("transformers"), files.read_json(folder / files.CONFIG)
     if (model_type := stored.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValueError(f"{folder / files.CONFIG} has the model_type {model_type!r}, which transformers does not know")
-    scheme_keys = ("quantization_config", "compression_config")
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(
-        {k: v for k, v in stored.items() if k not in scheme_keys}
-    )
+    config = transformers.CONFIG_MAPPING[model_type].from_pretrained(folder)
+    for key in schemes.SCHEME_KEYS:  # or transformers would take the model for one that it had quantised
+        vars(config).pop(key, None)
     config.dtype = dtype or config.dtype
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
@@ -134,7 +133,7 @@ def load_model(
 ) -> Any:
     """Return the transformers model of a compressed-tensors or ModelOpt NVFP4 checkpoint, in evaluation mode.
 
-    Its quantised layers are `NVFP4Linear`, and are never expanded. Only safetensors files are read, and no code of
+    Its quantised layers are `NVFP4Linear`, and stay 4-bit. Only safetensors files are read, and no code of
     the checkpoint's is run. What is damaged or unsupported raises `ValueError`, or `OSError` for a missing file.
 
     Args:

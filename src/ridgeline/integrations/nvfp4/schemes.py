@@ -11,6 +11,7 @@ from torch import Tensor
 from ridgeline.integrations.nvfp4.files import CONFIG, MODELOPT_CONFIG, read_json
 from ridgeline.nvfp4.calls import BLOCK, NAN_SCALE_BYTE
 
+SCHEME_KEYS = ("quantization_config", "compression_config")
 _FORMAT = "nvfp4-pack-quantized"
 _PRESETS = ("NVFP4", "NVFP4A16")
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
@@ -82,15 +83,21 @@ def _check_modelopt(scheme: dict[str, Any]) -> None:
         raise ValueError(f"the group_size is {found!r}, expected {BLOCK}")
 
 
+def find(folder: Path) -> tuple[Path, Any]:
+    """Return the file that holds a checkpoint's scheme, and the scheme, which is None if it is not quantised."""
+    config = read_json(folder / CONFIG)
+    scheme = next(filter(None, map(config.get, SCHEME_KEYS)), None)
+    if scheme is None and (folder / MODELOPT_CONFIG).exists():
+        return folder / MODELOPT_CONFIG, {"quant_method": "modelopt"} | read_json(folder / MODELOPT_CONFIG)
+    return folder / CONFIG, scheme
+
+
 def layout_of(folder: Path) -> Layout:
     """Check that a checkpoint's scheme is NVFP4, and return its layout.
 
     Which layers are quantised is not taken from the lists of targets and exclusions: the tensors show it.
     """
-    path, config = folder / CONFIG, read_json(folder / CONFIG)
-    scheme = config.get("quantization_config") or config.get("compression_config")
-    if not scheme and (folder / MODELOPT_CONFIG).exists():
-        path, scheme = folder / MODELOPT_CONFIG, {"quant_method": "modelopt"} | read_json(folder / MODELOPT_CONFIG)
+    path, scheme = find(folder)
     if not scheme:
         raise ValueError(f"{path} has no quantization_config; to quantise a model, use quantize_model")
     try:

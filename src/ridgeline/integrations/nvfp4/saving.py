@@ -30,8 +30,14 @@ def _check_structure(model: Any, layers: dict[str, NVFP4Linear]) -> None:
         )
 
 
+def _without_repeats(model: nn.Module) -> dict[str, Tensor]:
+    """Return the `state_dict`, with each tied tensor under its first name only."""
+    first = {id(tensor): (key, tensor) for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return dict(reversed(first.values()))
+
+
 def _tensors(model: nn.Module, layers: dict[str, NVFP4Linear]) -> dict[str, Tensor]:
-    tensors, layout = skeleton.without_repeats(model), schemes.COMPRESSED_TENSORS
+    tensors, layout = _without_repeats(model), schemes.COMPRESSED_TENSORS
     if offloaded := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"{offloaded[0]} is not in memory; an offloaded model cannot be saved")
     for name, layer in layers.items():
@@ -40,10 +46,11 @@ def _tensors(model: nn.Module, layers: dict[str, NVFP4Linear]) -> dict[str, Tens
         multipliers = layer.global_scale.cpu().unique()
         if len(multipliers) != 1:
             raise ValueError(f"{name} has a global scale for each row, and compressed-tensors stores only one")
-        schemes.check_scales(name, layout, layer.scales, multipliers.reciprocal())
+        divisor = multipliers.reciprocal()
+        schemes.check_scales(name, layout, layer.scales, divisor)
         tensors[f"{name}.{layout.codes}"] = layer.codes
         tensors[f"{name}.{layout.scales}"] = layer.scales.view(SCALE_DTYPE)
-        tensors[f"{name}.{layout.global_scale}"] = multipliers.reciprocal()
+        tensors[f"{name}.{layout.global_scale}"] = divisor
     return dict(sorted(tensors.items()))
 
 

@@ -20,9 +20,3 @@ def build(kind: Any, config: Any) -> Any:
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return kind._from_config(copy.deepcopy(config))
-
-
-def without_repeats(model: nn.Module) -> dict[str, Any]:
-    """Return the `state_dict`, with each tied tensor under its first name only."""
-    first = {id(tensor): (key, tensor) for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return dict(sorted(first.values(), key=lambda item: item[0]))

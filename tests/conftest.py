@@ -62,6 +62,7 @@ def _back_end(name, monkeypatch):
         monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
         monkeypatch.setattr(devices, "card", lambda device: emulator.CARD)
         monkeypatch.setattr(driver, "load", emulator.load)
+        monkeypatch.setattr(driver, "tensor_map", emulator.tensor_map)
     return torch.device("cuda:0" if name == "cuda" else "cpu")
 
 

@@ -8,6 +8,7 @@ from ridgeline import compat, nn, nvfp4
 from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
 from ridgeline.integrations.patching import Report, accelerate, restore
 from ridgeline.mamba.ops import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
+from ridgeline.mlp.ops import gated_mlp
 from ridgeline.runtime.dispatch import FallbackError, FallbackWarning
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "causal_conv1d_step",
     "compat",
     "fft_conv",
+    "gated_mlp",
     "hyena_fir",
     "hyena_fir_step",
     "hyena_modal",

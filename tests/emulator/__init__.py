@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -51,3 +52,8 @@ def load(variant, threads, shared_bytes, device):
             raise RuntimeError(f"{variant.source.name}: {fault.decode()}")
 
     return launch
+
+
+def tensor_map(device, lines, values, pitch, box_lines, address):
+    """Stand in for `ridgeline.runtime.driver.tensor_map`."""
+    return struct.pack("5q88x", address, lines, values, pitch, box_lines)

@@ -6,13 +6,19 @@
 
 struct alignas(16) Phases {
   emulator::Barrier barrier;
-  int arrivals;
+  int arrivals, missing_bytes;
 
-  void set_up(int count) { barrier = {}, arrivals = count; }
+  void set_up(int count) { barrier = {}, arrivals = count, missing_bytes = 0; }
 
-  void arrive() {
-    if (++barrier.arrived == arrivals) barrier.arrived = 0, ++barrier.generation;
+  void count(int arrived, int bytes) {
+    barrier.arrived += arrived, missing_bytes += bytes;
+    if (barrier.arrived > arrivals) emulator::fault = "too many arrivals in a phase";
+    if (barrier.arrived == arrivals && missing_bytes == 0) barrier.arrived = 0, ++barrier.generation;
   }
+
+  void arrive() { count(1, 0); }
+  void arrive_in(u32) { arrive(); }  // blocks run one at a time, so each stands in for the rest of its cluster
+  void arrive_after(u32 bytes) { count(1, bytes); }
 
   void arrive_after_copy(void* shared, const void* global, u32 bytes) {
     if ((reinterpret_cast<i64>(shared) | reinterpret_cast<i64>(global) | bytes) % 16)

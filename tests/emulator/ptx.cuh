@@ -22,7 +22,7 @@ using std::max;
 using std::min;
 
 #define DEVICE inline
-#define KERNEL(threads, resident_blocks, Params)                                     \
+#define KERNEL(threads, resident_blocks, Params, ...)                                \
   static void kernel(const Params& p);                                               \
   extern "C" const char* emulate(int blocks, const void* parameters, size_t bytes) { \
     static Params p;                                                                 \
@@ -71,7 +71,7 @@ static Barrier block_barrier;
 static jmp_buf scheduler;
 static void (*body)();
 static const char* fault;
-alignas(128) static char shared[SHARED_BYTES + 128];
+alignas(1024) static char shared[SHARED_BYTES + 128];
 
 inline void sleep_until(const Barrier& barrier, int generation) {
   Thread& thread = threads[threadIdx.x];
@@ -298,6 +298,11 @@ inline u32 permute_with_signs(u32 low, u32 high, u32 selector) {
 inline void load_once(u32* words, const void* global) {
   if (reinterpret_cast<i64>(global) % 16) emulator::fault = "a load is misaligned";
   memcpy(words, global, 16);
+}
+
+template <bool ONCE>
+inline void load_or_zeros(u32* words, const void* global, bool exists) {
+  exists ? load_once(words, global) : (void)memset(words, 0, 16);
 }
 
 inline void await_earlier_kernels() {}

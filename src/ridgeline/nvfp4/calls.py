@@ -25,6 +25,25 @@ class LinearCall(NamedTuple):
         return self._replace(x=None)  # type: ignore[arg-type]
 
 
+class GatedCall(NamedTuple):
+    """The first half of a gated MLP: an activation of one product, times another."""
+
+    x: Tensor
+    activation: int
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor
+    bias: Tensor | None
+    up_codes: Tensor
+    up_scales: Tensor
+    up_global_scale: Tensor
+    up_bias: Tensor | None
+
+    @property
+    def transposed(self) -> bool:
+        return False
+
+
 class GemvCall(NamedTuple):
     a: Tensor
     b: Tensor
@@ -46,7 +65,7 @@ class DequantizeCall(NamedTuple):
     dtype: torch.dtype
 
 
-def linear_results(call: LinearCall) -> dict[str, Tensor]:
+def linear_results(call: LinearCall | GatedCall) -> dict[str, Tensor]:
     width = 2 * call.codes.shape[1] if call.transposed else call.codes.shape[0]
     return {"y": call.x.new_empty((*call.x.shape[:-1], width))}
 

@@ -39,14 +39,8 @@ def packed(codes: Tensor, scales: Tensor, global_scale: Tensor, leader: Tensor) 
     _global_scale(global_scale, leader, tuple(codes.shape[:-1]))
 
 
-def _activations(name: str, value: Tensor) -> None:
-    checks.floating(name, value)
-    if value.dim() == 0:
-        raise ValueError(f"{name} has shape (), expected (..., K)")
-
-
 def linear(call: LinearCall) -> None:
-    _activations("x", call.x)
+    checks.rows_of("x", call.x, "K")
     checks.require_beside("weight", call.codes, call.x)
     packed(call.codes, call.scales, call.global_scale, call.x)
     width = 2 * call.codes.shape[-1]
@@ -72,7 +66,7 @@ def gemv(call: GemvCall) -> None:
 
 
 def quantize(call: QuantizeCall) -> None:
-    _activations("w", call.w)
+    checks.rows_of("w", call.w, "K")
     if call.w.shape[-1] % BLOCK:
         raise ValueError(f"w has shape {tuple(call.w.shape)}, expected a last axis that is a multiple of {BLOCK}")
     if call.global_scale is not None:

@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import HOPPER, Card
 from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div
 
 GROUP_STEP = 128  # values of K that a warpgroup takes at a time
-_HOPPER = 90
 _VECTOR_STEP_BLOCKS, _VECTOR_WARPS = 16, 16  # the second are those that a multiprocessor has registers for
 _FEWEST_STAGES = 2
 _MOST_FP32_ROWS = 256  # beyond that, PyTorch's product can use TF32 if the user allows it
@@ -130,9 +129,9 @@ def candidates(card: Card, itemsize: int) -> Iterator[Candidate]:
     for candidate in _HALF_CANDIDATES if itemsize == 2 else _SINGLE_CANDIDATES:
         route = candidate.route
         if isinstance(route, Groups):
-            yield from [candidate] if card.architecture == _HOPPER else []
+            yield from [candidate] if card.architecture == HOPPER else []
             continue
-        if card.architecture != _HOPPER:
+        if card.architecture != HOPPER:
             route = replace(route, resident=1)  # other cards need more registers
         while route.shared_bytes(itemsize) > card.shared_bytes and route.stages >= _FEWEST_STAGES:
             route = replace(route, stages=route.stages - 1)

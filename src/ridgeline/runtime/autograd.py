@@ -4,6 +4,10 @@ A call whose operation has a backward pass of its own ends with four fields:
     keep: The forward pass also returns, after its results, the tensor that the backward pass needs, if there is one.
     kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
 
+A call with a field `kept_parts` returns one result, and after it the tensors that its backward pass needs. That pass
+finds them in the place of their gradients. It is their only holder, unless the graph is retained, so it can free each
+one when it has used it.
+
 Any call type may have a method `for_backward`, which drops what the backward pass does not need kept alive.
 """
 
@@ -44,12 +48,18 @@ def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
         call = with_tail(call, True, *results[1 + call.want_state :])
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
     call = call.for_backward() if hasattr(call, "for_backward") else call
-    ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call])
+    kept = results[1:] if hasattr(call, "kept_parts") else ()
+    ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call], *kept)
 
 
 def propagate(ctx: Any, backward: Backward, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """Return the gradients of one leading constant and of the call's fields."""
-    call = type(ctx.call)(*[c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.call, strict=True)])
+    saved = list(ctx.saved_tensors)
+    call = type(ctx.call)(*[c if (t := saved.pop(0)) is None else t for c in ctx.call])
+    if saved:
+        saved.insert(0, gradients[0])
+        gradients = saved
+        ctx.maybe_clear_saved_tensors()
     wanted = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
     found = dict(zip(wanted, backward(call, wanted, gradients), strict=True))
     return (None, *map(found.get, range(len(ctx.needs_input_grad) - 1)))

@@ -56,6 +56,13 @@ def leader(name: str, value: Tensor, *axes: str) -> None:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected ({', '.join(axes)})")
 
 
+def rows_of(name: str, value: Tensor, last_axis: str) -> None:
+    """Check a leader that may have any leading axes."""
+    floating(name, value)
+    if value.dim() == 0:
+        raise ValueError(f"{name} has shape (), expected (..., {last_axis})")
+
+
 def shape(name: str, value: Tensor, expected: tuple[int, ...], axes: str) -> None:
     if value.shape != expected:
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {axes} = {tuple(expected)}")

@@ -11,6 +11,7 @@ import torch
 from ridgeline.runtime import nvrtc
 
 OLDEST_ARCHITECTURE = 80
+HOPPER = 90
 
 
 @dataclass(frozen=True, eq=False)

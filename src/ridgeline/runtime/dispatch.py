@@ -82,6 +82,10 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
+def _are_plain(arguments: Any) -> bool:
+    return all(type(a) in _PLAIN_TENSORS for a in arguments if isinstance(a, Tensor))
+
+
 def _signature(call: Any) -> tuple[Any, ...]:
     """Return all that checks and plans may depend on."""
     facts = _TRACKED_FACTS if torch.is_grad_enabled() else _FACTS
@@ -99,8 +103,9 @@ class Operation:
         allocate: Returns empty results, with the shapes and strides that every path gives.
         why_no_kernel: Returns why no kernel takes a call, or None.
         backward: Returns the gradients of a call's inputs; see `runtime.autograd`.
-        gradients: In place of `backward`: computes them from other operations. With neither, a call that needs
-            gradients takes the portable path.
+        gradients: In place of `backward`: computes them from other operations.
+        backward_pass: In place of both: computes them in a way that can be neither traced nor differentiated. With
+            none of the three, a call that needs gradients takes the portable path.
     """
 
     def __init__(
@@ -114,6 +119,7 @@ class Operation:
         why_no_kernel: Callable[[Any], str | None] = lambda _: None,
         backward: Operation | None = None,
         gradients: autograd.Backward | None = None,
+        backward_pass: autograd.Backward | None = None,
     ) -> None:
         self.name = name
         self.plans: dict[Any, Implementation] = {}
@@ -123,6 +129,8 @@ class Operation:
         self._why_no_kernel = why_no_kernel
         self._backward = backward
         gradients = self._gradients if backward else gradients
+        if backward_pass is not None:
+            gradients = partial(self._run_pass, backward_pass, registration.opaque(name, call_type, backward_pass))
         self._has_gradients = gradients is not None
         self._passes = (partial(self._run, training=False), call_type, gradients)
         gradients = gradients or registration.recomputing(name, call_type, self._run_portable)
@@ -142,7 +150,7 @@ class Operation:
 
         check(call)
         training = needs_gradients(call)
-        eager = eager and all(type(a) in _PLAIN_TENSORS for a in call if isinstance(a, Tensor))
+        eager = eager and _are_plain(call)
         transformed = not torch.compiler.is_compiling() and is_transformed()
         if training and self._has_gradients and not transformed:
             if eager:
@@ -192,6 +200,16 @@ class Operation:
         call = autograd.with_tail(call, False, call.kept, dy, *gradients[1:])
         found = dict(zip(autograd.inputs(call), cast(Operation, self._backward)(call, unchecked), strict=True))
         return [found[i] for i in wanted]
+
+    def _run_pass(
+        self, direct: autograd.Backward, opaque: autograd.Backward, call: Any, wanted: list[int], given: Any
+    ) -> Sequence[Any]:
+        if given[0] is None:
+            return [None] * len(wanted)
+        if torch.is_grad_enabled() or is_transformed():
+            self._report(call, _HIGHER_ORDER)
+            return autograd.differentiate(self._run_portable, call, wanted, given[:1])
+        return (direct if _is_eager() and _are_plain((*call, given[0])) else opaque)(call, wanted, given)
 
     def _why_portable(self, call: Any, training: bool) -> str | None:
         return (

@@ -6,16 +6,17 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from ridgeline.runtime import nvrtc
-from ridgeline.runtime.device import card
+from ridgeline.runtime.device import HOPPER, card
 
 Launch = Callable[[int, bytes], None]
+BOX_VALUES, TENSOR_MAP_BYTES = 64, 128  # as in boxes.cuh
 _PARAMETER_BYTES = 4096  # CUDA's limit
-_EARLY_START_ARCHITECTURE = 90
 
 
 class _Arguments(threading.local):
@@ -43,28 +44,56 @@ class _EarlyStart(threading.local):
 _arguments = _Arguments()
 
 
+def _checked(subject: str, device: torch.device, status: Any, result: Any = None) -> Any:
+    if status:
+        raise RuntimeError(f"the CUDA driver refused {subject} on {device}: {status!r}")
+    return result
+
+
+@cache
+def _context(device: torch.device) -> Any:
+    from cuda.bindings import driver
+
+    checked = partial(_checked, "a context", device)
+    return checked(*driver.cuDevicePrimaryCtxRetain(checked(*driver.cuDeviceGet(device.index))))
+
+
+@contextlib.contextmanager
+def _in_context(device: torch.device) -> Iterator[None]:
+    from cuda.bindings import driver
+
+    _checked("a context", device, *driver.cuCtxPushCurrent(_context(device)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def tensor_map(device: torch.device, lines: int, values: int, pitch: int, box_lines: int, address: int) -> bytes:
+    """Pack the `TensorMap` of a matrix of 16-bit values, whose lines are `pitch` bytes apart."""
+    from cuda.bindings import driver
+
+    wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+    with _in_context(device):
+        found = driver.cuTensorMapEncodeTiled(
+            *(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address),
+            *([wide(values), wide(lines)], [wide(pitch)], [narrow(BOX_VALUES), narrow(box_lines)], [narrow(1)] * 2),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return ctypes.string_at(_checked("a tensor map", device, *found).getPtr(), TENSOR_MAP_BYTES)
+
+
 def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.device) -> Launch:
     """Return `launch(blocks, parameters)` for the variant's function on `device`."""
     from cuda.bindings import driver
 
-    def checked(status: Any, result: Any = None) -> Any:
-        if status:
-            raise RuntimeError(f"the CUDA driver refused {variant.source.name} on {device}: {status!r}")
-        return result
-
-    index, architecture = device.index, card(device).architecture
+    checked = partial(_checked, variant.source.name, device)
+    index, architecture, context = device.index, card(device).architecture, _context(device)
     binary = nvrtc.cubin(variant, architecture)
-    context = checked(*driver.cuDevicePrimaryCtxRetain(checked(*driver.cuDeviceGet(index))))
-
-    @contextlib.contextmanager
-    def in_context() -> Iterator[None]:
-        checked(*driver.cuCtxPushCurrent(context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
-
-    with in_context():
+    with _in_context(device):
         module = checked(*driver.cuModuleLoadData(binary))
         function = checked(*driver.cuModuleGetFunction(module, b"kernel"))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -72,13 +101,13 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
 
     launch_kernel, current_context, own_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent, int(context)
     current_stream, as_stream = torch._C._cuda_getCurrentRawStream, driver.CUstream
-    starts_early = architecture >= _EARLY_START_ARCHITECTURE and ("EARLY_START", 1) in variant.parameters
+    starts_early = architecture >= HOPPER and ("EARLY_START", 1) in variant.parameters
     early = _EarlyStart(driver, threads, shared_bytes) if starts_early else None
 
     def launch(blocks: int, parameters: bytes) -> None:
         # The current context is another device's, or none on a thread that has not used CUDA yet.
         if int(current_context()[1]) != own_context:
-            with in_context():
+            with _in_context(device):
                 return launch(blocks, parameters)
         _arguments.buffer.raw = parameters
         stream = as_stream(current_stream(index))

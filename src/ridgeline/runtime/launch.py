@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from operator import add, itemgetter
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.runtime import driver
+from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.nvrtc import Variant
 
 WARP = 32
@@ -25,6 +26,8 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.
 _DTYPE_CODES |= dict.fromkeys((torch.uint8, torch.float8_e4m3fn), len(_DTYPE_CODES))
 _AXES = 3
 _SCRATCH_ALIGNMENT = 256
+_MAP_ALIGNMENT = 64
+_MAPS_KEPT = 512  # for each field of a plan, which all the layers of a model share
 _ADDRESS = struct.Struct("q")
 _address_of = Tensor.data_ptr
 
@@ -79,27 +82,40 @@ class _Located(NamedTuple):
     rest: bytes
 
 
-Field = bytes | _Located
+class _Mapped(NamedTuple):
+    """A `TensorMap`, which is packed again for each new address. Such fields stand first."""
+
+    operand: int
+    pack: Callable[[int], bytes]
+
+
+Field = bytes | _Located | _Mapped
 
 
 class _Launch:
     def __init__(self, launch: driver.Launch, blocks: int, fields: Sequence[Field]) -> None:
         self._launch, self._blocks = launch, blocks
+        self._maps = [field for field in fields if isinstance(field, _Mapped)]
         self._fields: list[Any] = [b""]  # fixed bytes, with the addresses' places between them
         for field in fields:
             if isinstance(field, _Located):
                 self._fields += [0, field.rest]
-            else:
+            elif isinstance(field, bytes):
                 self._fields[-1] += field
         located = [field for field in fields if isinstance(field, _Located)]
         self._offsets = [field.offset for field in located]
         self._select = itemgetter(*(field.operand for field in located), 0)  # the spare one makes it always a tuple
-        self._pack = struct.Struct("=" + "q".join(f"{len(fixed)}s" for fixed in self._fields[::2])).pack
+        layout = "=" + "q".join(f"{len(fixed)}s" for fixed in self._fields[::2])
+        padding = -struct.calcsize(layout) % _MAP_ALIGNMENT if self._maps else 0
+        self._pack = struct.Struct(f"{layout}{padding}x").pack
 
     def __call__(self, operands: tuple[Any, ...]) -> None:
         fields = self._fields.copy()
         fields[1::2] = map(add, self._offsets, map(_address_of, self._select(operands)))
-        self._launch(self._blocks, self._pack(*fields))
+        parameters = self._pack(*fields)
+        if self._maps:
+            parameters = b"".join([pack(operands[i].data_ptr()) for i, pack in self._maps]) + parameters
+        self._launch(self._blocks, parameters)
 
 
 class Planner:
@@ -132,6 +148,14 @@ class Planner:
         operand, offset = self._places[name]
         offset += _ADDRESS.unpack_from(description)[0] - example.data_ptr()
         return _Located(operand, offset, description[_ADDRESS.size :])
+
+    def boxes(self, name: str, box_lines: int) -> Field:
+        """Return the `TensorMap` of one of the call's 16-bit tensors, whose leading axes count as one."""
+        matrix = as_rows(self._operands[name])
+        lines, values = matrix.shape
+        pitch = matrix.element_size() * (matrix.stride(0) if lines > 1 else values)
+        pack = partial(driver.tensor_map, self._device, lines, values, pitch, box_lines)
+        return _Mapped(self._places[name][0], lru_cache(_MAPS_KEPT)(pack))
 
     def launch(self, kernel: Kernel, blocks: int, *parameters: Field) -> None:
         if blocks > 0:

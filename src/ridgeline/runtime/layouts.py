@@ -25,3 +25,13 @@ def empty_sequence(x: Tensor) -> Tensor:
     if is_channel_last(x):
         return x.new_empty_strided(x.shape, (x.shape[1] * x.shape[2], 1, x.shape[1]))
     return x.new_empty(x.shape)
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """View a tensor's leading axes as one."""
+    return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def flat_rows(tensor: Tensor) -> Tensor:
+    """The same, by a copy if it must be."""
+    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])

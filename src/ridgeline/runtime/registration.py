@@ -40,13 +40,22 @@ def register(
     return getattr(torch.ops.ridgeline, name).default
 
 
-def recomputing(name: str, call_type: Any, differentiable: Callable[[Any], list[Tensor]]) -> autograd.Backward:
-    """Return a backward, opaque to compilers, that runs `differentiable` again."""
+def opaque(name: str, call_type: Any, backward: autograd.Backward) -> autograd.Backward:
+    """Return a backward that compilers do not look into. Its gradients must be dense and share no memory."""
 
-    def recompute(gradients: list[Tensor], wanted: list[int], *arguments: Any) -> list[Tensor]:
-        found = autograd.differentiate(differentiable, call_type(*arguments), wanted, gradients)
-        return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+    def run(gradients: list[Tensor], wanted: list[int], *arguments: Any) -> list[Tensor]:
+        return list(backward(call_type(*arguments), wanted, list(gradients)))
 
-    operator = _define(f"{name}_backward", call_type, recompute, "Tensor[] gradients, int[] wanted")
+    operator = _define(f"{name}_backward", call_type, run, "Tensor[] gradients, int[] wanted")
     operator.register_fake(lambda _, wanted, *call: [call[i].new_empty(call[i].shape) for i in wanted])
     return lambda call, wanted, gradients: operator(gradients, wanted, *call)
+
+
+def recomputing(name: str, call_type: Any, differentiable: Callable[[Any], list[Tensor]]) -> autograd.Backward:
+    """Return an opaque backward that runs `differentiable` again."""
+
+    def recompute(call: Any, wanted: list[int], gradients: list[Tensor]) -> list[Tensor]:
+        found = autograd.differentiate(differentiable, call, wanted, gradients)
+        return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+
+    return opaque(name, call_type, recompute)

@@ -9,7 +9,6 @@ import torch
 
 from ridgeline.nvfp4 import calls
 from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall
-from ridgeline.nvfp4.kernels.operands import Need, fitted
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import (
@@ -23,6 +22,7 @@ from ridgeline.runtime.launch import (
     divisor,
     integers,
 )
+from ridgeline.runtime.operands import Need, fitted
 
 _HERE = Path(__file__).parent
 _THREADS = 256

@@ -5,7 +5,7 @@
 // arrange.cu has prepared that, so one bulk copy fills a stage. Warpgroups divide the outputs and K, and those that
 // divide K add their sums through shared memory at the end.
 //
-// Parameters: INPUT, GRAIN, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of weights in flight).
+// Parameters: those of product.cuh, INPUT, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of weights in flight).
 #include "hopper.cuh"
 #include "product.cuh"
 
@@ -51,9 +51,9 @@ DEVICE void start_block(float* sums, const Piece (&pieces)[2], int block, u32 x,
 KERNEL(THREADS, 1, Product) {
   Shared& shared = shared_memory<Shared>();
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
-  const int k_group = warp / OUTPUT_WARPS, warp_output = warp % OUTPUT_WARPS * TILE_OUTPUTS;
+  const int k_group = warp / OUTPUT_WARPS, warp_output = warp % OUTPUT_WARPS * (TILE_OUTPUTS / MATRICES);
   u32 tile = blockIdx.x;
-  const int row_tile = p.tiles.take(tile), first_output = tile * OUTPUTS;
+  const int row_tile = p.tiles.take(tile), first_output = tile * (OUTPUTS / MATRICES);
   const u32 turns = (u32(p.blocks) + STAGE_BLOCKS - 1) / STAGE_BLOCKS;
   if (threadIdx.x < STAGES) shared.filled[threadIdx.x].set_up(1), shared.emptied[threadIdx.x].set_up(WARPS);
   const Lines<2> lines(p, first_output + warp_output + lane / 4, TILE_OUTPUTS / 2, 0);
@@ -97,7 +97,7 @@ KERNEL(THREADS, 1, Product) {
 
   __syncthreads();
 #pragma unroll
-  for (int row = 0; row < ROWS; row += TILE_ROWS) shared.partials.put(sums + row / 2, k_group, row, warp_output);
+  for (int row = 0; row < ROWS; row += TILE_ROWS) shared.partials.put(sums + row / 2, k_group, row, warp_output, (MATRICES > 1 ? OUTPUTS : TILE_OUTPUTS) / 2);
   __syncthreads();
   storer.store(p, shared.partials, row_tile * ROWS);
 }

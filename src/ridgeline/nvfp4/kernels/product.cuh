@@ -2,26 +2,44 @@
 //
 // GRAIN is 16, 4 or 1: an output's blocks are a multiple of it, and its scales and codes are aligned to that many
 // blocks, or to 16 bytes if that is less.
+//
+// With MATRICES = 2 the kernel multiplies by an MLP's gate and up. Half of a block's lines then come from each, and it
+// stores ACTIVATION of the first sum times the second.
 #pragma once
+#include "activations.cuh"
 #include "decode.cuh"
 
 constexpr int TILE_OUTPUTS = 16, TILE_ROWS = 8;   // of one tensor-core product
 constexpr int PIECE_BLOCKS = 2, PIECE_WORDS = 4;  // a piece is 16 bytes of codes
 
-struct Product {
-  Array x, x_scales;         // (row, byte or value) and, if x is 4-bit too, (row, block)
-  Array codes, scales;       // (output, byte, matrix) and (output, block, matrix)
+struct Matrix {
+  Array codes, scales;       // (output, byte, batch) and (output, block, batch)
   Array global_scale, bias;  // (output), or absent
-  Array y;                   // (row, output)
+};
+
+struct Product {
+  Array x, x_scales;  // (row, byte or value) and, if x is 4-bit too, (row, block)
+  Matrix matrices[MATRICES];
+  Array y;  // (row, output)
   i64 rows, outputs, blocks;
   Divisor tiles;  // along the axis that varies fastest in the grid
 };
 
-template <class T>
-DEVICE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  if constexpr (SAME<T, f16>) mma_f16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
-  else mma_bf16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
-}
+// Turns an output's sums into its value. It is made early, so that its loads are not waited for.
+struct Finisher {
+  float global_scale[MATRICES] = {}, bias[MATRICES] = {};
+
+  DEVICE void load(const Product& p, int output) {
+#pragma unroll
+    for (int i = 0; i < MATRICES; ++i)
+      global_scale[i] = *p.matrices[i].global_scale.at<float>(output), bias[i] = p.matrices[i].bias.load_or(0, output);
+  }
+
+  DEVICE float operator()(const float (&sums)[MATRICES], float unit) const {
+    const auto value = [&](int i) { return sums[i] * (global_scale[i] * unit) + bias[i]; };
+    return MATRICES == 1 ? value(0) : activate<ACTIVATION>(value(0)).value * value(MATRICES - 1);
+  }
+};
 
 struct Piece {
   u32 codes[PIECE_WORDS], scales;
@@ -34,12 +52,13 @@ struct Lines {
   char *codes[COUNT], *scales[COUNT];
   int blocks;
 
-  DEVICE Lines(const Product& p, int first_output, int spacing, int matrix) : blocks(p.blocks) {
+  DEVICE Lines(const Product& p, int first_output, int spacing, int batch) : blocks(p.blocks) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const int output = min(first_output + i * spacing, int(p.outputs) - 1);
-      codes[i] = pinned_global(advance(p.codes.at<char>(0, 0, matrix), output, p.codes.stride[0]));
-      scales[i] = pinned_global(advance(p.scales.at<char>(0, 0, matrix), output, p.scales.stride[0]));
+      const Matrix& matrix = p.matrices[i / (COUNT / MATRICES)];
+      const int output = min(first_output + i % (COUNT / MATRICES) * spacing, int(p.outputs) - 1);
+      codes[i] = pinned_global(advance(matrix.codes.at<char>(0, 0, batch), output, matrix.codes.stride[0]));
+      scales[i] = pinned_global(advance(matrix.scales.at<char>(0, 0, batch), output, matrix.scales.stride[0]));
     }
   }
 
@@ -83,36 +102,41 @@ template <int PARTS, int ROW_COUNT, int OUTPUT_COUNT>
 struct Partials {
   float sums[PARTS][ROW_COUNT][OUTPUT_COUNT + 4];  // padded against bank conflicts
 
-  // Takes a lane's four sums of the tile that starts at `row` and `output`.
-  DEVICE void put(const float* tile, int part, int row, int output) {
+  // Takes a lane's four sums of the tile that starts at `row` and `output`, and whose halves lie `apart`.
+  DEVICE void put(const float* tile, int part, int row, int output, int apart = TILE_OUTPUTS / 2) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      sums[part][row + lane_id() % 4 * 2 + i % 2][output + lane_id() / 4 + i / 2 * TILE_OUTPUTS / 2] = tile[i];
+      sums[part][row + lane_id() % 4 * 2 + i % 2][output + lane_id() / 4 + i / 2 * apart] = tile[i];
   }
 };
 
-// A thread's part in storing `Partials`. It is made early, so that its loads are not waited for.
-template <class T, int OUTPUT_COUNT, int THREAD_COUNT>
+// A thread's part in storing `Partials`.
+template <class T, int LINE_COUNT, int THREAD_COUNT>
 struct Storer {
-  static constexpr int ROWS_AT_ONCE = THREAD_COUNT / OUTPUT_COUNT;
+  static constexpr int OUTPUT_COUNT = LINE_COUNT / MATRICES, ROWS_AT_ONCE = THREAD_COUNT / OUTPUT_COUNT;
   int output;
-  float global_scale = 0, bias = 0;
+  Finisher finish;
 
   DEVICE Storer(const Product& p, int first_output) : output(first_output + threadIdx.x % OUTPUT_COUNT) {
-    if (output < p.outputs) global_scale = *p.global_scale.at<float>(output), bias = p.bias.load_or(0, output);
+    if (output < p.outputs) finish.load(p, output);
   }
 
   template <int PARTS, int ROW_COUNT>
-  DEVICE void store(const Product& p, const Partials<PARTS, ROW_COUNT, OUTPUT_COUNT>& partials, int first_row) const {
+  DEVICE void store(const Product& p, const Partials<PARTS, ROW_COUNT, LINE_COUNT>& partials, int first_row) const {
     if (output >= p.outputs || threadIdx.x >= ROWS_AT_ONCE * OUTPUT_COUNT) return;
     const int first = threadIdx.x / OUTPUT_COUNT, rows = min(int(p.rows) - first_row, ROW_COUNT);
     T* y = p.y.at<T>(first_row + first, output);
 #pragma unroll 4
     for (int row = first; row < rows; row += ROWS_AT_ONCE, y += ROWS_AT_ONCE * p.y.stride[0]) {
-      float sum = partials.sums[0][row][threadIdx.x % OUTPUT_COUNT];
+      float sums[MATRICES];
 #pragma unroll
-      for (int i = 1; i < PARTS; ++i) sum += partials.sums[i][row][threadIdx.x % OUTPUT_COUNT];
-      *y = narrow<T>(sum * (global_scale * SCALED_UNIT) + bias);
+      for (int matrix = 0; matrix < MATRICES; ++matrix) {
+        const int line = matrix * OUTPUT_COUNT + threadIdx.x % OUTPUT_COUNT;
+        sums[matrix] = partials.sums[0][row][line];
+#pragma unroll
+        for (int i = 1; i < PARTS; ++i) sums[matrix] += partials.sums[i][row][line];
+      }
+      *y = narrow<T>(finish(sums, SCALED_UNIT));
     }
   }
 };

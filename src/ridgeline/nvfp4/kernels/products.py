@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ridgeline.nvfp4 import calls, routes
-from ridgeline.nvfp4.calls import BLOCK_BYTES, GemvCall, LinearCall
-from ridgeline.nvfp4.kernels.operands import Need, fitted
+from ridgeline.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
 from ridgeline.nvfp4.routes import GROUP_STEP, Groups, Route, Vector
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.layouts import as_rows
+from ridgeline.runtime.operands import Need, fitted
 
 _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)
@@ -25,9 +26,11 @@ ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREAD
 
 
 @cache
-def kernel_for(route: Route, element: str, grain: int) -> Kernel:
+def kernel_for(route: Route, element: str, grain: int, activation: int | None = None) -> Kernel:
+    """With an activation, the kernel takes two matrices."""
     sizes = {name.upper(): value for name, value in asdict(route).items()}
     options = {"GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
+    options |= {"MATRICES": 1 if activation is None else 2, "ACTIVATION": activation or 0}
     shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
     return Kernel(_HERE / f"{route.name}.cu", route.threads, shared_bytes, INPUT=element, **sizes, **options)
 
@@ -40,21 +43,19 @@ def _code_alignment(grain: int) -> int:
     return min(grain * BLOCK_BYTES, VECTOR_BYTES)
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.view(tensor.shape[:-1].numel(), tensor.shape[-1])
-
-
-def route_of(x: Tensor, scales: Tensor) -> Route | None:
+def route_of(x: Tensor, scales: Tensor, matrices: int = 1) -> Route | None:
     """Return None where the weights are to be expanded instead."""
     if x.numel() == 0 or scales.numel() == 0:
         return None
     outputs, blocks = scales.shape
-    return routes.choose_linear(devices.card(x.device), x.shape[:-1].numel(), outputs, blocks, x.element_size())
+    return routes.choose_linear(
+        devices.card(x.device), x.shape[:-1].numel(), matrices * outputs, blocks, x.element_size()
+    )
 
 
-def _arrange(route: Groups, call: LinearCall) -> Planner:
+def _arrange(route: Groups, call: LinearCall | GatedCall) -> Planner:
     """Return a planner that has begun by putting the activations into `arranged`."""
-    rows, width = _as_rows(call.x).shape
+    rows, width = as_rows(call.x).shape
     steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
     values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
     planner = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)})
@@ -62,7 +63,7 @@ def _arrange(route: Groups, call: LinearCall) -> Planner:
     planner.launch(
         ARRANGE,
         ceil_div(threads, _ARRANGE_THREADS),
-        planner.array("x", _as_rows),
+        planner.array("x", as_rows),
         planner.array("arranged"),
         integers(rows, width * call.x.element_size() // VECTOR_BYTES, threads),
         *map(divisor, (route.rows, steps)),
@@ -70,34 +71,38 @@ def _arrange(route: Groups, call: LinearCall) -> Planner:
     return planner
 
 
-def _plan_linear(route: Route, call: LinearCall) -> Implementation:
+def _prefixes(call: LinearCall | GatedCall) -> tuple[str, ...]:
+    """Return what stands before the fields of each matrix."""
+    return ("", "up_") if isinstance(call, GatedCall) else ("",)
+
+
+def _plan_linear(route: Route, call: LinearCall | GatedCall) -> Implementation:
     planner = _arrange(route, call) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
     rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
-    output_tiles = ceil_div(outputs, route.outputs)
+    output_tiles = ceil_div(outputs * len(_prefixes(call)), route.outputs)
     row_tiles = ceil_div(rows, route.rows)
+    views = {"codes": None, "scales": None, "global_scale": partial(calls.scale_of_rows, rows=outputs), "bias": None}
     planner.launch(
-        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks)),
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), getattr(call, "activation", None)),
         output_tiles * row_tiles,
-        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", _as_rows),
-        *map(planner.array, ("x_scales", "codes", "scales")),
-        planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
-        planner.array("bias"),
-        planner.array("y", _as_rows),
+        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", as_rows),
+        planner.array("x_scales"),
+        *(planner.array(prefix + name, view) for prefix in _prefixes(call) for name, view in views.items()),
+        planner.array("y", as_rows),
         integers(rows, outputs, blocks),
         divisor(output_tiles if isinstance(route, Vector) else row_tiles),
     )
     return planner.plan()
 
 
-def plan_linear(call: LinearCall) -> Implementation | None:
-    if call.transposed or (route := route_of(call.x, call.scales)) is None:
+def plan_linear(call: LinearCall | GatedCall) -> Implementation | None:
+    """Return None where the weights are to be expanded instead."""
+    if call.transposed or (route := route_of(call.x, call.scales, len(_prefixes(call)))) is None:
         return None
     grain = _grain(call.scales.shape[1])
-    needs = {
-        "x": Need(VECTOR_BYTES, _as_rows),
-        "codes": Need(_code_alignment(grain), _as_rows),
-        "scales": Need(grain, _as_rows),
-    }
+    needs = {"x": Need(VECTOR_BYTES, as_rows)}
+    for prefix in _prefixes(call):
+        needs |= {f"{prefix}codes": Need(_code_alignment(grain), as_rows), f"{prefix}scales": Need(grain, as_rows)}
     return fitted(call, needs, partial(_plan_linear, route))
 
 

@@ -6,7 +6,7 @@
 // divide K, and add their sums through shared memory at the end. f32 activations are split exactly into three bf16
 // terms.
 //
-// Parameters: INPUT, GRAIN, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage), STAGES,
+// Parameters: those of product.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage), STAGES,
 // RESIDENT.
 #include "product.cuh"
 
@@ -15,7 +15,7 @@ using Half = Choose<SPLIT, bf16, INPUT>::Type;
 constexpr int TERMS = SPLIT ? 3 : 1;
 
 constexpr int THREADS = WARPS * WARP;
-constexpr int STEP_BLOCKS = 4;
+constexpr int STEP_BLOCKS = 4, MATRIX_LINES = OUTPUTS / MATRICES;
 constexpr int OUTPUT_TILES = OUTPUTS / TILE_OUTPUTS, ROW_TILES = ROWS / TILE_ROWS;
 constexpr int STAGE_BLOCKS = WARPS * STEPS * STEP_BLOCKS, X_BLOCK_BYTES = BLOCK * sizeof(INPUT);
 
@@ -71,6 +71,17 @@ struct Copier {
   }
 };
 
+struct MatrixCopier {
+  Copier<MATRIX_LINES, CODE_PITCH, BLOCK_BYTES, GRAIN == 1 ? BLOCK_BYTES : VECTOR_BYTES> codes;
+  Copier<MATRIX_LINES, SCALE_PITCH, 1, GRAIN> scales;
+
+  DEVICE MatrixCopier(const Product& p, Stage& stage, int i, int first)
+      : codes(stage.codes[i * MATRIX_LINES], p.matrices[i].codes.at<u8>(first), p.matrices[i].codes.stride[0], p.outputs - first, p.blocks),
+        scales(stage.scales[i * MATRIX_LINES], p.matrices[i].scales.at<u8>(first), p.matrices[i].scales.stride[0], p.outputs - first, p.blocks) {}
+
+  DEVICE void copy(int stage, int part, int parts) { codes.copy(stage, part, parts), scales.copy(stage, part, parts); }
+};
+
 // Where a lane's first operands lie in the first stage.
 struct Operands {
   const char *codes, *scales, *x[2];
@@ -84,11 +95,7 @@ DEVICE void load_terms(u32 (&terms)[TERMS][WORD_PAIRS], const char* source) {
 #pragma unroll
     for (auto& term : terms) {
 #pragma unroll
-      for (int i = 0; i < WORD_PAIRS; ++i) {
-        float &low = rest[i], &high = rest[i + WORD_PAIRS];
-        term[i] = __byte_perm(__float_as_uint(low), __float_as_uint(high), HIGH_HALVES);
-        low -= low_bf16(term[i]), high -= high_bf16(term[i]);
-      }
+      for (int i = 0; i < WORD_PAIRS; ++i) term[i] = take_bf16(rest[i], rest[i + WORD_PAIRS]);
     }
   } else {
     const auto values = *reinterpret_cast<const Vector<Half, WORD_VALUES>*>(source);
@@ -144,18 +151,17 @@ KERNEL(THREADS, RESIDENT, Product) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / WARP, lane = lane_id();
   u32 tile = blockIdx.x;
-  const int first_row = p.tiles.take(tile) * ROWS, first_output = tile * OUTPUTS;
-  const int rows = p.rows - first_row, outputs = p.outputs - first_output, blocks = p.blocks;
+  const int first_row = p.tiles.take(tile) * ROWS, first_output = tile * MATRIX_LINES;
+  const int rows = p.rows - first_row, blocks = p.blocks;
 
   Stage& stage = shared.stages[0];
-  Copier<OUTPUTS, CODE_PITCH, BLOCK_BYTES, GRAIN == 1 ? BLOCK_BYTES : VECTOR_BYTES> codes(
-      stage.codes[0], p.codes.at<u8>(first_output), p.codes.stride[0], outputs, blocks);
-  Copier<OUTPUTS, SCALE_PITCH, 1, GRAIN> scales(stage.scales[0], p.scales.at<u8>(first_output), p.scales.stride[0],
-                                                outputs, blocks);
+  MatrixCopier first(p, stage, 0, first_output), last = MATRICES > 1 ? MatrixCopier(p, stage, 1, first_output) : first;
   Copier<ROWS, X_PITCH, X_BLOCK_BYTES, VECTOR_BYTES, true> x(stage.x[0], p.x.at<INPUT>(first_row),
                                                              p.x.stride[0] * sizeof(INPUT), rows, blocks);
   const auto fill = [&](int index, int part, int parts) {
-    codes.copy(index, part, parts), scales.copy(index, part, parts), x.copy(index, part, parts);
+    first.copy(index, part, parts);
+    if constexpr (MATRICES > 1) last.copy(index, part, parts);
+    x.copy(index, part, parts);
     if (part == parts - 1) commit_copies();
   };
   const int line = lane / 4, warp_block = warp * STEPS * STEP_BLOCKS, own_block = warp_block + lane % STEP_BLOCKS;

@@ -6,7 +6,7 @@
 // zeros elsewhere. Each lane then receives the sum over a block of its own, and the block's scale costs one
 // multiply-add instead of eight multiplications.
 //
-// Parameters: INPUT (bf16, f16 or fp4), GRAIN, WARPS, RESIDENT.
+// Parameters: INPUT (bf16, f16 or fp4), WARPS, RESIDENT, and those of product.cuh.
 #include "magnitudes.cuh"
 #include "product.cuh"
 
@@ -36,10 +36,10 @@ struct Source {
   Lines<LOADS> lines;
   char *x, *x_scales;
 
-  DEVICE Source(const Product& p, int first, int matrix)
-      : lines(p, first + lane_id() / PIECES, LOAD_OUTPUTS, matrix),
-        x(PACKED ? pinned_global(p.x.at<char>(matrix)) : p.x.data),
-        x_scales(PACKED ? pinned_global(p.x_scales.at<char>(matrix)) : nullptr) {}
+  DEVICE Source(const Product& p, int first, int batch)
+      : lines(p, first + lane_id() / PIECES, LOAD_OUTPUTS, batch),
+        x(PACKED ? pinned_global(p.x.at<char>(batch)) : p.x.data),
+        x_scales(PACKED ? pinned_global(p.x_scales.at<char>(batch)) : nullptr) {}
 
   DEVICE void load(Step& step, int first_block) const {
     const u32 word = 2 * first_block + lane_id();
@@ -122,10 +122,11 @@ struct Sums {
 KERNEL(THREADS, RESIDENT, Product) {
   Shared& shared = shared_memory<Shared>();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
-  u32 matrix = blockIdx.x;
-  const int first = p.tiles.take(matrix) * OUTPUTS, output = first + threadIdx.x, blocks = p.blocks;
-  const bool stores = threadIdx.x < OUTPUTS && output < p.outputs;
-  const Source source(p, first, matrix);
+  u32 batch = blockIdx.x;
+  constexpr int STORED = OUTPUTS / MATRICES;
+  const int first = p.tiles.take(batch) * STORED, output = first + threadIdx.x, blocks = p.blocks;
+  const bool stores = threadIdx.x < STORED && output < p.outputs;
+  const Source source(p, first, batch);
   if (lane < PIECE_WORDS) shared.x[warp][lane][ZEROS] = {};
   Word* written = pinned_shared(&shared.x[warp][lane % PIECE_WORDS][lane / PIECE_WORDS]);
   const Word* read = pinned_shared(&shared.x[warp][0][lane / PIECES == lane % 4 ? lane % PIECES : ZEROS]);
@@ -138,8 +139,8 @@ KERNEL(THREADS, RESIDENT, Product) {
 #pragma unroll
   for (int i = 0; i < DEPTH; ++i)
     if (block + i * TURN < blocks) source.load(steps[i], block + i * TURN);
-  float global_scale = 1, bias = 0;
-  if (!PACKED && stores) global_scale = *p.global_scale.at<float>(output), bias = p.bias.load_or(0, output);
+  Finisher finish;
+  if (!PACKED && stores) finish.load(p, output);
 
   Sums sums;
   while (block < blocks) {
@@ -158,8 +159,8 @@ KERNEL(THREADS, RESIDENT, Product) {
   }
   __syncthreads();
   if (!stores) return;
-  float sum = 0;
+  float totals[MATRICES] = {};
 #pragma unroll
-  for (int i = 0; i < WARPS; ++i) sum += shared.sums[i][threadIdx.x];
-  *p.y.at<Half>(matrix, output) = narrow<Half>(sum * global_scale + bias);
+  for (int i = 0; i < MATRICES * WARPS; ++i) totals[i / WARPS] += shared.sums[i % WARPS][i / WARPS * STORED + threadIdx.x];
+  *p.y.at<Half>(batch, output) = narrow<Half>(PACKED ? totals[0] : finish(totals, 1));
 }

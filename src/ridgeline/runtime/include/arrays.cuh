@@ -49,6 +49,24 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
   return multiply_add_pairs<T>(a, b, NEGATIVE_ZEROS);
 }
 
+template <class T>
+DEVICE u32 pack_pair(float low, float high) {
+  return SAME<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
+}
+
+template <class T>
+DEVICE void mma(float* c, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  if constexpr (SAME<T, f16>) mma_f16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
+  else mma_bf16(c[0], c[1], c[2], c[3], a0, a1, a2, a3, b0, b1);
+}
+
+// Returns the leading bits of two values as a bf16 pair, and leaves the rest. Three calls take them whole.
+DEVICE u32 take_bf16(float& low, float& high) {
+  const u32 pair = __byte_perm(__float_as_uint(low), __float_as_uint(high), HIGH_HALVES);
+  low -= low_bf16(pair), high -= high_bf16(pair);
+  return pair;
+}
+
 DEVICE float widen(f32 value) { return value; }
 DEVICE float widen(f16 value) { return unpack_f16(value.bits); }
 DEVICE float widen(bf16 value) { return low_bf16(value.bits); }
@@ -78,8 +96,7 @@ DEVICE Vector<T, N> to_vector(const float* values) {
 #pragma unroll
   for (int i = 0; i < sizeof(T) * N / 4; ++i) {
     if constexpr (SAME<T, f32>) vector.word[i] = __float_as_uint(values[i]);
-    else if constexpr (SAME<T, f16>) vector.word[i] = pack_f16(values[2 * i], values[2 * i + 1]);
-    else vector.word[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+    else vector.word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
   }
   return vector;
 }

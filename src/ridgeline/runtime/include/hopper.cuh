@@ -1,4 +1,4 @@
-// The inline PTX that only sm_90a has. Like ptx.cuh, it has a C++ twin in the test suite.
+// Hopper's barriers and warpgroup products, which need sm_90a. Like ptx.cuh, it has a C++ twin in the test suite.
 #pragma once
 #include "ptx.cuh"
 
@@ -16,10 +16,24 @@ struct alignas(16) Phases {
 
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
+  // Arrives at this barrier's counterpart in the cluster's block `rank`.
+  DEVICE void arrive_in(u32 rank) {
+    asm volatile(
+        "{.reg .b32 other; mapa.shared::cluster.u32 other, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [other];}" ::
+            "r"(address()),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Arrives once copies that name this barrier have brought so many bytes.
+  DEVICE void arrive_after(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   // Copies a multiple of 16 aligned bytes in the background, and arrives when they are there.
   DEVICE void arrive_after_copy(void* shared, const void* global, u32 bytes) {
     const u32 target = __cvta_generic_to_shared(shared);
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    arrive_after(bytes);
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
         "l"(global), "r"(bytes), "r"(address())

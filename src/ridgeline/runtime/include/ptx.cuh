@@ -8,13 +8,13 @@ using u32 = unsigned int;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, resident_blocks, Params) \
-  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) kernel(const __grid_constant__ Params p)
+#define KERNEL(threads, resident_blocks, Params, ...) \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) __VA_ARGS__ kernel(const __grid_constant__ Params p)
 
 template <class Layout>
 DEVICE Layout& shared_memory() {
   static_assert(sizeof(Layout) <= SHARED_BYTES, "the route reserves too little shared memory");
-  extern __shared__ __align__(128) char shared_bytes[];
+  extern __shared__ __align__(1024) char shared_bytes[];
   return *reinterpret_cast<Layout*>(shared_bytes);
 }
 
@@ -160,6 +160,19 @@ DEVICE void load_once(u32* words, const void* global) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(global));
+}
+
+// Reads 16 aligned bytes if they exist, without a branch, and else gives zeros. ONCE is as above.
+template <bool ONCE>
+DEVICE void load_or_zeros(u32* words, const void* global, bool exists) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+#define LOAD(hints) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hints ".v4.u32 {%0,%1,%2,%3}, [%4];}" \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) \
+               : "l"(global), "r"(int(exists)))
+  if constexpr (ONCE) LOAD(".L1::no_allocate.L2::128B");
+  else LOAD("");
+#undef LOAD
 }
 
 // For kernels with EARLY_START: returns when the kernels before this one have ended and their results are visible.

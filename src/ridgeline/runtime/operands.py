@@ -20,6 +20,7 @@ class Need(NamedTuple):
     # Its lines, with the contiguous axis last. Without this, all of it must be contiguous.
     lines: Callable[[Tensor], Tensor] | None = None
     copy: Callable[[Tensor], Tensor] = lambda tensor: tensor.clone(memory_format=torch.contiguous_format)
+    apart: bool = False  # its lines must not overlap
 
 
 def _has_layout(tensor: Tensor, need: Need) -> bool:
@@ -33,7 +34,8 @@ def _has_layout(tensor: Tensor, need: Need) -> bool:
         stride * lines.element_size() * (size > 1) for size, stride in zip(lines.shape, lines.stride(), strict=True)
     )
     aligned = all(stride % need.alignment == 0 for stride in outer)
-    return aligned and (lines.shape[-1] == 1 or inner == lines.element_size()) and outer[-1] <= _LARGEST_STRIDE
+    apart = lines.shape[-2] == 1 or lines.shape[-1] * lines.element_size() * need.apart <= outer[-1] <= _LARGEST_STRIDE
+    return aligned and apart and (lines.shape[-1] == 1 or inner == lines.element_size())
 
 
 def fitted(call: Any, needs: Mapping[str, Need], plan: Callable[[Any], Implementation]) -> Implementation:

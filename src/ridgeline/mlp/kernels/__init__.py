@@ -1,0 +1,1 @@
+"""The gated MLP's CUDA sources, and the plans of their launches."""

@@ -1,11 +1,13 @@
 """One suite for three back ends: the portable path, the kernels emulated on a CPU, and the GPU."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ridgeline.integrations.nvfp4 import files
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch, driver
 from tests import emulator
@@ -105,3 +107,20 @@ def guard_bands(monkeypatch):
     assert buffers
     for buffer in buffers:
         assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == SENTINEL).all()
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2's folder. Off CI, its tests are skipped if it cannot be had."""
+    pytest.importorskip("transformers")
+    try:
+        return files.locate(os.environ.get("RIDGELINE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    except FileNotFoundError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def prose():
+    return Path(__file__).parents[1] / "LICENSE"

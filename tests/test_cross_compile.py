@@ -12,6 +12,7 @@ from ridgeline.runtime import nvrtc
 from tests.common import CARDS, ELEMENTS
 from tests.hyena import variants
 from tests.mamba import variants as mamba_variants
+from tests.mlp import variants as mlp_variants
 from tests.nvfp4 import variants as nvfp4_variants
 
 pytestmark = pytest.mark.cross_compile
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.cross_compile
 def kernels(card):
     exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
     yield from mamba_variants.kernels(card, exhaustive)
+    yield from mlp_variants.kernels(card, exhaustive)
     yield from nvfp4_variants.kernels(card, exhaustive)
     yield from variants.small_kernels()
     if exhaustive:

@@ -31,7 +31,8 @@ inline void copy_box(void* shared, const TensorMap& map, int line, int value, Ph
   for (i64 i = 0; i < map.box_lines; ++i)
     for (i64 j = 0; j < BOX_VALUES; ++j) {
       const u16* source = reinterpret_cast<const u16*>(map.data + (line + i) * map.pitch) + value + j;
-      emulator::swizzled(start + i * BOX_LINE_BYTES + 2 * j) = line + i < map.lines && value + j < map.values ? *source : 0;
+      emulator::swizzled(start + i * BOX_LINE_BYTES + 2 * j) =
+          line + i < map.lines && value + j < map.values ? *source : 0;
     }
   filled.count(0, -map.box_lines * BOX_LINE_BYTES);
 }
@@ -60,7 +61,8 @@ inline void box_mma(float* c, u32 a, u32 b, int adds) {
       float &upper = c[i / 2 * 4 + i % 2], &lower = c[i / 2 * 4 + i % 2 + 2];
       if (!adds) upper = lower = 0;
       for (int k = 0; k < 16; ++k) {
-        const float factor = ACROSS ? read(b, column / BOX_VALUES * BOX_VALUES + k, column % BOX_VALUES) : read(b, column, k);
+        const float factor =
+            ACROSS ? read(b, column / BOX_VALUES * BOX_VALUES + k, column % BOX_VALUES) : read(b, column, k);
         upper += rows[0][k] * factor, lower += rows[1][k] * factor;
       }
     }

@@ -38,7 +38,9 @@ def check_forward(arguments, activation="silu", **options):
 
 def with_gradients(function, arguments, dy, wanted=NAMES, dtype=None):
     """Return the result and its gradients by name."""
-    leaves = {n: a.detach().to(dtype).requires_grad_() for n, a in arguments.items() if n in wanted and torch.is_tensor(a)}
+    leaves = {
+        n: a.detach().to(dtype).requires_grad_() for n, a in arguments.items() if n in wanted and torch.is_tensor(a)
+    }
     y = function(arguments | leaves)
     return {"y": y} | dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), dy.to(y.dtype)), strict=True))
 
@@ -53,3 +55,7 @@ def check_gradients(arguments, activation="silu", wanted=NAMES, dy=None, **optio
         assert result.dtype == usual[name].dtype
         assert_accurate(result, right[name], usual[name], name)
     return found
+
+
+def are_side_by_side(gate, up):
+    return up.weight.data_ptr() == gate.weight.data_ptr() + gate.weight.nbytes

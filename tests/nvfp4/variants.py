@@ -22,7 +22,10 @@ def kernels(card, exhaustive):
         wanted = [(route, element) for route in halves for element in ("bf16", "f16")]
         wanted += [(route, "f32") for route in singles] + [(route, "fp4") for route in halves[:3]]
         yield from (products.kernel_for(*pair, grain) for pair, grain in product(wanted, (16, 4, 1)))
+        gated = product(wanted[:-3], (16, 1), (0, 1))
+        yield from (products.kernel_for(*pair, grain, activation) for pair, grain, activation in gated)
         return
+    yield from (products.kernel_for(halves[i], "bf16", 16, 0) for i in (1, 7, -1))
     yield from (products.kernel_for(route, "bf16", 16) for route in halves)
     yield from (products.kernel_for(route, "f32", 16) for route in singles)
     yield from (products.kernel_for(halves[1], "fp4", 1), products.kernel_for(halves[-1], "f16", 1))

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline.bench.timing import ROUNDS
+
 Results = Tensor | Sequence[Tensor]
 # Each prepares an installed peer on the same inputs, and returns its call.
 Peers = dict[str, Callable[[], Callable[[], Any]]]
@@ -36,3 +38,4 @@ class Case:
     target: float | None = None  # the most that time / floor should be on an H200
     exponentials: int = 0  # that must be computed, which can take longer than the bytes
     interleaved: bool = False  # time it in turns with its peers, since matrix products slow down as the card warms
+    rounds: int = ROUNDS

@@ -22,6 +22,8 @@ def _number(value: float | None, unit: float = 1) -> str:
 
 def _setting(case: dict[str, Any]) -> str:
     shape = case["shape"]
+    if "intermediate" in shape:
+        return f"{case['family']}: {case['dtype']}, " + ", ".join(f"{name} {size:,}" for name, size in shape.items())
     if "outputs" in shape:
         matrices = f"{shape['matrices']:,} matrices of " * (shape["matrices"] > 1)
         return f"{case['family']}: {case['dtype']}, {matrices}{shape['outputs']:,} x {shape['inputs']:,}"
@@ -49,7 +51,7 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
             rows.append([f"  {name}: failed"])
         else:
             times = (_number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", "")
-            label = f"  {name}: {peer['time_us'] / case['time_us']:.1f}x"
+            label = f"  {name}: {peer['time_us'] / case['time_us']:.2f}x"
             rows.append([label, "", "", *times, _number(peer["peak_bytes"], _MIB)])
     return rows
 
@@ -74,6 +76,8 @@ def show(results: dict[str, Any], console: Console) -> None:
     )
     if any(case["name"].startswith("scan") for case in results["cases"]):
         console.print("On a GPU, a scan's floor is the time of its exponentials where that is longer.")
+    if any(case["family"] == "mlp" for case in results["cases"]):
+        console.print("An MLP with many rows is bound by its products instead, so compare it with the bare ones.")
     console.print("The error is the relative RMS against float64. MiB is the peak, the output included.")
     console.print("After a peer's name stands its time over Ridgeline's.")
     for setting, cases in groupby(results["cases"], _setting):

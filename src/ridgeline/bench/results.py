@@ -14,7 +14,16 @@ import torch
 from ridgeline import __version__
 
 FORMAT = 1
-_PACKAGES = ("cuda-bindings", "triton", "vtx", "mamba-ssm", "causal-conv1d", "humming-kernels", "transformers")
+_PACKAGES = (
+    "cuda-bindings",
+    "triton",
+    "vtx",
+    "mamba-ssm",
+    "causal-conv1d",
+    "humming-kernels",
+    "liger-kernel",
+    "transformers",
+)
 _BYTES_A_MICROSECOND_IN_GB_S = 1e-3
 
 

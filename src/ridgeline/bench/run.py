@@ -11,13 +11,14 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hyena, mamba, nvfp4, results, timing
+from ridgeline.bench import accuracy, hyena, mamba, mlp, nvfp4, results, timing
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
 FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "hyena": hyena.cases,
     "mamba": mamba.cases,
+    "mlp": mlp.cases,
     "nvfp4": nvfp4.cases,
 }
 
@@ -38,14 +39,14 @@ def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
     return {name: x if math.isfinite(x) else None for name, x in asdict(error).items()} | {"passes": error.passes}
 
 
-def _costs(contenders: Sequence[Sequence[timing.Call]], device: torch.device) -> list[dict[str, Any]]:
+def _costs(case: Case, contenders: Sequence[Sequence[timing.Call]], device: torch.device) -> list[dict[str, Any]]:
     return [
         {
             "time_us": time_us,
             "host_us": timing.host_us(calls[0], device, time_us) if device.type == "cuda" else None,
             "peak_bytes": timing.peak_bytes(calls[0], device),
         }
-        for calls, time_us in zip(contenders, timing.device_us(contenders, device), strict=True)
+        for calls, time_us in zip(contenders, timing.device_us(contenders, device, case.rounds), strict=True)
     ]
 
 
@@ -56,7 +57,7 @@ def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     found: dict[str, Any] = {"route": first.route, "error": _check(first, case.dtype)}
     found["output_bytes"] = sum(result.nbytes for result in _listed(first.run()))
     if not case.interleaved:
-        found |= _costs([own], device)[0]
+        found |= _costs(case, [own], device)[0]
     peers: dict[str, Any] = {}
     waiting: dict[str, Sequence[timing.Call]] = {}
     for name in first.peers:
@@ -66,12 +67,12 @@ def _measure(case: Case, device: torch.device) -> dict[str, Any]:
                 calls[0]()
                 waiting[name] = calls
             else:
-                peers[name] = _costs([calls], device)[0]
+                peers[name] = _costs(case, [calls], device)[0]
         except Exception as error:  # a peer's failure should not cost the other results
             peers[name] = {"failed": results.summarise(error)}
         calls = []  # frees what the peer prepared
     if case.interleaved:
-        cost, *others = _costs([own, *waiting.values()], device)
+        cost, *others = _costs(case, [own, *waiting.values()], device)
         found, peers = found | cost, peers | dict(zip(waiting, others, strict=True))
     return found | {"peers": peers}
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 Call = Callable[[], Any]
-_ROUNDS = 9
+ROUNDS = 9
 _ROUND_US = 3000  # a graph repeats its calls up to this, so that its own launch is negligible
 _MAX_REPEATS = 50
 _HOST_CALLS = 100
@@ -58,16 +58,19 @@ def _capture(calls: Sequence[Call]) -> Callable[[], float]:
     return lambda: _between_events(graph.replay) / (repeats * len(calls))
 
 
-def _in_graphs(contenders: Sequence[Sequence[Call]]) -> list[float]:
+def _in_graphs(contenders: Sequence[Sequence[Call]], rounds: int) -> list[float]:
     timers = [_capture(calls) for calls in contenders]
     time.sleep(_SETTLE_SECONDS)
-    _, *rounds = [[timer() for timer in timers] for _ in range(1 + _ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    times: list[list[float]] = [[] for _ in timers]
+    for first in range(1 + rounds):
+        for i in range(first, first + len(timers)):  # each goes first in turn, since the card warms within a round
+            times[i % len(timers)].append(timers[i % len(timers)]())
+    return [statistics.median(own[1:]) for own in times]
 
 
 def _by_clock(call: Call, device: torch.device) -> float:
     times: list[float] = []
-    while len(times) < _ROUNDS and sum(times) < _SLOW_DEVICE_SECONDS:
+    while len(times) < ROUNDS and sum(times) < _SLOW_DEVICE_SECONDS:
         start = time.perf_counter()
         call()
         synchronize(device)
@@ -75,7 +78,7 @@ def _by_clock(call: Call, device: torch.device) -> float:
     return 1e6 * statistics.median(times)
 
 
-def device_us(contenders: Sequence[Sequence[Call]], device: torch.device) -> list[float]:
+def device_us(contenders: Sequence[Sequence[Call]], device: torch.device, rounds: int = ROUNDS) -> list[float]:
     """Return the median time of one call of each contender, whose calls do the same work on different inputs.
 
     On a GPU the contenders take turns.
@@ -83,13 +86,15 @@ def device_us(contenders: Sequence[Sequence[Call]], device: torch.device) -> lis
     for calls in contenders:
         calls[0]()
     synchronize(device)
-    return _in_graphs(contenders) if device.type == "cuda" else [_by_clock(calls[0], device) for calls in contenders]
+    if device.type == "cuda":
+        return _in_graphs(contenders, rounds)
+    return [_by_clock(calls[0], device) for calls in contenders]
 
 
 def host_us(call: Call, device: torch.device, device_us: float) -> float:
     """Return the time that the host needs to queue one eager call, with too few queued for it to have to wait."""
     count, times = min(int(_HOST_ROUND_US / device_us) + 1, _HOST_CALLS), []
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         synchronize(device)
         start = time.perf_counter()
         for _ in range(count):

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ridgeline.integrations import transformers, vortex
+from ridgeline.integrations import mlp, transformers, vortex
+from ridgeline.nn import pairs
 
 _NAMES_SHOWN = 3
 _HOOKED_FORWARD = "_old_forward"  # what a hook of Hugging Face's accelerate calls
@@ -72,18 +73,20 @@ def innermost_forward(module: nn.Module) -> tuple[str, Any]:
     return slot, None if getattr(current, "__func__", None) is type(module).forward else current
 
 
-def accelerate(model: Any) -> Report:
+def accelerate(model: Any, *, recompute: bool = False) -> Report:
     """Make the layers that Ridgeline knows run on its kernels, in place, and report what was done.
 
-    Parameters, hooks and the `state_dict` stay as they are. A second call changes nothing.
+    Parameters, forward hooks and the `state_dict` stay as they are, though an MLP's gate and up weights move into one
+    allocation. A second call changes nothing.
 
     Args:
-        model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba or Jamba; or a module that
-            contains one of those or a part of one.
+        model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba, Jamba, Llama, Mistral,
+            Qwen2, Qwen3, Gemma 1 to 3 or Phi-3; or a module that contains one of those or a part of one.
+        recompute: MLPs keep no hidden values for the backward pass; see `gated_mlp`.
     """
-    report = Report()
+    report, mlps = Report(), []
     for name, module in named_modules(model):
-        verdict = vortex.inspect(module) or transformers.inspect(module)
+        verdict = vortex.inspect(module) or transformers.inspect(module) or mlp.inspect(module, recompute)
         if verdict is None:
             continue
         description, function = verdict
@@ -93,8 +96,10 @@ def accelerate(model: Any) -> Report:
         elif current is not None and not isinstance(current, Forward):
             report.left[name] = f"{type(module).__name__}: something else has replaced its forward"
         else:
-            vars(module)[slot] = current or Forward(function, module)
+            vars(module)[slot] = current if current and current.function is function else Forward(function, module)
             report.replaced[name] = description
+            mlps += [module] * (function in mlp.FORWARDS)
+    mlp.lay_out(mlps, (module for _, module in named_modules(model)))
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
     return report
@@ -109,6 +114,8 @@ def restore(model: Any) -> Report:
             del vars(module)[slot]
             if slot == _HOOKED_FORWARD:
                 vars(module)[slot] = MethodType(type(module).forward, module)
+            if current.function in mlp.FORWARDS:
+                pairs.separate(module)
             report.restored[name] = type(module).__name__
         elif current is not None and any(isinstance(value, Forward) for value in vars(module).values()):
             report.left[name] = f"{type(module).__name__}: a hook has wrapped Ridgeline's forward; remove it first"

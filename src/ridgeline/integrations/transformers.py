@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ridgeline.integrations.verdicts import Verdict, class_name, known_base
+from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
 from ridgeline.mamba import checks, operations, ops
 from ridgeline.nn.mamba import conv_filter, scan_arguments
 
@@ -21,7 +21,6 @@ _MIXERS = (
 )
 _WITHOUT_KERNELS = {
     "transformers.models.jamba.modeling_jamba.JambaAttention": "attention: Ridgeline has no kernel for it",
-    "transformers.models.jamba.modeling_jamba.JambaMLP": "gated MLP: Ridgeline has no kernel for it",
     "transformers.models.mamba2.modeling_mamba2.Mamba2Mixer": "Mamba-2: Ridgeline has no kernel for it",
 }
 _OLDEST_VERSION = (5, 17)  # whose caches have been tested
@@ -30,7 +29,7 @@ _SILU = ("silu", "swish")
 
 
 def inspect(module: nn.Module) -> Verdict | None:
-    if reason := _WITHOUT_KERNELS.get(class_name(type(module))):
+    if reason := _WITHOUT_KERNELS.get(own_class_name(module)):
         return reason, None
     if not known_base(module, _MIXERS):
         return None
@@ -43,7 +42,7 @@ def _obstacle(mixer: Any) -> str | None:
     version = sys.modules["transformers"].__version__
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_VERSION:
         return f"it needs transformers {'.'.join(map(str, _OLDEST_VERSION))} or newer, and this is {version}"
-    if class_name(type(mixer)) not in _MIXERS:
+    if own_class_name(mixer) not in _MIXERS:
         return "a subclass may compute something else"
     if not isinstance(mixer.conv1d, nn.Conv1d):
         return f"its conv1d is a {type(mixer.conv1d).__name__}, whose weight may not be all that it applies"

@@ -10,21 +10,18 @@ from torch.nn.functional import conv1d, pad
 from ridgeline.hyena import checks
 from ridgeline.hyena.calls import BlockCall
 from ridgeline.hyena.operations import BLOCK
-from ridgeline.integrations.verdicts import Verdict, class_name, known_base
+from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
 from ridgeline.runtime.checks import as_mask
 from ridgeline.runtime.dispatch import autocast
 
 _CASCADE = "vortex.model.model.HyenaCascade"
-_WITHOUT_KERNELS = {
-    "vortex.model.attention.MHA": "attention: Ridgeline has no kernel for it",
-    "vortex.model.layers.ParallelGatedMLP": "gated MLP: Ridgeline has no kernel for it",
-}
+_WITHOUT_KERNELS = {"vortex.model.attention.MHA": "attention: Ridgeline has no kernel for it"}
 # From this length on vortex stores taps with lag 0 first; below it, with lag 0 last.
 _FFT_TAPS = 128
 
 
 def inspect(module: nn.Module) -> Verdict | None:
-    if reason := _WITHOUT_KERNELS.get(class_name(type(module))):
+    if reason := _WITHOUT_KERNELS.get(own_class_name(module)):
         return reason, None
     if not known_base(module, [_CASCADE]):
         return None
@@ -35,7 +32,7 @@ def inspect(module: nn.Module) -> Verdict | None:
 
 
 def _obstacle(cascade: Any) -> str | None:
-    if class_name(type(cascade)) != _CASCADE:
+    if own_class_name(cascade) != _CASCADE:
         return "a subclass may compute something else"
     if getattr(cascade, "fir_fn", None) is not conv1d:
         return "use_flash_depthwise keeps its own copy of the short filter"

@@ -13,57 +13,51 @@ from ridgeline.mlp.calls import GradientCall, MLPCall
 from ridgeline.runtime.dispatch import unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows, working_dtype
 
-_RUN = 8  # chunks whose products are added in 16 bits. Longer runs would round too often
+# Few chunks are added in 16 bits if fp32 sums would be large. That raises the RMS error by up to a seventh.
+_FEW_CHUNKS, _LARGE_WEIGHT = 4, 2**22
+_CAN_WIDEN = hasattr(torch.ops.aten.addmm, "dtype_out")  # from PyTorch 2.8 on, for CUDA
 
 
 class _Layer:
-    """Those gradients of a layer that are wanted, summed over chunks."""
+    """Those gradients of a layer that are wanted, summed over chunks into `sums`."""
 
-    def __init__(self, name: str, wanted: Collection[str]) -> None:
-        self._weight, self._bias, self._wanted = f"w_{name}", f"b_{name}", wanted
-        self._chunks = 0
-        self._run: Any = None
-        self._totals: dict[str, Tensor] = {}
-
-    def _gather(self, name: str, part: Tensor) -> None:
-        if name in self._totals:
-            self._totals[name] += part
-        else:
-            self._totals[name] = part.to(working_dtype(part))
+    def __init__(self, name: str, wanted: Collection[str], sums: dict[str, Tensor], count: int) -> None:
+        self._weight, self._bias = f"w_{name}", f"b_{name}"
+        self._wanted, self._sums, self._count = wanted, sums, count
 
     def add(self, dy: Tensor, x: Any) -> None:
+        sums, wide = self._sums, working_dtype(dy)
         if self._bias in self._wanted:
-            self._gather(self._bias, dy.sum(0, dtype=working_dtype(dy)))
+            own = dy.sum(0, dtype=wide)
+            sums[self._bias] = own + sums[self._bias] if self._bias in sums else own
         if self._weight not in self._wanted:
             return
-        if self._chunks == _RUN and dy.dtype != working_dtype(dy):
-            self._gather(self._weight, self._run)
-            self._chunks = 0
-        if self._run is None:
-            self._run = dy.new_empty((dy.shape[1], x.shape[1]))
-        self._run.addmm_(dy.T, x, beta=self._chunks > 0)
-        self._chunks += 1
-
-    def gradients(self) -> dict[str, Tensor]:
-        if self._weight in self._totals:
-            self._run += self._totals.pop(self._weight)
-        return self._totals | {self._weight: self._run}
+        adds = self._weight in sums
+        if not adds:
+            shape = (dy.shape[1], x.shape[1])
+            is_narrow = self._count <= (_FEW_CHUNKS if shape[0] * shape[1] >= _LARGE_WEIGHT else 1)
+            sums[self._weight] = dy.new_empty(shape) if is_narrow else dy.new_zeros(shape, dtype=wide)
+        total = sums[self._weight]
+        if total.dtype == dy.dtype:
+            total.addmm_(dy.T, x, beta=adds)
+        elif _CAN_WIDEN and dy.is_cuda:
+            torch.addmm(total, dy.T, x, out_dtype=wide, out=total)
+        else:
+            total += dy.T @ x
 
 
 def gradients(call: MLPCall, wanted: list[int], given: Any) -> list[Tensor]:
     """`given` is a list of the output's gradient and the kept gate and up values, which this empties."""
     names = [call._fields[i] for i in wanted]
-    x, dy, dx = flat_rows(call.x), flat_rows(given[0]), None
-    gate, up, down = (_Layer(name, names) for name in ("gate", "up", "down"))
-    if call.kept_parts:
-        parts = chunks.halves(*x.shape)
-        if len(given) < 1 + 2 * len(parts):
-            given[1:] = [whole[part] for part in parts for whole in given[1:]]
-    else:
-        parts = chunks.split(len(x), call.chunk_rows or chunks.default_rows(len(x), len(call.w_gate), alone=False))
+    x, dy = flat_rows(call.x), flat_rows(given[0])
+    parts = chunks.halves(*x.shape) if call.kept_parts else calls.parts_of(call, alone=False)
+    if call.kept_parts == 1 and len(parts) > 1:
+        given[1:] = [whole[part] for part in parts for whole in given[1:]]
+    sums: dict[str, Tensor] = {}
+    gate, up, down = (_Layer(name, names, sums, len(parts)) for name in ("gate", "up", "down"))
 
     for part in parts:
-        own_x, own_dy, hidden = x[part], dy[part].contiguous(), None
+        own_x, own_dy = x[part], dy[part].contiguous()
         if call.kept_parts:
             kept = [given.pop(1), given.pop(1)]
         else:
@@ -77,11 +71,10 @@ def gradients(call: MLPCall, wanted: list[int], given: Any) -> list[Tensor]:
         if call.kept_parts:
             down.add(own_dy, found.pop() if want_hidden else None)
         if "x" in names:
-            dx = torch.empty_like(call.x, memory_format=torch.contiguous_format) if dx is None else dx
-            products.pull_back(found[0], calls.gate_of(call), as_rows(dx)[part])
-            products.pull_back(found[1], calls.up_of(call), as_rows(dx)[part], add=True)
+            if "x" not in sums:
+                sums["x"] = x.new_empty(call.x.shape)
+            dx = products.pull_back(found[0], calls.gate_of(call), as_rows(sums["x"])[part])
+            products.pull_back(found[1], calls.up_of(call), dx, add=True)
         gate.add(found.pop(0), own_x)
         up.add(found.pop(), own_x)
-
-    results: dict[str, Any] = {"x": dx} | gate.gradients() | up.gradients() | down.gradients()
-    return [results[name].to(getattr(call, name).dtype) for name in names]
+    return [sums.pop(name).to(getattr(call, name).dtype) for name in names]

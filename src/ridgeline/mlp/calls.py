@@ -106,6 +106,12 @@ def kept_rows(call: MLPCall) -> list[slice]:
     return chunks.halves(rows, call.x.shape[-1]) if call.kept_parts > 1 else [slice(0, rows)] * call.kept_parts
 
 
+def parts_of(call: MLPCall, alone: bool) -> list[slice]:
+    """Return the rows that a pass takes at a time. `alone` is as in `chunks.default_rows`."""
+    rows = math.prod(call.x.shape[:-1])
+    return kept_rows(call) or chunks.split(rows, call.chunk_rows or chunks.default_rows(rows, len(call.w_gate), alone))
+
+
 def mlp_results(call: MLPCall) -> list[Tensor]:
     x, width = call.x, call.w_gate.shape[0]
     kept = [x.new_empty((part.stop - part.start, width)) for part in kept_rows(call) for _ in range(2)]

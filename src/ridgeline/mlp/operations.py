@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ridgeline.mlp import backward, calls, chunks, portable, products, steps
+from ridgeline.mlp import backward, calls, portable, products, steps
 from ridgeline.mlp.calls import DownCall, MLPCall
 from ridgeline.mlp.kernels import fused
 from ridgeline.runtime.dispatch import Implementation, Operation, unchecked
@@ -24,11 +24,11 @@ def _by_chunks(parts: list[slice], call: MLPCall) -> list[Tensor]:
 
 
 def _plan(call: MLPCall, _: tuple[str, ...]) -> Implementation:
-    rows, width, want_kept = call.x.shape[:-1].numel(), len(call.w_gate), call.kept_parts > 0
+    width, want_kept = len(call.w_gate), call.kept_parts > 0
     first_half = calls.hidden_call(call, call.x, want_kept)
     # Small chunks would expand 4-bit weights too often.
     alone = calls.gate_of(call).is_packed or fused.route_of(first_half) is not None
-    parts = calls.kept_rows(call) or chunks.split(rows, call.chunk_rows or chunks.default_rows(rows, width, alone))
+    parts = calls.parts_of(call, alone)
     if len(parts) > 1:
         return partial(_by_chunks, parts)
     to_hidden = steps.plan_hidden(first_half)
@@ -48,4 +48,5 @@ MLP = Operation(
     portable=portable.mlp,
     allocate=calls.mlp_results,
     backward_pass=backward.gradients,
+    plans_portable=True,
 )

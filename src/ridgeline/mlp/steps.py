@@ -41,8 +41,8 @@ def _unfused_hidden() -> Implementation:
 def plan_hidden(call: HiddenCall) -> Implementation:
     gate, up = calls.gate_of(call), calls.up_of(call)
     fusable = gate.is_packed and up.is_packed and not call.want_kept
-    if fusable and (gated := packed.plan_linear(GatedCall(*call[:-1]))):
-        return lambda call: gated(GatedCall(*call[:-1]))
+    if fusable and (gated := packed.plan_linear(GatedCall._make(call[:-1]))):
+        return lambda call: gated(GatedCall._make(call[:-1]))
     return _unfused_hidden() if gate.is_packed or up.is_packed else fused.plan(call, _unfused_hidden())
 
 
@@ -73,6 +73,7 @@ HIDDEN = Operation(
     plan=lambda call, _: plan_hidden(call),
     portable=portable.hidden,
     allocate=listed(calls.hidden_results),
+    plans_portable=True,
 )
 GRADIENT = Operation(
     "mlp_gradient",
@@ -81,4 +82,5 @@ GRADIENT = Operation(
     plan=lambda call, _: fitted(call, dict.fromkeys(("gate", "up"), Need(VECTOR_BYTES)), _plan_gradient),
     portable=portable.gradient,
     allocate=listed(calls.gradient_results),
+    plans_portable=True,
 )

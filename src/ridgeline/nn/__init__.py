@@ -2,6 +2,7 @@
 
 from ridgeline.nn.hyena import HyenaMixer, HyenaState
 from ridgeline.nn.mamba import MambaMixer, MambaState
+from ridgeline.nn.mlp import GatedMLP
 from ridgeline.nn.nvfp4 import NVFP4Linear
 
-__all__ = ["HyenaMixer", "HyenaState", "MambaMixer", "MambaState", "NVFP4Linear"]
+__all__ = ["GatedMLP", "HyenaMixer", "HyenaState", "MambaMixer", "MambaState", "NVFP4Linear"]

@@ -106,6 +106,8 @@ class Operation:
         gradients: In place of `backward`: computes them from other operations.
         backward_pass: In place of both: computes them in a way that can be neither traced nor differentiated. With
             none of the three, a call that needs gradients takes the portable path.
+        plans_portable: Off NVIDIA's GPUs, run the portable path as a plan, with no further checks or copies. Its
+            results must be new and laid out as by `allocate`, and the checks must not read values.
     """
 
     def __init__(
@@ -120,6 +122,7 @@ class Operation:
         backward: Operation | None = None,
         gradients: autograd.Backward | None = None,
         backward_pass: autograd.Backward | None = None,
+        plans_portable: bool = False,
     ) -> None:
         self.name = name
         self.plans: dict[Any, Implementation] = {}
@@ -128,6 +131,7 @@ class Operation:
         self._allocate = allocate
         self._why_no_kernel = why_no_kernel
         self._backward = backward
+        self._plans_portable = plans_portable
         gradients = self._gradients if backward else gradients
         if backward_pass is not None:
             gradients = partial(self._run_pass, backward_pass, registration.opaque(name, call_type, backward_pass))
@@ -158,6 +162,8 @@ class Operation:
             return autograd.without_kept(call, self.registered(False, *autograd.for_training(call)))
         if eager and self._why_portable(call, training) is None:
             return self._update(self._cached(call, check, updates, self._plan), call, updates)
+        if eager and self._is_portable_plan(call):
+            return self._cached(call, check, updates, lambda *_: self._run_portable)(call)
 
         targets = [getattr(call, field) for field in updates]
         if updates:  # the backward pass needs the old values
@@ -218,6 +224,9 @@ class Operation:
             or (_NEEDS_GRADIENTS if training else self._why_no_kernel(call))
         )
 
+    def _is_portable_plan(self, call: Any) -> bool:
+        return self._plans_portable and not call[0].is_cuda and devices.why_no_kernels(call[0].device) is not None
+
     def _report(self, call: Any, reason: str) -> None:
         if call[0].is_cuda or not devices.why_no_kernels(call[0].device):
             _report_fallback(self.name, reason)
@@ -227,8 +236,10 @@ class Operation:
         if reason is None:
             return self._cached(call, None, (), self._plan)(call)
         self._report(call, reason)
-        # The copy gives both paths the same layout, and results that are no views of larger buffers.
         found = self._run_portable(call)
+        if self._is_portable_plan(call):
+            return found
+        # The copy gives both paths the same layout, and results that are no views of larger buffers.
         return [out.copy_(result) for out, result in zip(self._allocate(call), found, strict=True)]
 
     def _run_portable(self, call: Any) -> list[Tensor]:

@@ -30,7 +30,7 @@ def kernel_for(route: Route, mode: Mode, element: str, activation: int, whole: b
     sizes = {name.upper(): value for name, value in asdict(route).items()}
     options = {"INPUT": element, "MODE": mode.value, "ACTIVATION": activation, "WHOLE": whole, "EARLY_START": 1}
     options["ARCHITECTURE_SPECIFIC"] = isinstance(route, Pipeline)
-    return Kernel(_HERE / f"{route.name}.cu", route.threads, route.shared_bytes, **sizes, **options)  # type: ignore[arg-type]
+    return Kernel(_HERE / f"{route.name}.cu", route.threads, route.shared_bytes(mode), **sizes, **options)  # type: ignore[arg-type]
 
 
 def targets(planner: Planner, rows: int, outputs: int, biases: tuple[str, str] = ("", "")) -> list[Field]:
@@ -95,7 +95,7 @@ def _plan_route(route: Route, call: Call) -> Implementation:
         *(planner.boxes(name, box_lines) for name in _weights(call)),
         *finished,
         integers(ceil_div(inputs, route.slabs * BOX_VALUES), row_tiles, output_tiles),
-        integers(routes.band(route, inputs), clusters),
+        integers(routes.BAND_ROWS // (route.rows * route.cluster), clusters),
     )
     return planner.plan()
 

@@ -32,8 +32,18 @@ struct alignas(1024) Stage {
 };
 static_assert(ROWS + SLABS * WIDTH >= GROUP_ROWS);
 
+// A piece is 8 rows by 32 outputs of a warp's tile, of which each lane finishes 8 adjacent outputs.
+constexpr int PIECE_OUTPUTS = 32, LANE_OUTPUTS = 8;
+constexpr int ROW_PIECES = (OUTPUTS + PIECE_OUTPUTS - 1) / PIECE_OUTPUTS, PIECES = (ROWS > 8 ? 2 : 1) * ROW_PIECES;
+using Unit = Vector<INPUT, LANE_OUTPUTS>;
+
+// GRADIENT fetches gate and up so many pieces ahead. Loads into registers would be awaited before the next product.
+constexpr int AHEAD = 3;
+using Fetched = Unit[AHEAD][2][MODE == GRADIENT ? WARPS * WARP : 1];
+
 struct Shared {
   Stage stages[STAGES];
+  Fetched fetched;
   Phases filled[STAGES], emptied[STAGES];
 };
 
@@ -104,50 +114,61 @@ DEVICE void fill_stages(const Params& p, Shared& shared) {
     if (ring.round > 0) shared.emptied[ring.stage].await(ring.round - 1);
 }
 
-// A piece is 8 rows by 32 outputs of a warp's tile, of which each lane finishes 8 adjacent outputs.
-constexpr int PIECE_OUTPUTS = 32, LANE_OUTPUTS = 8;
-constexpr int ROW_PIECES = (OUTPUTS + PIECE_OUTPUTS - 1) / PIECE_OUTPUTS, PIECES = (ROWS > 8 ? 2 : 1) * ROW_PIECES;
-using Unit = Vector<INPUT, LANE_OUTPUTS>;
-
-// Word j of lane i becomes word i of lane j, among each four lanes.
-DEVICE void transpose(Unit& unit) {
+// With BIT 1 and then 2, word j of lane i becomes word i of lane j, among each four lanes.
+template <int BIT>
+DEVICE void exchange(Unit& unit) {
 #pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2)
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      u32 &low = unit.word[i], &high = unit.word[i + bit];
-      const bool upper = lane_id() & bit;
-      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? low : high, bit);
-      low = upper ? received : low, high = upper ? high : received;
-    }
+  for (int i = 0; i < 4; ++i) {
+    if (i & BIT) continue;
+    u32 &low = unit.word[i], &high = unit.word[i + BIT];
+    const bool upper = lane_id() & BIT;
+    const u32 received = __shfl_xor_sync(ALL_LANES, upper ? low : high, BIT);
+    low = upper ? received : low, high = upper ? high : received;
+  }
 }
 
 // The tile that is being finished.
 struct Backlog {
   const Targets& targets;
+  Fetched& fetched;
   Unit units[PIECES][MATRICES];
-  Unit gate, up;  // of the next piece, for GRADIENT
   int row, output;  // the warp's first
   u32 piece = PIECES;
 
   DEVICE bool is_empty() const { return piece == PIECES; }
-  DEVICE int piece_output() const { return piece % ROW_PIECES * PIECE_OUTPUTS; }
 
-  // Calls `use` if the lane has a span in this piece.
-  template <class Use>
-  DEVICE void with_span(Use use) const {
-    const int lane = opaque(lane_id()), own_row = row + piece / ROW_PIECES * 8 + lane / 4;
-    const int in_tile = piece_output() + lane % 4 * LANE_OUTPUTS;
-    if ((OUTPUTS % PIECE_OUTPUTS == 0 || in_tile < OUTPUTS) && own_row < int(targets.rows) && output + in_tile < int(targets.outputs))
-      use(Span<LANE_OUTPUTS>(targets, own_row, output + in_tile));
+  struct Place {
+    Span<LANE_OUTPUTS> span;
+    bool exists;
+  };
+
+  DEVICE Place place(u32 own) const {
+    const u32 lane = opaque(lane_id());
+    const int own_row = row + own / ROW_PIECES * 8 + lane / 4;
+    const int in_tile = own % ROW_PIECES * PIECE_OUTPUTS + lane % 4 * LANE_OUTPUTS;
+    const bool inside = (own_row < int(targets.rows)) & (output + in_tile < int(targets.outputs));
+    return {{targets, own_row, output + in_tile}, inside && (OUTPUTS % PIECE_OUTPUTS == 0 || in_tile < OUTPUTS)};
   }
 
-  DEVICE void fetch() {
+  DEVICE void fetch(u32 own) {
     if constexpr (MODE == GRADIENT) {
-      gate = up = {};
-      if (!is_empty()) with_span([&](const auto& span) { gate = span.kept(0), up = span.kept(1); });
+      const auto [span, exists] = place(own);
+      if (own < PIECES) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) copy_async(&fetched[own % AHEAD][i][threadIdx.x], span.in(targets.kept[i]), exists);
+      }
+      commit_copies();
     }
+  }
+
+  // Registers have no run-time index, so this searches for the piece. The shuffles keep its branches apart.
+  template <int FIRST = 0, int END = PIECES>
+  DEVICE void find(Unit (&own)[MATRICES]) const {
+    if constexpr (END - FIRST == 1) {
+#pragma unroll
+      for (int matrix = 0; matrix < MATRICES; ++matrix) exchange<1>(own[matrix] = units[FIRST][matrix]);
+    } else if (piece < (FIRST + END) / 2) find<FIRST, (FIRST + END) / 2>(own);
+    else find<(FIRST + END) / 2, END>(own);
   }
 
   DEVICE void take(const float* sums, int first_row, int first_output) {
@@ -158,51 +179,55 @@ struct Backlog {
       units[own][matrix].word[n % 4] = first < OUTPUTS ? pack_pair<INPUT>(pair[0], pair[1]) : 0;
     }
     row = first_row, output = first_output, piece = 0;
-    fetch();
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i) fetch(i);
   }
 
   DEVICE void finish_piece() {
     Unit own[MATRICES];
     float sums[MATRICES][LANE_OUTPUTS];
+    find(own);
 #pragma unroll
     for (int matrix = 0; matrix < MATRICES; ++matrix) {
-      own[matrix] = units[0][matrix];
-#pragma unroll
-      for (int n = 4; n < 4 * PIECES; ++n) {  // registers have no run-time index
-        u32& word = own[matrix].word[n % 4];
-        word = select_bits(piece == n / 4 ? ~0u : 0, units[n / 4][matrix].word[n % 4], word);
-      }
-      transpose(own[matrix]);
+      exchange<2>(own[matrix]);
       widen_all(sums[matrix], own[matrix]);
       if (MODE != GRADIENT && targets.bias[matrix]) {
         const int lane = opaque(lane_id());
-        const float bias = targets.bias[matrix].load(min(output + piece_output() + lane, int(targets.outputs) - 1));
+        const float bias = targets.bias[matrix].load(
+            min(int(output + piece % ROW_PIECES * PIECE_OUTPUTS + lane), int(targets.outputs) - 1));
 #pragma unroll
-        for (int i = 0; i < LANE_OUTPUTS; ++i) sums[matrix][i] += __shfl_sync(ALL_LANES, bias, lane % 4 * LANE_OUTPUTS + i);
+        for (int i = 0; i < LANE_OUTPUTS; ++i)
+          sums[matrix][i] += __shfl_sync(ALL_LANES, bias, lane % 4 * LANE_OUTPUTS + i);
       }
     }
-    with_span([&](const auto& span) {
-      if constexpr (MODE == GRADIENT) span.finish(own[0], gate, up);
-      else span.finish(sums);
-    });
+    const auto [span, exists] = place(piece);
+    if constexpr (MODE == GRADIENT) {
+      await_copies<AHEAD - 1>();
+      const Unit gate = fetched[piece % AHEAD][0][threadIdx.x], up = fetched[piece % AHEAD][1][threadIdx.x];
+      if (exists) span.finish(own[0], gate, up);
+    } else if (exists) span.finish(sums);
+    __syncwarp();
+    fetch(piece + AHEAD);
     ++piece;
-    fetch();
   }
 };
 
 DEVICE void multiply(const Params& p, Shared& shared, int warp) {
   constexpr int LINE_UNITS = BOX_LINE_BYTES / VECTOR_BYTES, PRODUCTS = BOX_VALUES / PRODUCT_VALUES;
   constexpr int ALONG = LINE_UNITS / PRODUCTS, WEIGHTS_ALONG = ACROSS ? PRODUCT_VALUES * LINE_UNITS : ALONG;
-  const u32 x = place_of(shared.stages[0].x[0][warp / GROUP_WARPS * GROUP_ROWS]), weights = place_of(shared.stages[0].weights);
+  const u32 x = place_of(shared.stages[0].x[0][warp / GROUP_WARPS * GROUP_ROWS]),
+            weights = place_of(shared.stages[0].weights);
   const auto release = [&](int stage) {
     if constexpr (CLUSTER == 1) {
       if (lane_id() == 0) shared.emptied[stage].arrive();
     } else if (lane_id() < CLUSTER) shared.emptied[stage].arrive_in(lane_id());
   };
-  const int steps = p.steps, spacing = max(steps / (PIECES + 1), 1);
+  // The warpgroups take turns at GRADIENT's long pieces, so that one of them keeps the tensor cores busy.
+  const int steps = p.steps, spacing = max(steps / PIECES, 1);
+  const int first_pause = MODE == GRADIENT && warp >= GROUP_WARPS ? (spacing + 1) / 2 : spacing;
   Tiles tiles = {p};
   Ring ring;
-  Backlog backlog = {p.targets};
+  Backlog backlog = {p.targets, shared.fetched};
   bool working = tiles.next();
   await_earlier_kernels();
 
@@ -210,7 +235,7 @@ DEVICE void multiply(const Params& p, Shared& shared, int warp) {
     float sums[WIDTH / 2];
     if (working) {
       int previous = 0;
-      for (int step = 0, pause = MODE == GRADIENT ? spacing : 1; step < steps; ++step, ring.advance()) {
+      for (int step = 0, pause = first_pause; step < steps; ++step, ring.advance()) {
         const u32 skipped = ring.stage * (sizeof(Stage) / VECTOR_BYTES);
         shared.filled[ring.stage].await(ring.round);
         begin_products();

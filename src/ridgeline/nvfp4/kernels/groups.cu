@@ -5,7 +5,8 @@
 // arrange.cu has prepared that, so one bulk copy fills a stage. Warpgroups divide the outputs and K, and those that
 // divide K add their sums through shared memory at the end.
 //
-// Parameters: those of product.cuh, INPUT, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of weights in flight).
+// Parameters: those of product.cuh, INPUT, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of
+// weights in flight).
 #include "hopper.cuh"
 #include "product.cuh"
 
@@ -97,7 +98,8 @@ KERNEL(THREADS, 1, Product) {
 
   __syncthreads();
 #pragma unroll
-  for (int row = 0; row < ROWS; row += TILE_ROWS) shared.partials.put(sums + row / 2, k_group, row, warp_output, (MATRICES > 1 ? OUTPUTS : TILE_OUTPUTS) / 2);
+  for (int row = 0; row < ROWS; row += TILE_ROWS)
+    shared.partials.put(sums + row / 2, k_group, row, warp_output, (MATRICES > 1 ? OUTPUTS : TILE_OUTPUTS) / 2);
   __syncthreads();
   storer.store(p, shared.partials, row_tile * ROWS);
 }

@@ -6,8 +6,8 @@
 // divide K, and add their sums through shared memory at the end. f32 activations are split exactly into three bf16
 // terms.
 //
-// Parameters: those of product.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage), STAGES,
-// RESIDENT.
+// Parameters: those of product.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage),
+// STAGES, RESIDENT.
 #include "product.cuh"
 
 constexpr bool SPLIT = SAME<INPUT, f32>;
@@ -76,8 +76,10 @@ struct MatrixCopier {
   Copier<MATRIX_LINES, SCALE_PITCH, 1, GRAIN> scales;
 
   DEVICE MatrixCopier(const Product& p, Stage& stage, int i, int first)
-      : codes(stage.codes[i * MATRIX_LINES], p.matrices[i].codes.at<u8>(first), p.matrices[i].codes.stride[0], p.outputs - first, p.blocks),
-        scales(stage.scales[i * MATRIX_LINES], p.matrices[i].scales.at<u8>(first), p.matrices[i].scales.stride[0], p.outputs - first, p.blocks) {}
+      : codes(stage.codes[i * MATRIX_LINES], p.matrices[i].codes.at<u8>(first), p.matrices[i].codes.stride[0],
+              p.outputs - first, p.blocks),
+        scales(stage.scales[i * MATRIX_LINES], p.matrices[i].scales.at<u8>(first), p.matrices[i].scales.stride[0],
+               p.outputs - first, p.blocks) {}
 
   DEVICE void copy(int stage, int part, int parts) { codes.copy(stage, part, parts), scales.copy(stage, part, parts); }
 };

@@ -161,6 +161,7 @@ KERNEL(THREADS, RESIDENT, Product) {
   if (!stores) return;
   float totals[MATRICES] = {};
 #pragma unroll
-  for (int i = 0; i < MATRICES * WARPS; ++i) totals[i / WARPS] += shared.sums[i % WARPS][i / WARPS * STORED + threadIdx.x];
+  for (int i = 0; i < MATRICES * WARPS; ++i)
+    totals[i / WARPS] += shared.sums[i % WARPS][i / WARPS * STORED + threadIdx.x];
   *p.y.at<Half>(batch, output) = narrow<Half>(PACKED ? totals[0] : finish(totals, 1));
 }

@@ -57,8 +57,7 @@ DEVICE void grow_registers() {
 #define NAMES_16 NAMES_8 ",%11,%12,%13,%14,%15,%16,%17,%18"
 #define NAMES_32 NAMES_16 ",%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34"
 #define NAMES_48 NAMES_32 ",%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50"
-#define NAMES_56 NAMES_48 ",%51,%52,%53,%54,%55,%56,%57,%58"
-#define NAMES_64 NAMES_56 ",%59,%60,%61,%62,%63,%64,%65,%66"
+#define NAMES_64 NAMES_48 ",%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66"
 #define NAMES_80 NAMES_64 ",%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82"
 #define NAMES_96 NAMES_80 ",%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98"
 #define NAMES_112 NAMES_96 ",%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114"
@@ -70,20 +69,19 @@ DEVICE void grow_registers() {
 #define SUMS_16 SUMS_8, EIGHT(8)
 #define SUMS_32 SUMS_16, EIGHT(16), EIGHT(24)
 #define SUMS_48 SUMS_32, EIGHT(32), EIGHT(40)
-#define SUMS_56 SUMS_48, EIGHT(48)
-#define SUMS_64 SUMS_56, EIGHT(56)
+#define SUMS_64 SUMS_48, EIGHT(48), EIGHT(56)
 #define SUMS_80 SUMS_64, EIGHT(64), EIGHT(72)
 #define SUMS_96 SUMS_80, EIGHT(80), EIGHT(88)
 #define SUMS_112 SUMS_96, EIGHT(96), EIGHT(104)
 #define SUMS_128 SUMS_112, EIGHT(112), EIGHT(120)
-#define PRODUCT(n, sums, types, transposed) \
+#define PRODUCT(n, sums, types, transposed)                                                                       \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types \
-               " {" NAMES_##sums "}, %0, %1, adds, 1, 1, 0, " transposed ";}" \
+               " {" NAMES_##sums "}, %0, %1, adds, 1, 1, 0, " transposed ";}"                                     \
                : "+l"(first), "+l"(second), "+r"(adds), SUMS_##sums)
-#define WITH_COLUMNS(n, sums) \
+#define WITH_COLUMNS(n, sums)                                                 \
   if constexpr (N == n && IS_F16 && ACROSS) PRODUCT(n, sums, "f16.f16", "1"); \
-  else if constexpr (N == n && IS_F16) PRODUCT(n, sums, "f16.f16", "0"); \
-  else if constexpr (N == n && ACROSS) PRODUCT(n, sums, "bf16.bf16", "1"); \
+  else if constexpr (N == n && IS_F16) PRODUCT(n, sums, "f16.f16", "0");      \
+  else if constexpr (N == n && ACROSS) PRODUCT(n, sums, "bf16.bf16", "1");    \
   else if constexpr (N == n) PRODUCT(n, sums, "bf16.bf16", "0")
 
 // c = a (64 x 16) * b (16 x N), plus c if it `adds`. Each warp holds 16 rows of c as mma.m16n8k16 does. `a` and `b` are
@@ -95,14 +93,8 @@ DEVICE void box_mma(float* c, u32 a, u32 b, int adds) {
   asm("mov.b64 %0, {%1, %2};" : "=l"(first) : "r"(a), "n"(SWIZZLED | EIGHT_LINES));
   asm("mov.b64 %0, {%1, %2};" : "=l"(second) : "r"(b + (ACROSS * SQUARE << 16)), "n"(SWIZZLED | EIGHT_LINES));
   WITH_COLUMNS(16, 8);
-  else WITH_COLUMNS(32, 16);
-  else WITH_COLUMNS(64, 32);
-  else WITH_COLUMNS(96, 48);
-  else WITH_COLUMNS(112, 56);
-  else WITH_COLUMNS(128, 64);
-  else WITH_COLUMNS(160, 80);
-  else WITH_COLUMNS(192, 96);
-  else WITH_COLUMNS(224, 112);
-  else WITH_COLUMNS(256, 128);
-  else static_assert(N < 0, "no product has so many columns");
+  else WITH_COLUMNS(32, 16); else WITH_COLUMNS(64, 32);
+  else WITH_COLUMNS(128, 64); else WITH_COLUMNS(160, 80);
+  else WITH_COLUMNS(192, 96); else WITH_COLUMNS(224, 112);
+  else WITH_COLUMNS(256, 128); else static_assert(N < 0, "no product has so many columns");
 }

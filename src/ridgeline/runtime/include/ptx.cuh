@@ -8,8 +8,9 @@ using u32 = unsigned int;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, resident_blocks, Params, ...) \
-  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) __VA_ARGS__ kernel(const __grid_constant__ Params p)
+#define KERNEL(threads, resident_blocks, Params, ...)                    \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
+      __VA_ARGS__ kernel(const __grid_constant__ Params p)
 
 template <class Layout>
 DEVICE Layout& shared_memory() {
@@ -166,9 +167,9 @@ DEVICE void load_once(u32* words, const void* global) {
 template <bool ONCE>
 DEVICE void load_or_zeros(u32* words, const void* global, bool exists) {
   words[0] = words[1] = words[2] = words[3] = 0;
-#define LOAD(hints) \
+#define LOAD(hints)                                                                                      \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hints ".v4.u32 {%0,%1,%2,%3}, [%4];}" \
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])                          \
                : "l"(global), "r"(int(exists)))
   if constexpr (ONCE) LOAD(".L1::no_allocate.L2::128B");
   else LOAD("");

@@ -1,0 +1,159 @@
+"""The gated MLP's cases: inference with either layout of weights or with 4-bit ones, and training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ridgeline.bench import mlp_peers
+from ridgeline.bench.case import Case, Instance, Peers
+from ridgeline.bench.mlp_peers import Function
+from ridgeline.mlp import calls, reference
+from ridgeline.mlp.kernels import fused
+from ridgeline.mlp.ops import as_matrix, gated_mlp
+from ridgeline.nvfp4 import ops as nvfp4
+from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES
+from ridgeline.runtime.device import why_no_kernels
+
+_DECODE_ROWS, _DECODE_TARGET = 16, 1.1
+_ROUNDS = 30  # differences of 2% matter here
+
+
+class _Setting(NamedTuple):
+    rows: int
+    hidden: int
+    intermediate: int
+    dtype: torch.dtype = torch.bfloat16
+    slow_peers: bool = True
+
+    def inputs(self, device: torch.device, apart: bool = False) -> list[Any]:
+        random = partial(torch.randn, device=device, dtype=self.dtype)
+        both = random(2, self.intermediate, self.hidden) / self.hidden**0.5
+        down = random(self.hidden, self.intermediate) / self.intermediate**0.5
+        return [random(1, self.rows, self.hidden), *(w.clone() if apart else w for w in both), down]
+
+    def peers(self, device: torch.device, run: Callable[[Function], Any], training: bool = False) -> Peers:
+        found = mlp_peers.functions(device, (self, training), self.slow_peers)
+        found |= {} if training else {"bare products": lambda: mlp_peers.bare}
+
+        def prepare(function: Callable[[], Function]) -> Callable[[], Any]:
+            return partial(run, function())
+
+        return {name: partial(prepare, function) for name, function in found.items()}
+
+    def case(self, name: str, build: Callable[..., Instance], passes: int = 1, **facts: Any) -> Case:
+        weight_bytes = facts.pop("weight_bytes", self.dtype.itemsize)
+        moved = self.hidden * (3 * self.intermediate * weight_bytes + 2 * self.rows * self.dtype.itemsize)
+        shape = {"rows": self.rows, "hidden": self.hidden, "intermediate": self.intermediate}
+        build = partial(build, self)
+        return Case(name, self.dtype, shape, int(passes * moved), build, interleaved=True, rounds=_ROUNDS, **facts)
+
+
+def _route(x: Tensor, gate: Tensor, up: Tensor, _: Tensor) -> str:
+    if why_no_kernels(x.device):
+        return "portable"
+    route = fused.route_of(calls.HiddenCall(x, 0, *as_matrix(gate, None), *as_matrix(up, None), False))
+    return route.name if route else "cuBLAS"
+
+
+def _definition(dtype: torch.dtype, x: Tensor, *weights: Tensor) -> Tensor:
+    return reference.gated_mlp(x, weights, dtype=dtype)
+
+
+def _for_reference(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [(t if t.is_cuda else t.cpu()).to(dtype) for t in tensors]  # MPS has no float64
+
+
+def _inference(apart: bool, setting: _Setting, device: torch.device) -> Instance:
+    inputs = setting.inputs(device, apart)
+    return Instance(
+        partial(gated_mlp, *inputs),
+        lambda dtype: _definition(dtype, *_for_reference(inputs, dtype)),
+        _route(*inputs),
+        setting.peers(device, lambda function: function(*inputs)),
+    )
+
+
+def _packed(setting: _Setting, device: torch.device) -> Instance:
+    x, *weights = setting.inputs(device)
+    gate, up, down = packed = [nvfp4.quantize(w) for w in weights]
+    dense = cache(lambda: [w.dequantize(x.dtype) for w in packed])
+    return Instance(
+        partial(gated_mlp, x, gate, up, down),
+        lambda dtype: _definition(dtype, *_for_reference([x, *(w.dequantize() for w in packed)], dtype)),
+        "portable" if why_no_kernels(device) else "NVFP4",
+        setting.peers(device, lambda function: function(x, *dense())),
+    )
+
+
+def _both_passes(function: Function, dy: Tensor, *inputs: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    with torch.enable_grad():
+        y = function(*leaves)
+    return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
+
+
+def _training(recompute: bool, setting: _Setting, device: torch.device) -> Instance:
+    inputs = setting.inputs(device)
+    dy = torch.randn_like(inputs[0])
+    return Instance(
+        partial(_both_passes, partial(gated_mlp, recompute=recompute), dy, *inputs),
+        lambda dtype: _both_passes(partial(_definition, dtype), *_for_reference([dy, *inputs], dtype)),
+        _route(*inputs),
+        setting.peers(device, lambda function: _both_passes(function, dy, *inputs), training=True),
+    )
+
+
+def _inference_case(setting: _Setting, name: str = "inference", apart: bool = False) -> Case:
+    has_target = setting in _MAIN and setting.rows <= _DECODE_ROWS
+    return setting.case(name, partial(_inference, apart), target=_DECODE_TARGET if has_target else None)
+
+
+def _packed_case(setting: _Setting) -> Case:
+    return setting.case("inference, NVFP4", _packed, weight_bytes=(BLOCK_BYTES + 1) / BLOCK)
+
+
+def _training_case(setting: _Setting, recompute: bool = False) -> Case:
+    return setting.case("training" + ", recompute" * recompute, partial(_training, recompute), passes=3)
+
+
+_MAIN = [
+    _Setting(1, 4096, 14336),
+    _Setting(16, 4096, 14336),
+    _Setting(256, 512, 1024),
+    _Setting(2048, 4096, 11008),
+    _Setting(8192, 4096, 14336),
+    _Setting(16384, 1024, 3072),
+]
+_NEIGHBOURS = [
+    *(_Setting(rows, 4096, 14336) for rows in (8, 64, 128, 256, 1024)),
+    *(_Setting(rows, 576, 1536) for rows in (1, 2048)),
+    *(_Setting(rows, 4096, 14336, torch.float32) for rows in (1, 16, 1024)),
+    _Setting(2048, 4096, 11008, torch.float16),
+    _Setting(2047, 4096, 11000),
+    _Setting(256, 512, 431),
+    _Setting(65536, 4096, 11264),
+]
+
+
+def cases(device: torch.device, quick: bool) -> Iterator[Case]:
+    if device.type != "cuda":
+        setting = _Setting(256, 576, 1536, torch.float32)
+        yield from (_inference_case(setting._replace(rows=1)), _inference_case(setting), _training_case(setting))
+        return
+    if quick:
+        few, many = (_MAIN[i]._replace(slow_peers=False) for i in (0, 3))
+        yield from (_inference_case(few), _packed_case(few), _inference_case(many), _training_case(many))
+        return
+
+    for setting in _MAIN:
+        yield from (_inference_case(setting), _inference_case(setting, "inference, weights apart", apart=True))
+        if setting.rows <= _DECODE_ROWS:
+            yield _packed_case(setting)
+        else:
+            yield from (_training_case(setting, recompute) for recompute in (False, True))
+    yield from (_inference_case(setting._replace(slow_peers=False), "inference, neighbour") for setting in _NEIGHBOURS)

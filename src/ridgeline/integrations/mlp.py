@@ -1,0 +1,129 @@
+"""The gated MLPs of transformers and vortex. They are known by class, since others have the same attributes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline.integrations.verdicts import Verdict, class_name, known_base, own_class_name
+from ridgeline.mlp import ops
+from ridgeline.mlp.calls import ACTIVATIONS, Matrix
+from ridgeline.nn import layers, pairs
+from ridgeline.nn.nvfp4 import NVFP4Linear
+
+
+class _Names(NamedTuple):
+    layers: tuple[str, ...]  # gate, up and down, or the first two as one
+    activation: str
+
+
+_LLAMA = _Names(("gate_proj", "up_proj", "down_proj"), "act_fn")
+_PHI3 = _Names(("gate_up_proj", "down_proj"), "activation_fn")
+_VORTEX = _Names(("l1", "l2", "l3"), "act")
+_MODELS = dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Jamba"), _LLAMA)
+_CLASSES = {
+    f"transformers.models.{model.lower()}.modeling_{model.lower()}.{model}MLP": names
+    for model, names in (_MODELS | {"Phi3": _PHI3}).items()
+} | {"vortex.model.layers.ParallelGatedMLP": _VORTEX}
+_ACTIVATIONS = {
+    "torch.nn.modules.activation.SiLU": "silu",
+    "torch.nn.modules.linear.Identity": "identity",
+    "transformers.activations.SiLUActivation": "silu",
+    "transformers.activations.GELUActivation": "gelu",
+    "transformers.activations.GELUTanh": "gelu_tanh",
+    "transformers.activations.NewGELUActivation": "gelu_tanh",
+    "transformers.activations.AccurateGELUActivation": "gelu_tanh",
+    "transformers.activations.FastGELUActivation": "gelu_tanh",
+    "transformers.activations.ReLUSquaredActivation": "relu2",
+    "transformers.activations.LinearActivation": "identity",
+}
+
+
+def _names(mlp: nn.Module) -> _Names:
+    return _LLAMA if "gate_proj" in mlp._modules else _VORTEX if "l1" in mlp._modules else _PHI3
+
+
+def _activation(function: Any) -> str | None:
+    """Return its name, or None if it has to be called."""
+    if not isinstance(function, nn.Module):
+        return "gelu" if function is nn.functional.gelu else "silu" if function is nn.functional.silu else None
+    if layers.has_hooks(function):
+        return None
+    if type(function) is nn.GELU:
+        return "gelu" if function.approximate == "none" else "gelu_tanh"
+    return _ACTIVATIONS.get(class_name(type(function)))
+
+
+def inspect(module: nn.Module, recompute: bool) -> Verdict | None:
+    kind = type(module).__name__
+    if not known_base(module, _CLASSES):
+        is_like = "down_proj" in module._modules and not class_name(type(module)).startswith("ridgeline.")
+        return (f"{kind}: not a class of MLP that Ridgeline knows", None) if is_like else None
+    if reason := _obstacle(module):
+        return f"{kind}: {reason}", None
+    names = _names(module)
+    packed = any(isinstance(getattr(module, name), NVFP4Linear) for name in names.layers)
+    activation = _activation(getattr(module, names.activation))
+    return f"fused MLP, {activation}{', NVFP4' * packed}{', recomputed' * recompute}", FORWARDS[bool(recompute)]
+
+
+def _obstacle(mlp: nn.Module) -> str | None:
+    names = _CLASSES.get(own_class_name(mlp))
+    if names is None:
+        return "a subclass may compute something else"
+    for name in names.layers:
+        layer = getattr(mlp, name, None)
+        if reason := layers.why_called(layer):
+            return f"its {name} {reason}"
+        weight = layer._parameters.get("weight")  # type: ignore[union-attr]
+        # FSDP2 swaps its shards for whole weights during a call.
+        if weight is not None and not layers.is_plain(weight) and type(weight).__name__ != "DTensor":
+            return f"the weight of its {name} is a {type(weight).__name__}"
+    function = getattr(mlp, names.activation)
+    if _activation(function) is None:
+        return f"its activation, {getattr(function, '__name__', type(function).__name__)}, has a hook or no kernel"
+    return None
+
+
+def lay_out(mlps: list[nn.Module], modules: Iterable[nn.Module]) -> None:
+    """Lay gate and up side by side, unless that would untie them from other parameters of `modules`."""
+    weights = {p for module in modules for p in module.parameters(recurse=False) if type(p) is nn.Parameter}
+    owners = Counter(weight.data_ptr() for weight in weights if weight.layout == torch.strided)
+    for mlp in mlps:
+        pair = [getattr(mlp, name) for name in _names(mlp).layers[:-1]]
+        found = [layer._parameters.get("weight") for layer in pair]
+        if len(pair) == 2 and all(type(w) is nn.Parameter and owners[w.data_ptr()] == 1 for w in found):
+            pairs.join(*pair)
+
+
+def _halves(matrix: Matrix) -> list[Matrix]:
+    """Divide a layer's outputs. What it has only one of goes to both."""
+    parts: Any = [(part, part) if part is None or part.numel() == 1 else part.chunk(2) for part in matrix]
+    return [Matrix(*[part[i] for part in parts]) for i in range(2)]
+
+
+def _forward(mlp: nn.Module, recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    # Adapters, hooks and 4-bit weights may have come since `accelerate`.
+    names = _names(mlp)
+    found = layers.matrices(*[getattr(mlp, name) for name in names.layers])
+    activation = _activation(getattr(mlp, names.activation))
+    if found is None or activation is None or len(args) + len(kwargs) != 1:
+        return type(mlp).forward(mlp, *args, **kwargs)
+    gate, up = found[:2] if len(found) > 2 else _halves(found[0])
+    x = args[0] if args else next(iter(kwargs.values()))
+    return ops.run(x, gate, up, found[-1], ACTIVATIONS.index(activation), recompute)
+
+
+def mlp_forward(mlp: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    return _forward(mlp, False, args, kwargs)
+
+
+def recomputing_mlp_forward(mlp: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    return _forward(mlp, True, args, kwargs)
+
+
+FORWARDS = (mlp_forward, recomputing_mlp_forward)

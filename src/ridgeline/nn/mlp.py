@@ -1,0 +1,65 @@
+"""A gated MLP with Llama's parameter names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline.mlp import checks, ops, portable
+from ridgeline.nn import layers, pairs
+from ridgeline.runtime.checks import integer
+
+
+class GatedMLP(nn.Module):
+    """`down_proj(act(gate_proj(x)) * up_proj(x))` through `gated_mlp`, which also describes the options.
+
+    The three layers are `nn.Linear`, and may be quantised to `NVFP4Linear`. While one of them has an adapter or a
+    hook, they are called one by one instead. Gate and up weights share an allocation, after `to` and copies too.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        activation: str = "silu",
+        *,
+        bias: bool = False,
+        recompute: bool = False,
+        chunk_rows: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.hidden_size = integer("hidden_size", hidden_size, 1)
+        self.intermediate_size = integer("intermediate_size", intermediate_size, 1)
+        checks.activation_code(activation)
+        self.activation, self.recompute = activation, recompute
+        self.chunk_rows = None if chunk_rows is None else integer("chunk_rows", chunk_rows, 1)
+        self.gate_proj = nn.Linear(self.hidden_size, self.intermediate_size, bias, device, dtype)
+        self.up_proj = nn.Linear(self.hidden_size, self.intermediate_size, bias, device, dtype)
+        self.down_proj = nn.Linear(self.intermediate_size, self.hidden_size, bias, device, dtype)
+        pairs.join(self.gate_proj, self.up_proj)
+
+    def forward(self, x: Tensor) -> Tensor:
+        code = checks.activation_code(self.activation)
+        found = layers.matrices(self.gate_proj, self.up_proj, self.down_proj)
+        if found is None:
+            return self.down_proj(portable.FUNCTIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+        gate, up, down = found
+        return ops.run(x, gate, up, down, code, self.recompute, self.chunk_rows)
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}" + ", recompute=True" * self.recompute
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> GatedMLP:
+        super()._apply(fn, recurse)
+        pairs.join(self.gate_proj, self.up_proj)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if all(hasattr(layer, "_parameters") for layer in self.children()):  # a cycle may leave them unfinished
+            pairs.join(self.gate_proj, self.up_proj)

@@ -1,0 +1,63 @@
+"""Accelerated models under DDP and FSDP2."""
+
+import copy
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import ridgeline
+from ridgeline.mlp import ops
+from tests.nvfp4.models import TOKENS, make
+
+
+def train(model, tokens):
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        model(tokens, labels=tokens).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return [(p.full_tensor() if hasattr(p, "full_tensor") else p).detach() for p in model.parameters()]
+
+
+def rank_main(rank, ranks, device, file):
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, f"file://{file}", rank=rank, world_size=ranks)
+    mesh, tokens = init_device_mesh(device.type, (ranks,)), TOKENS.to(device)
+    torch.manual_seed(0)
+    original = make().to(device).train()
+    right = train(copy.deepcopy(original), tokens)
+    calls, run = [], ops.run
+    ops.run = lambda *arguments: calls.append(None) or run(*arguments)
+
+    def shard(model):
+        first, second = model.model.layers
+        for module in (first.mlp, first, second, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    def accelerate(model, recompute=False):
+        assert len(ridgeline.accelerate(model, recompute=recompute).replaced) == 2
+        return model
+
+    for wrap in (
+        lambda model: DistributedDataParallel(accelerate(model)),
+        lambda model: accelerate(DistributedDataParallel(model, gradient_as_bucket_view=True)),
+        lambda model: shard(accelerate(model)),
+        lambda model: accelerate(shard(model), recompute=True),
+    ):
+        calls.clear()
+        torch.testing.assert_close(train(wrap(copy.deepcopy(original)), tokens.chunk(ranks)[rank]), right)
+        assert len(calls) == 4
+    distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(not distributed.is_available(), reason="needs torch.distributed")
+def test_training_equals_one_process(real_device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    ranks = 1 if real_device.type == "cuda" else 2  # NCCL takes a GPU for each
+    torch.multiprocessing.spawn(rank_main, (ranks, real_device, tmp_path / "store"), ranks)

@@ -1,6 +1,6 @@
-"""Time a Llama with random weights on a GPU, before and after quantize_model.
+"""Time a Llama with random weights on a GPU, as it is, after quantize_model, and after accelerate as well.
 
-Decoding runs under torch.compile with CUDA graphs and a static cache, with the same settings both times.
+Decoding runs under torch.compile with CUDA graphs and a static cache, with the same settings each time.
 
 python examples/nvfp4_speed.py --size 8b
 """
@@ -19,7 +19,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ridgeline import nvfp4
+from ridgeline import accelerate, nvfp4
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SIZES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (128, 256, 2, 4, 2)}
@@ -83,12 +83,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     settings = {name: value for name, value in vars(arguments).items() if name != "json"}
     results: dict[str, Any] = {"format": 1, "device": torch.cuda.get_device_name(), "versions": versions, **settings}
-    for name in ("bfloat16", "nvfp4"):
+    for name in ("bfloat16", "nvfp4", "nvfp4_fused"):
         if name == "nvfp4":
             results["quantize_s"] = round(_seconds(lambda: nvfp4.quantize_model(model)), 2)
+        elif name == "nvfp4_fused":
+            accelerate(model)
         results[name] = {key: round(value, 2) for key, value in measure(model, prompt, arguments.tokens).items()}
-        print(f"{name:<10}", *(f"{key} {value:,}" for key, value in results[name].items()), sep="  ", flush=True)
-    print(f"Decoding is {results['nvfp4']['decode_tokens_s'] / results['bfloat16']['decode_tokens_s']:.2f}x as fast.")
+        print(f"{name:<12}", *(f"{key} {value:,}" for key, value in results[name].items()), sep="  ", flush=True)
+    speed = results["nvfp4_fused"]["decode_tokens_s"] / results["bfloat16"]["decode_tokens_s"]
+    print(f"Decoding is {speed:.2f}x as fast.")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1) + "\n")
 

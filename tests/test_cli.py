@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ridgeline import cli
-from ridgeline.bench import accuracy, hyena, mamba, nvfp4, run, timing
+from ridgeline.bench import accuracy, hyena, mamba, mlp, nvfp4, run, timing
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -77,6 +77,21 @@ def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, w
     output = capsys.readouterr().out
     assert "2 matrices of 256 x 128" in output
     assert output.count("WRONG") == 5 * wrong
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_mlp_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
+    setting = mlp._Setting(40, 128, 256, torch.float32, slow_peers=False)
+    cases = [mlp._inference_case(setting), mlp._packed_case(setting), mlp._training_case(setting, recompute=True)]
+    monkeypatch.setitem(run.FAMILIES, "mlp", lambda device, quick: cases)
+    if wrong:
+        right = mlp.gated_mlp
+        monkeypatch.setattr(mlp, "gated_mlp", lambda *arguments, **options: right(*arguments, "gelu", **options))
+    assert cli.main(["bench", "mlp"]) == wrong
+    output = capsys.readouterr().out
+    assert "rows 40, hidden 128, intermediate 256" in output
+    assert "failed" not in output
+    assert output.count("WRONG") == 3 * wrong
 
 
 @pytest.mark.gpu

@@ -39,7 +39,12 @@ SIGNATURES = {
     "nn.NVFP4Linear.forward": "(self, input)",
     "nn.NVFP4Linear.from_weight": "(weight, bias=None)",
     "nn.NVFP4Linear.from_linear": "(linear, *, search=True)",
-    "accelerate": "(model)",
+    "gated_mlp": "(x, w_gate, w_up, w_down, activation='silu', *, b_gate=None, b_up=None, b_down=None, "
+    "recompute=False, chunk_rows=None)",
+    "nn.GatedMLP": "(hidden_size, intermediate_size, activation='silu', *, bias=False, recompute=False, "
+    "chunk_rows=None, device=None, dtype=None)",
+    "nn.GatedMLP.forward": "(self, x)",
+    "accelerate": "(model, *, recompute=False)",
     "restore": "(model)",
     "Report": "(replaced=<factory>, restored=<factory>, left=<factory>)",
     "nn.HyenaMixer": "(channels, *, taps=None, modes=None, groups=None, short_taps=3, short_bias=False, skip=True, "
@@ -81,6 +86,24 @@ def test_signature(name):
     signature = inspect.signature(reduce(getattr, name.split("."), ridgeline))
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
     assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "integrations.patching.Forward",
+        "integrations.vortex.cascade_forward",
+        "integrations.transformers.mixer_forward",
+        "integrations.mlp.mlp_forward",
+        "integrations.mlp.recomputing_mlp_forward",
+        "nn.mlp.GatedMLP",
+        "nn.nvfp4.NVFP4Linear",
+        "nn.pairs.narrow_storage",
+        "nvfp4.tensor.NVFP4Tensor",
+    ],
+)
+def test_what_pickled_models_name_stays_in_place(name):
+    assert callable(reduce(getattr, name.split("."), ridgeline))
 
 
 def test_every_exported_name_is_listed():

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from ridgeline import nvfp4
+from ridgeline.bench.timing import peak_bytes
 from ridgeline.mlp import operations
 from ridgeline.mlp.calls import MLPCall
 from ridgeline.mlp.ops import as_matrix
@@ -65,6 +66,16 @@ def test_checkpointing_under_autocast(real_device, reentrant):
 
 
 @pytest.mark.gpu
+def test_autocast_casts_parameters_once():
+    module, x = GatedMLP(512, 512, device="cuda"), torch.randn(1, 512, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        y = module(x)
+        assert peak_bytes(lambda: module(x), x.device) < 512 * 512
+    y.sum().backward()
+    assert module.up_proj.weight.grad.dtype == torch.float32
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 4500])
 def test_graphs_streams_and_threads(rows):
     arguments = operands(rows, 512, 2560, "cuda", torch.bfloat16)
@@ -110,9 +121,9 @@ def reloaded(module):
     return torch.load(file, weights_only=False)
 
 
-@pytest.mark.parametrize("change", [lambda m: m, lambda m: m.double(), copy.deepcopy, reloaded])
+@pytest.mark.parametrize("change", [lambda m: m, lambda m: m.half().float(), copy.deepcopy, reloaded])
 def test_the_module_keeps_gate_and_up_side_by_side(real_device, change):
-    original = GatedMLP(16, 24, "gelu", bias=True).to(real_device)
+    original = GatedMLP(16, 24, "gelu", bias=True, dtype=torch.float16).to(real_device, torch.float32)
     state, module = copy.deepcopy(original.state_dict()), change(original)
     assert list(state) == [f"{name}_proj.{part}" for name in ("gate", "up", "down") for part in ("weight", "bias")]
     assert are_side_by_side(module.gate_proj, module.up_proj)

@@ -10,7 +10,7 @@ from ridgeline.mlp.calls import Matrix, MLPCall
 from ridgeline.mlp.operations import MLP
 from ridgeline.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime.checks import integer
-from ridgeline.runtime.dispatch import autocast, needs_gradients
+from ridgeline.runtime.dispatch import autocast, autocast_weight, needs_gradients
 
 
 def gated_mlp(
@@ -45,7 +45,7 @@ def gated_mlp(
 def as_matrix(weight: Tensor | NVFP4Tensor, bias: Tensor | None) -> Matrix:
     if isinstance(weight, NVFP4Tensor):
         return Matrix(weight.codes, weight.scales, weight.global_scale, bias)
-    return Matrix(autocast(weight), None, None, bias)
+    return Matrix(autocast_weight(weight), None, None, bias)
 
 
 def run(

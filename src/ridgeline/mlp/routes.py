@@ -100,21 +100,24 @@ def _time_us(route: Pipeline, card: Card, rows: int, lines: int, inputs: int) ->
     """A multiprocessor's products or copies, or all of them waiting for memory, and then the tiles' ends."""
     tiles, slabs = _tiles(route, rows, lines), ceil_div(inputs, BOX_VALUES * route.slabs) * route.slabs
     waves = ceil_div(tiles, card.multiprocessors)
-    products_us = 0.00125 * ceil_div(route.rows, _GROUP_ROWS) * (route.width + 4)
+    products_us = 0.00125 * ceil_div(route.rows, _GROUP_ROWS) * (route.width + 12)  # narrow tiles take more power
     copies_us = 0.0012 * (route.rows + route.width) + 0.065 / route.slabs
     memory_us = lines * slabs * _LINE_BYTES / 4.4e6 * (1 + 0.11 / route.slabs)  # longer runs of a line come faster
+    memory_us += tiles * slabs * route.rows * _LINE_BYTES / 125e6  # the activations, from L2
     return max(waves * slabs * max(products_us, copies_us), memory_us) + 0.25 * waves + 0.01 * route.width
 
 
 def _pipeline(card: Card, mode: Mode, rows: int, outputs: int, inputs: int) -> Pipeline | None:
     is_small = rows <= _SMALL_LINEAR_ROWS and rows * outputs * inputs <= _SMALL_LINEAR
-    if mode is Mode.LINEAR and rows > _GROUP_ROWS and not is_small:
+    if (mode is Mode.LINEAR and rows > _GROUP_ROWS and not is_small) or (
+        mode is Mode.GRADIENT and rows <= 2 * _GROUP_ROWS
+    ):
         return None
     lines, listed = mode.matrices * outputs, GRADIENT_PIPELINES if mode is Mode.GRADIENT else PIPELINES
     fitting = (route for route in listed if route.rows >= min(rows, _GROUP_ROWS))
     best = min(fitting, key=lambda route: _time_us(route, card, rows, lines, inputs))
-    if mode is Mode.GRADIENT and _tiles(best, rows, lines) <= card.multiprocessors:
-        return None  # there is no second tile to hide the first one's end
+    if mode is Mode.GRADIENT and 3 * _tiles(best, rows, lines) < 2 * card.multiprocessors:
+        return None  # an elementwise pass has the whole card for what these few blocks would end with
     paired = best.width >= _PAIRED_WIDTH and rows >= _PAIRED_ROWS and ceil_div(rows, best.rows) % 2 == 0
     return replace(best, cluster=2) if paired else best
 

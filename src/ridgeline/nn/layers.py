@@ -9,7 +9,7 @@ from torch.nn.modules import module as modules
 
 from ridgeline.mlp.calls import Matrix
 from ridgeline.nn.nvfp4 import NVFP4Linear
-from ridgeline.runtime.dispatch import autocast
+from ridgeline.runtime.dispatch import autocast_weight
 
 
 def has_hooks(layer: Any) -> bool:
@@ -49,7 +49,7 @@ def matrices(*layers: Any) -> list[Matrix] | None:
         if type(layer) is NVFP4Linear:
             found.append(Matrix(layer.codes, layer.scales, layer.global_scale, layer.bias))
         elif is_plain(weight := layer.weight):
-            found.append(Matrix(autocast(weight), None, None, layer.bias))
+            found.append(Matrix(autocast_weight(weight), None, None, layer.bias))
         else:
             return None
     return found

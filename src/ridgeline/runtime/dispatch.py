@@ -56,6 +56,13 @@ def autocast(tensor: Any) -> Any:
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible and torch.is_autocast_enabled(kind) else tensor
 
 
+def autocast_weight(weight: Any) -> Any:
+    """The same for a weight. Autocast keeps a parameter's cast until its region ends, which decoding relies on."""
+    if torch._C._is_any_autocast_enabled() and type(weight) is torch.nn.Parameter and weight.is_cuda and _is_eager():
+        weight = torch.einsum("...", weight)  # the only operation on its list that can leave values as they are
+    return autocast(weight)
+
+
 def needs_gradients(call: Any) -> bool:
     return torch.is_grad_enabled() and any([isinstance(a, Tensor) and a.requires_grad for a in call])  # noqa: C419 (Dynamo)
 

@@ -2,7 +2,7 @@
 //
 // Parameters: INPUT, MODE, ACTIVATION, and WHOLE: the outputs come in whole, aligned vectors.
 #pragma once
-#include "activations.cuh"
+#include "gating.cuh"
 
 enum Mode {
   HIDDEN,    // two products, gate and up, become the hidden values

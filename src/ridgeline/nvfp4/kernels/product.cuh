@@ -6,8 +6,8 @@
 // With MATRICES = 2 the kernel multiplies by an MLP's gate and up. Half of a block's lines then come from each, and it
 // stores ACTIVATION of the first sum times the second.
 #pragma once
-#include "activations.cuh"
 #include "decode.cuh"
+#include "gating.cuh"
 
 constexpr int TILE_OUTPUTS = 16, TILE_ROWS = 8;   // of one tensor-core product
 constexpr int PIECE_BLOCKS = 2, PIECE_WORDS = 4;  // a piece is 16 bytes of codes

@@ -132,3 +132,14 @@ def test_derivatives_of_every_kind_in_float64():
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, inputs)
     assert_accurate(torch.func.jacrev(lambda x: nvfp4.linear(x, weight))(inputs[0][0]), exact(weight))
+
+
+@pytest.mark.parametrize("expands", [False, True])
+def test_a_result_can_be_changed_in_place(device, monkeypatch, expands):
+    if expands:
+        monkeypatch.setattr("ridgeline.nvfp4.routes.choose_linear", lambda *_: None)
+    x, weight = torch.randn(2, 3, 64, device=device, requires_grad=True), random_weight(8, 64, device)
+    y = nvfp4.linear(x, weight, torch.randn(8, device=device))
+    y *= 2
+    y.sum().backward()
+    assert_accurate(x.grad, 2 * exact(weight).sum(0).expand(2, 3, 64))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, LinearCall, scale_of_rows
+from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
 _OUTPUT_MULTIPLE = 256  # keeps slabs aligned for tensor cores
 
@@ -20,7 +21,7 @@ def linear(call: LinearCall, expand: Callable[[DequantizeCall], list[Tensor]], s
 
     def product(part: DequantizeCall, part_bias: Tensor | None) -> Tensor:
         w = expand(part)[0]
-        return torch.nn.functional.linear(x, w.T if transposed else w, part_bias)
+        return with_leading_axes(torch.nn.functional.linear(flat_rows(x), w.T if transposed else w, part_bias), x)
 
     def slab(first: int) -> Tensor:
         if transposed:
@@ -32,7 +33,7 @@ def linear(call: LinearCall, expand: Callable[[DequantizeCall], list[Tensor]], s
         return product(part, None if bias is None else bias[rows])
 
     if outputs <= step:
-        return [product(DequantizeCall(codes, scales, global_scale, x.dtype), bias).contiguous()]
+        return [product(DequantizeCall(codes, scales, global_scale, x.dtype), bias)]
     y = x.new_empty((*x.shape[:-1], outputs))
     for first in range(0, outputs, step):
         y[..., first : first + step] = slab(first)

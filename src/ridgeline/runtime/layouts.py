@@ -35,3 +35,8 @@ def as_rows(tensor: Tensor) -> Tensor:
 def flat_rows(tensor: Tensor) -> Tensor:
     """The same, by a copy if it must be."""
     return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:
+    """Give a new matrix the leading axes of `x`. Autograd would forbid changing a result in place if it were a view."""
+    return torch.ops.aten._unsafe_view(rows.contiguous(), (*x.shape[:-1], rows.shape[-1]))

@@ -28,6 +28,12 @@ def test_the_transformers_page(capsys):
     assert "2 x Mamba mixer" in capsys.readouterr().out
 
 
+def test_the_mlp_page(capsys):
+    pytest.importorskip("transformers")
+    assert run("mlp.md")["y"].shape == (2, 100, 64)
+    assert "2 x fused MLP, silu, recomputed" in capsys.readouterr().out
+
+
 def test_the_nvfp4_page():
     assert run("nvfp4.md")["y"].shape == (2, 5, 256)
 

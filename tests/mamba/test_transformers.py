@@ -204,7 +204,8 @@ def test_offloaded_weights(monkeypatch, patch_first):
 def test_the_report_and_what_is_left_alone(monkeypatch):
     model = build("Jamba")
     report = ridgeline.accelerate(model)
-    assert report.replaced == {"model.layers.0.mamba": "Mamba mixer, 16 states"}
+    assert report.replaced["model.layers.0.mamba"] == "Mamba mixer, 16 states"
+    assert report.replaced["model.layers.0.feed_forward"] == "fused MLP, silu"
     assert report.left["model.layers.1.self_attn"].startswith("attention")
     assert list(ridgeline.restore(model).restored) == list(report.replaced)
 

@@ -49,6 +49,13 @@ def test_an_odd_width_with_biases(device, dtype, rows):
     check_forward(operands(rows, 72, 431, device, dtype, bias=True, outputs=100))
 
 
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_bias_that_cancels_most_of_a_product(device, rows):
+    arguments = operands(rows, 64, 64, device, torch.bfloat16, bias=True)
+    arguments["x"][:, 0], arguments["w_gate"][:, 0] = 1, 256
+    check_forward(arguments | {"b_gate": torch.full_like(arguments["b_gate"], -256)})
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)

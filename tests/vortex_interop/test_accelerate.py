@@ -12,7 +12,7 @@ import ridgeline
 from tests.common import assert_accurate
 
 only_portable = pytest.mark.parametrize("device", ["portable"], indirect=True)
-HYENA_LAYERS = [f"blocks.{layer}.filter" for layer in (0, 1, 2, 4, 5, 6)]
+PARTS = [f"blocks.{layer}.{part}" for layer in range(7) for part in ("filter", "mlp") if (layer, part) != (3, "filter")]
 
 
 def dna(batch, length, device):
@@ -53,7 +53,7 @@ def continue_cache(model, cache, tokens, cuts):
 def test_one_pass_chunks_and_steps_equal_vortex(build, device, changes):
     model, tokens = build(**changes), dna(2, 420, device)
     expected = model(tokens)[0]
-    assert list(ridgeline.accelerate(model).replaced) == HYENA_LAYERS
+    assert list(ridgeline.accelerate(model).replaced) == PARTS
     assert_same_logits(model(tokens)[0], expected)
     cuts = [0, 1, 2, 3, 5, 6, 140, 141, 142, 420]
     assert_same_logits(continue_cache(model, new_cache(model, 2, 420), tokens, cuts), expected)
@@ -125,10 +125,12 @@ def test_twice_restore_and_the_state_dict(build, device):
     report = ridgeline.accelerate(wrapper)
     assert report == ridgeline.accelerate(wrapper)
     assert "2 x fused Hyena block, 128 taps" in str(report)
+    assert "1 x fused MLP, gelu" in str(report)
+    assert "6 x fused MLP, identity" in str(report)
     assert report.left["blocks.3.inner_mha_cls"].startswith("attention")
     assert [(k, id(v)) for k, v in model.state_dict(keep_vars=True).items()] == [(k, id(v)) for k, v in weights.items()]
     assert not torch.equal(model(tokens)[0], expected)
-    assert list(ridgeline.restore(wrapper).restored) == HYENA_LAYERS
+    assert list(ridgeline.restore(wrapper).restored) == PARTS
     assert torch.equal(model(tokens)[0], expected)
     assert str(ridgeline.restore(model)) == "Nothing changed."
 
@@ -151,7 +153,7 @@ def test_copies_use_their_own_weights(build, device):
 @only_portable
 def test_gradients_equal_vortex(build, device):
     model, tokens = build().requires_grad_(), dna(1, 150, device)
-    weights = [weight for name, weight in model.named_parameters() if ".filter." in name]
+    weights = [weight for name, weight in model.named_parameters() if ".filter." in name or ".mlp." in name]
     with torch.enable_grad():
         expected = torch.autograd.grad(model(tokens)[0].square().sum(), weights)
         ridgeline.accelerate(model)
@@ -166,7 +168,7 @@ def test_what_is_left_alone_and_why(build, vortex):
     model.blocks[1].filter.__class__ = type("Custom", (vortex.HyenaCascade,), {})
     model.blocks[4].filter.print_activations = True
     report = ridgeline.accelerate(model)
-    assert list(report.replaced) == ["blocks.5.filter"]
+    assert [name for name in report.replaced if name.endswith("filter")] == ["blocks.5.filter"]
     for layer, reason in ((0, "replaced its forward"), (1, "subclass"), (2, "truncates"), (4, "print_activations")):
         assert reason in report.left[f"blocks.{layer}.filter"]
     ridgeline.restore(model)

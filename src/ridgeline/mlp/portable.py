@@ -15,7 +15,7 @@ from ridgeline.nvfp4 import portable as nvfp4
 from ridgeline.nvfp4.calls import LinearCall
 from ridgeline.runtime import autograd
 from ridgeline.runtime.dispatch import is_transformed
-from ridgeline.runtime.layouts import flat_rows
+from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -27,20 +27,18 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def _linear(x: Tensor, matrix: Matrix) -> Tensor:
-    """Autograd would forbid changing the result in place if it were a view, as `linear` gives with a bias."""
     if matrix.is_packed:
-        return nvfp4.linear(LinearCall(x, *matrix))[0].clone(memory_format=torch.contiguous_format)
+        return nvfp4.linear(LinearCall(x, *matrix))[0]
     if matrix.bias is None:
         return functional.linear(x, matrix.weight).contiguous()
-    y = functional.linear(x, matrix.weight, matrix.bias.to(x.dtype))
-    return y if x.dim() == 2 else y.clone(memory_format=torch.contiguous_format)
+    return with_leading_axes(functional.linear(flat_rows(x), matrix.weight, matrix.bias.to(x.dtype)), x)
 
 
 def hidden(call: HiddenCall) -> list[Tensor]:
     activate, gate, up = FUNCTIONS[ACTIVATIONS[call.activation]], calls.gate_of(call), calls.up_of(call)
     if call.want_kept:
         kept = [_linear(flat_rows(call.x), matrix) for matrix in (gate, up)]
-        return [(activate(kept[0]) * kept[1]).view(*call.x.shape[:-1], len(gate.weight)), *kept]
+        return [with_leading_axes(activate(kept[0]) * kept[1], call.x), *kept]
     activated = activate(_linear(call.x, gate))
     if activated.requires_grad or is_transformed():
         return [activated * _linear(call.x, up)]
@@ -71,5 +69,5 @@ def mlp(call: MLPCall) -> list[Tensor]:
         return _rows(call, call.x)
     x = flat_rows(call.x)
     found = [_rows(call, x[part]) for part in parts]
-    y = torch.cat([each.pop(0) for each in found]).view(*call.x.shape[:-1], len(call.w_down))
-    return [y.clone(), *chain.from_iterable(found)]
+    y = with_leading_axes(torch.cat([each.pop(0) for each in found]), call.x)
+    return [y, *chain.from_iterable(found)]

@@ -3,20 +3,16 @@
 // Each block stays on its multiprocessor and works through tiles. One thread copies boxes into a ring of stages, and
 // one or two warpgroups multiply 64 rows each. Gate and up come through a tensor map each and land one behind the
 // other, so they form one wide operand wherever they lie in memory. Two blocks of a cluster share the weights.
-//
-// A finished tile is rounded to 16 bits, which halves its registers, and is finished piece by piece while the next
-// tile's products run. So the tensor cores never wait for the activation or for memory.
+// backlog.cuh finishes each tile during the next.
 //
 // Parameters: those of finish.cuh, ROWS, WIDTH (lines of weights, of all matrices together), SLABS (of 64 values of K,
 // in a stage), STAGES, CLUSTER.
+#include "backlog.cuh"
 #include "boxes.cuh"
-#include "finish.cuh"
 
-constexpr int GROUP_ROWS = 64, GROUP_WARPS = 4, WARP_ROWS = 16, PRODUCT_VALUES = 16;
-constexpr int WARPS = (ROWS + GROUP_ROWS - 1) / GROUP_ROWS * GROUP_WARPS;  // that multiply
+constexpr int PRODUCT_VALUES = 16;
 constexpr bool SHIFTS_REGISTERS = WARPS > GROUP_WARPS;
 constexpr int THREADS = (WARPS + (SHIFTS_REGISTERS ? GROUP_WARPS : 1)) * WARP;
-constexpr int OUTPUTS = WIDTH / MATRICES;
 constexpr bool ACROSS = MODE == GRADIENT;  // the weights' lines run along the outputs
 constexpr int PARTS = ACROSS ? WIDTH / BOX_VALUES : MATRICES > CLUSTER ? MATRICES : CLUSTER, PART_LINES = WIDTH / PARTS;
 
@@ -31,15 +27,6 @@ struct alignas(1024) Stage {
   char x[SLABS][ROWS][BOX_LINE_BYTES], weights[SLABS][WIDTH][BOX_LINE_BYTES];
 };
 static_assert(ROWS + SLABS * WIDTH >= GROUP_ROWS);
-
-// A piece is 8 rows by 32 outputs of a warp's tile, of which each lane finishes 8 adjacent outputs.
-constexpr int PIECE_OUTPUTS = 32, LANE_OUTPUTS = 8;
-constexpr int ROW_PIECES = (OUTPUTS + PIECE_OUTPUTS - 1) / PIECE_OUTPUTS, PIECES = (ROWS > 8 ? 2 : 1) * ROW_PIECES;
-using Unit = Vector<INPUT, LANE_OUTPUTS>;
-
-// GRADIENT fetches gate and up so many pieces ahead. Loads into registers would be awaited before the next product.
-constexpr int AHEAD = 3;
-using Fetched = Unit[AHEAD][2][MODE == GRADIENT ? WARPS * WARP : 1];
 
 struct Shared {
   Stage stages[STAGES];
@@ -113,104 +100,6 @@ DEVICE void fill_stages(const Params& p, Shared& shared) {
   for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, ring.advance())
     if (ring.round > 0) shared.emptied[ring.stage].await(ring.round - 1);
 }
-
-// With BIT 1 and then 2, word j of lane i becomes word i of lane j, among each four lanes.
-template <int BIT>
-DEVICE void exchange(Unit& unit) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i & BIT) continue;
-    u32 &low = unit.word[i], &high = unit.word[i + BIT];
-    const bool upper = lane_id() & BIT;
-    const u32 received = __shfl_xor_sync(ALL_LANES, upper ? low : high, BIT);
-    low = upper ? received : low, high = upper ? high : received;
-  }
-}
-
-// The tile that is being finished.
-struct Backlog {
-  const Targets& targets;
-  Fetched& fetched;
-  Unit units[PIECES][MATRICES];
-  int row, output;  // the warp's first
-  u32 piece = PIECES;
-
-  DEVICE bool is_empty() const { return piece == PIECES; }
-
-  struct Place {
-    Span<LANE_OUTPUTS> span;
-    bool exists;
-  };
-
-  DEVICE Place place(u32 own) const {
-    const u32 lane = opaque(lane_id());
-    const int own_row = row + own / ROW_PIECES * 8 + lane / 4;
-    const int in_tile = own % ROW_PIECES * PIECE_OUTPUTS + lane % 4 * LANE_OUTPUTS;
-    const bool inside = (own_row < int(targets.rows)) & (output + in_tile < int(targets.outputs));
-    return {{targets, own_row, output + in_tile}, inside && (OUTPUTS % PIECE_OUTPUTS == 0 || in_tile < OUTPUTS)};
-  }
-
-  DEVICE void fetch(u32 own) {
-    if constexpr (MODE == GRADIENT) {
-      const auto [span, exists] = place(own);
-      if (own < PIECES) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) copy_async(&fetched[own % AHEAD][i][threadIdx.x], span.in(targets.kept[i]), exists);
-      }
-      commit_copies();
-    }
-  }
-
-  // Registers have no run-time index, so this searches for the piece. The shuffles keep its branches apart.
-  template <int FIRST = 0, int END = PIECES>
-  DEVICE void find(Unit (&own)[MATRICES]) const {
-    if constexpr (END - FIRST == 1) {
-#pragma unroll
-      for (int matrix = 0; matrix < MATRICES; ++matrix) exchange<1>(own[matrix] = units[FIRST][matrix]);
-    } else if (piece < (FIRST + END) / 2) find<FIRST, (FIRST + END) / 2>(own);
-    else find<(FIRST + END) / 2, END>(own);
-  }
-
-  DEVICE void take(const float* sums, int first_row, int first_output) {
-#pragma unroll
-    for (int n = 0; n < PIECES * MATRICES * 4; ++n) {
-      const int own = n / 4 / MATRICES, matrix = n / 4 % MATRICES, first = own % ROW_PIECES * PIECE_OUTPUTS + n % 4 * 8;
-      const float* pair = sums + (matrix * OUTPUTS + first) / 2 + own / ROW_PIECES * 2;
-      units[own][matrix].word[n % 4] = first < OUTPUTS ? pack_pair<INPUT>(pair[0], pair[1]) : 0;
-    }
-    row = first_row, output = first_output, piece = 0;
-#pragma unroll
-    for (int i = 0; i < AHEAD; ++i) fetch(i);
-  }
-
-  DEVICE void finish_piece() {
-    Unit own[MATRICES];
-    float sums[MATRICES][LANE_OUTPUTS];
-    find(own);
-#pragma unroll
-    for (int matrix = 0; matrix < MATRICES; ++matrix) {
-      exchange<2>(own[matrix]);
-      widen_all(sums[matrix], own[matrix]);
-      if (MODE != GRADIENT && targets.bias[matrix]) {
-        const int lane = opaque(lane_id());
-        const float bias = targets.bias[matrix].load(
-            min(int(output + piece % ROW_PIECES * PIECE_OUTPUTS + lane), int(targets.outputs) - 1));
-#pragma unroll
-        for (int i = 0; i < LANE_OUTPUTS; ++i)
-          sums[matrix][i] += __shfl_sync(ALL_LANES, bias, lane % 4 * LANE_OUTPUTS + i);
-      }
-    }
-    const auto [span, exists] = place(piece);
-    if constexpr (MODE == GRADIENT) {
-      await_copies<AHEAD - 1>();
-      const Unit gate = fetched[piece % AHEAD][0][threadIdx.x], up = fetched[piece % AHEAD][1][threadIdx.x];
-      if (exists) span.finish(own[0], gate, up);
-    } else if (exists) span.finish(sums);
-    __syncwarp();
-    fetch(piece + AHEAD);
-    ++piece;
-  }
-};
 
 DEVICE void multiply(const Params& p, Shared& shared, int warp) {
   constexpr int LINE_UNITS = BOX_LINE_BYTES / VECTOR_BYTES, PRODUCTS = BOX_VALUES / PRODUCT_VALUES;

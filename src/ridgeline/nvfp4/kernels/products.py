@@ -29,6 +29,8 @@ ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREAD
 def kernel_for(route: Route, element: str, grain: int, activation: int | None = None) -> Kernel:
     """With an activation, the kernel takes two matrices."""
     sizes = {name.upper(): value for name, value in asdict(route).items()}
+    if activation is not None and element == "f32" and grain == 1:
+        sizes["RESIDENT"] = 1  # or it would spill
     options = {"GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
     options |= {"MATRICES": 1 if activation is None else 2, "ACTIVATION": activation or 0}
     shared_bytes = route.shared_bytes(4 if element == "f32" else 2)

@@ -12,7 +12,7 @@ import ridgeline
 from ridgeline.bench.timing import peak_bytes
 from ridgeline.mlp import chunks, steps
 from tests.common import DTYPES
-from tests.mlp.common import ACTIVATIONS, NAMES, check_gradients, operands, plain, with_gradients
+from tests.mlp.common import ACTIVATIONS, NAMES, check_forward, check_gradients, operands, plain, with_gradients
 from tests.nvfp4.common import shifted
 
 
@@ -96,6 +96,18 @@ def test_second_derivatives_fall_back_aloud(kernel_device):
     y = ridgeline.gated_mlp(**arguments | {"x": (x := arguments["x"].requires_grad_())})
     with pytest.raises(ridgeline.FallbackError, match="second derivatives"):
         torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_inference_memory_beside_a_wide_output():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    arguments = operands(2048, 4096, 11008, "cuda", torch.bfloat16)
+    check_forward(arguments)
+    runs = (lambda: ridgeline.gated_mlp(**arguments), lambda: plain(arguments, "silu", torch.bfloat16))
+    own, eager = (peak_bytes(run, torch.device("cuda")) for run in runs)
+    assert own <= 0.45 * eager
 
 
 def test_memory_against_eager(real_device):

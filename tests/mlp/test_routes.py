@@ -1,6 +1,7 @@
 """Every route gives the right result and stays inside its buffers, and the choice is one that the card can run."""
 
 from dataclasses import astuple
+from itertools import product
 
 import pytest
 import torch
@@ -34,7 +35,12 @@ def forced(found):
 
 
 def of_modes(*modes):
-    return [(route, size) for mode in modes for size in DTYPES for route in variants.routes_of(HOPPER, mode, size)]
+    """Those of Hopper, and of the cards without TMA."""
+    return [
+        (route, size)
+        for c, mode, size in product(CARDS[1:3], modes, DTYPES)
+        for route in variants.routes_of(c, mode, size)
+    ]
 
 
 @pytest.fixture

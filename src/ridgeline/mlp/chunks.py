@@ -8,6 +8,7 @@ _ROW_MULTIPLE = 256  # whole tiles, for these kernels and for cuBLAS
 _FEWEST_ROWS = 2048  # products with fewer leave the card partly idle
 _ALONE_VALUES, _SEVERAL_VALUES = 2**27, 2**25
 _SEVERAL = 4
+_LARGE_VALUES, _WIDE_OUTPUT = 2**24, 0.35
 _HALVING_ROWS = 1.4  # for each input. With fewer, the weights' gradients set the peak, and halves would raise it
 
 
@@ -27,8 +28,15 @@ def default_rows(rows: int, width: int, alone: bool) -> int:
     return max(ceil_div(most, _ROW_MULTIPLE) * _ROW_MULTIPLE, _FEWEST_ROWS)
 
 
+def in_two(rows: int) -> list[slice]:
+    return split(rows, ceil_div(rows, 2 * _ROW_MULTIPLE) * _ROW_MULTIPLE)
+
+
+def is_crowded(rows: int, width: int, outputs: int) -> bool:
+    """Whether large hidden values and the output exceed 45% of eager PyTorch's peak. Halving them costs about 1%."""
+    return rows >= _FEWEST_ROWS and rows * width >= _LARGE_VALUES and outputs > _WIDE_OUTPUT * width
+
+
 def halves(rows: int, inputs: int) -> list[slice]:
     """Return the parts of a backward pass that does not recompute."""
-    if rows <= max(_HALVING_ROWS * inputs, 2 * _FEWEST_ROWS):
-        return [slice(0, rows)]
-    return split(rows, ceil_div(rows, 2 * _ROW_MULTIPLE) * _ROW_MULTIPLE)
+    return in_two(rows) if rows > max(_HALVING_ROWS * inputs, 2 * _FEWEST_ROWS) else [slice(0, rows)]

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ridgeline.mlp import backward, calls, portable, products, steps
+from ridgeline.mlp import backward, calls, chunks, portable, products, steps
 from ridgeline.mlp.calls import DownCall, MLPCall
 from ridgeline.mlp.kernels import fused
 from ridgeline.runtime.dispatch import Implementation, Operation, unchecked
@@ -26,9 +26,11 @@ def _by_chunks(parts: list[slice], call: MLPCall) -> list[Tensor]:
 def _plan(call: MLPCall, _: tuple[str, ...]) -> Implementation:
     width, want_kept = len(call.w_gate), call.kept_parts > 0
     first_half = calls.hidden_call(call, call.x, want_kept)
+    is_fused, rows = fused.route_of(first_half) is not None, call.x.shape[:-1].numel()
     # Small chunks would expand 4-bit weights too often.
-    alone = calls.gate_of(call).is_packed or fused.route_of(first_half) is not None
-    parts = calls.parts_of(call, alone)
+    parts = calls.parts_of(call, alone=is_fused or calls.gate_of(call).is_packed)
+    if is_fused and len(parts) == 1 and not want_kept and chunks.is_crowded(rows, width, len(call.w_down)):
+        parts = chunks.in_two(rows)
     if len(parts) > 1:
         return partial(_by_chunks, parts)
     to_hidden = steps.plan_hidden(first_half)

@@ -139,9 +139,10 @@ def candidates(card: Card, itemsize: int) -> Iterator[Candidate]:
             yield candidate._replace(route=route)
 
 
-def _expanded_us(card: Card, rows: int, outputs: int, width: int) -> float:
+def _expanded_us(card: Card, rows: int, outputs: int, width: int, matrices: int) -> float:
     """Dequantising, then a product that is bound by reading the weights or by the tensor cores."""
-    return 5 + outputs * width / 2**20 / card.multiprocessors * (82 + max(79, 0.34 * rows))
+    activation_us = 2 + rows * outputs * 3 / 4e6 if matrices > 1 else 0
+    return 5 * matrices + outputs * width / 2**20 / card.multiprocessors * (82 + max(79, 0.34 * rows)) + activation_us
 
 
 def choose_vector(card: Card, outputs: int, blocks: int) -> Vector:
@@ -151,11 +152,11 @@ def choose_vector(card: Card, outputs: int, blocks: int) -> Vector:
     return Vector(warps, _VECTOR_WARPS // warps)
 
 
-def choose_linear(card: Card, rows: int, outputs: int, blocks: int, itemsize: int) -> Route | None:
-    """Return None where the weights are to be expanded for PyTorch's product."""
+def choose_linear(card: Card, rows: int, outputs: int, blocks: int, itemsize: int, matrices: int = 1) -> Route | None:
+    """Return None where the weights are to be expanded for PyTorch's product. `outputs` are those of all matrices."""
     if rows == 1 and itemsize == 2:
         return choose_vector(card, outputs, blocks)
     shape = (card, rows, outputs, blocks * BLOCK)
     best = min(candidates(card, itemsize), key=lambda candidate: candidate.time_us(*shape))
-    wins = best.time_us(*shape) < _expanded_us(*shape) if itemsize == 2 else rows <= _MOST_FP32_ROWS
+    wins = best.time_us(*shape) < _expanded_us(*shape, matrices) if itemsize == 2 else rows <= _MOST_FP32_ROWS
     return best.route if wins else None

@@ -50,9 +50,8 @@ def route_of(x: Tensor, scales: Tensor, matrices: int = 1) -> Route | None:
     if x.numel() == 0 or scales.numel() == 0:
         return None
     outputs, blocks = scales.shape
-    return routes.choose_linear(
-        devices.card(x.device), x.shape[:-1].numel(), matrices * outputs, blocks, x.element_size()
-    )
+    sizes = (x.shape[:-1].numel(), matrices * outputs, blocks)
+    return routes.choose_linear(devices.card(x.device), *sizes, x.element_size(), matrices)
 
 
 def _arrange(route: Groups, call: LinearCall | GatedCall) -> Planner:

@@ -56,12 +56,13 @@ struct Copier {
         lines_left(lines - line),
         bytes_left(blocks * UNIT - column) {}
 
-  // Starts a part of the next stage's copies.
-  DEVICE void copy(int stage, int part, int parts) {
+  // Starts a part of the next stage's copies. Of several `copiers`, each has its `turn` among the parts.
+  DEVICE void copy(int stage, int part, int parts, int turn = 0, int copiers = 1) {
 #pragma unroll
     for (int n = 0; n < COPIES; ++n) {
       const int i = n / ACROSS * AT_ONCE, at = n % ACROSS * COLUMNS * SIZE;
-      if (n * parts / COPIES != part || (i + AT_ONCE > LINES && line + i >= LINES)) continue;
+      if ((turn * COPIES + n) * parts / (copiers * COPIES) != part || (i + AT_ONCE > LINES && line + i >= LINES))
+        continue;
       char *to = target + stage * int(sizeof(Stage)) + (i * PITCH + at), *from = advance(source, i, stride) + at;
       const bool exists = at < bytes_left && i < lines_left;
       if constexpr (SIZE == 1) *to = exists ? *from : 0;
@@ -81,7 +82,9 @@ struct MatrixCopier {
         scales(stage.scales[i * MATRIX_LINES], p.matrices[i].scales.at<u8>(first), p.matrices[i].scales.stride[0],
                p.outputs - first, p.blocks) {}
 
-  DEVICE void copy(int stage, int part, int parts) { codes.copy(stage, part, parts), scales.copy(stage, part, parts); }
+  DEVICE void copy(int stage, int part, int parts, int turn) {
+    codes.copy(stage, part, parts, turn, MATRICES), scales.copy(stage, part, parts, turn, MATRICES);
+  }
 };
 
 // Where a lane's first operands lie in the first stage.
@@ -161,8 +164,8 @@ KERNEL(THREADS, RESIDENT, Product) {
   Copier<ROWS, X_PITCH, X_BLOCK_BYTES, VECTOR_BYTES, true> x(stage.x[0], p.x.at<INPUT>(first_row),
                                                              p.x.stride[0] * sizeof(INPUT), rows, blocks);
   const auto fill = [&](int index, int part, int parts) {
-    first.copy(index, part, parts);
-    if constexpr (MATRICES > 1) last.copy(index, part, parts);
+    first.copy(index, part, parts, 0);
+    if constexpr (MATRICES > 1) last.copy(index, part, parts, 1);
     x.copy(index, part, parts);
     if (part == parts - 1) commit_copies();
   };

@@ -55,6 +55,7 @@ def rank_main(rank, ranks, device, file):
     distributed.destroy_process_group()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 trains even a plain model wrongly on a CPU")
 @pytest.mark.skipif(not distributed.is_available(), reason="needs torch.distributed")
 def test_training_equals_one_process(real_device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -22,7 +22,7 @@ def _matrix(layer: str, matrix: Matrix, x: Tensor, outputs: int | None, inputs: 
     """Check a layer, and return its outputs."""
     name = f"w_{layer}"
     shape = tuple(checks.require_beside(name, matrix.weight, x).shape)
-    if matrix.is_packed:
+    if matrix.scales is not None:  # Dynamo in PyTorch 2.7 cannot read a named tuple's properties
         packed(matrix.weight, matrix.scales, matrix.global_scale, x)
         shape = (*shape[:-1], 2 * shape[-1])
     elif matrix.weight.dtype != x.dtype:

@@ -14,7 +14,7 @@ from ridgeline.runtime.dispatch import autocast_weight
 
 def has_hooks(layer: Any) -> bool:
     """Whether a call does more than the class's `forward`."""
-    own = vars(layer).get("forward")
+    own = layer.__dict__.get("forward")  # Dynamo in PyTorch 2.7 cannot trace vars
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks

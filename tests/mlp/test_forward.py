@@ -12,7 +12,7 @@ from ridgeline import nvfp4
 from ridgeline.bench.timing import peak_bytes
 from ridgeline.mlp import chunks, reference
 from tests.common import DTYPES
-from tests.mlp.common import ACTIVATIONS, NAMES, check_forward, check_gradients, operands, plain
+from tests.mlp.common import ACTIVATIONS, NAMES, check_forward, check_gradients, operands, plain, with_gradients
 from tests.nvfp4.common import shifted
 
 
@@ -47,6 +47,16 @@ def test_nan_stays_in_its_row(device, activation):
 @pytest.mark.parametrize("rows", [(), (3, 11)], ids=str)
 def test_an_odd_width_with_biases(device, dtype, rows):
     check_forward(operands(rows, 72, 431, device, dtype, bias=True, outputs=100))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_values_are_rounded_where_pytorch_rounds_them(device, rows):
+    arguments = operands(rows, 64, 64, device, torch.bfloat16)
+    dy = torch.randn_like(arguments["x"])
+    found = with_gradients(lambda a: ridgeline.gated_mlp(**a), arguments, dy, NAMES[1:])
+    usual = with_gradients(lambda a: plain(a, "silu", torch.bfloat16), arguments, dy, NAMES[1:])
+    for name, result in found.items():
+        assert (result != usual[name]).float().mean() < 0.1, name
 
 
 @pytest.mark.parametrize("rows", [1, 20])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ridgeline.mamba.calls import INTERVAL_BYTES
 from ridgeline.runtime.device import Card
-from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
+from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div, next_power_of_two
 
 MAX_STATES = 256
 GROUP = 16  # states whose B and C are staged together
@@ -27,7 +27,6 @@ _SLOTS = 8  # of the general route and of every backward one
 _SHORT_STEPS, _LONG_STEPS = 8, 16
 _FULL_WARPS = 12  # what a multiprocessor's registers hold
 _MAX_SEGMENTS = 128  # each block adds up the summaries before its own
-_VECTOR_BYTES = 16
 _BOOKKEEPING_BYTES = 160  # `Work` in scan_work.cuh
 _RESERVED_BYTES = 1024  # of shared memory, that CUDA keeps for each block
 
@@ -109,7 +108,7 @@ class ScanRoute:
 
 def _tile_bytes(tiling: Tiling, element: str, rows: int, channel_last: bool) -> int:
     spare_pieces = tiling.slots if channel_last else rows
-    return rows * tiling.chunk * ELEMENT_BYTES[element] + spare_pieces * _VECTOR_BYTES
+    return rows * tiling.chunk * ELEMENT_BYTES[element] + spare_pieces * VECTOR_BYTES
 
 
 def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:

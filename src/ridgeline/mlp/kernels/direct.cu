@@ -141,9 +141,10 @@ KERNEL(THREADS, RESIDENT, Params) {
     float totals[MATRICES][1];
 #pragma unroll
     for (int matrix = 0; matrix < MATRICES; ++matrix) {
-      totals[matrix][0] = p.targets.bias[matrix].load_or(0, first_output + output);
+      float total = p.targets.bias[matrix].load_or(0, first_output + output);
 #pragma unroll
-      for (int i = 0; i < WARPS; ++i) totals[matrix][0] += shared.sums[i][row][matrix * OUTPUTS + output];
+      for (int i = 0; i < WARPS; ++i) total += shared.sums[i][row][matrix * OUTPUTS + output];
+      totals[matrix][0] = rounded(total);
     }
     Span<1>(p.targets, first_row + row, first_output + output).finish(totals);
   }

@@ -160,3 +160,11 @@ def choose_linear(card: Card, rows: int, outputs: int, blocks: int, itemsize: in
     best = min(candidates(card, itemsize), key=lambda candidate: candidate.time_us(*shape))
     wins = best.time_us(*shape) < _expanded_us(*shape, matrices) if itemsize == 2 else rows <= _MOST_FP32_ROWS
     return best.route if wins else None
+
+
+def admits_down(card: Card, route: Route, blocks: int) -> bool:
+    """Whether an MLP's down projection may start during gate and up.
+
+    Its blocks take the first free places. Behind an uneven last wave, those are two on the same multiprocessor.
+    """
+    return not isinstance(route, Tiles) or blocks <= card.multiprocessors

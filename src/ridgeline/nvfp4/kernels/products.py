@@ -26,13 +26,13 @@ ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREAD
 
 
 @cache
-def kernel_for(route: Route, element: str, grain: int, activation: int | None = None) -> Kernel:
+def kernel_for(route: Route, element: str, grain: int, activation: int | None = None, admits: bool = True) -> Kernel:
     """With an activation, the kernel takes two matrices."""
     sizes = {name.upper(): value for name, value in asdict(route).items()}
     if activation is not None and element == "f32" and grain == 1:
         sizes["RESIDENT"] = 1  # or it would spill
     options = {"GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
-    options |= {"MATRICES": 1 if activation is None else 2, "ACTIVATION": activation or 0}
+    options |= {"MATRICES": 1 if activation is None else 2, "ACTIVATION": activation or 0, "ADMITS": admits}
     shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
     return Kernel(_HERE / f"{route.name}.cu", route.threads, shared_bytes, INPUT=element, **sizes, **options)
 
@@ -83,8 +83,10 @@ def _plan_linear(route: Route, call: LinearCall | GatedCall) -> Implementation:
     output_tiles = ceil_div(outputs * len(_prefixes(call)), route.outputs)
     row_tiles = ceil_div(rows, route.rows)
     views = {"codes": None, "scales": None, "global_scale": partial(calls.scale_of_rows, rows=outputs), "bias": None}
+    activation = call.activation if isinstance(call, GatedCall) else None
+    admits = activation is None or routes.admits_down(devices.card(call.x.device), route, output_tiles * row_tiles)
     planner.launch(
-        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), getattr(call, "activation", None)),
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), activation, admits),
         output_tiles * row_tiles,
         planner.array("arranged") if isinstance(route, Groups) else planner.array("x", as_rows),
         planner.array("x_scales"),

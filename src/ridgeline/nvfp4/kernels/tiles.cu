@@ -7,7 +7,7 @@
 // terms.
 //
 // Parameters: those of product.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage),
-// STAGES, RESIDENT.
+// STAGES, RESIDENT, ADMITS (whether the next kernel may start early).
 #include "product.cuh"
 
 constexpr bool SPLIT = SAME<INPUT, f32>;
@@ -177,7 +177,7 @@ KERNEL(THREADS, RESIDENT, Product) {
                              pinned_shared(&stage.scales[line][warp_block]),
                              {own_x(0), own_x(1)}};
   await_earlier_kernels();
-  admit_next_kernel();
+  if (ADMITS) admit_next_kernel();
 #pragma unroll
   for (int i = 0; i < STAGES - 1; ++i) fill(i, 0, 1);
   const Storer<INPUT, OUTPUTS, THREADS> storer(p, first_output);

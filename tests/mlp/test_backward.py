@@ -1,5 +1,6 @@
 """Gradients, with and without recomputation, and the memory that they take."""
 
+import gc
 import weakref
 
 import pytest
@@ -125,3 +126,19 @@ def test_memory_against_eager(real_device):
     assert own[0] <= 0.45 * eager[0]
     assert own[1] <= 0.75 * eager[1]
     assert recomputed[1] <= 0.5 * eager[1]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("device", ["portable", "emulated"], indirect=True)
+def test_nothing_outlives_a_call(device, short_halves, recompute):
+    """Neither a plan nor a cycle may hold the tensors that it met."""
+    gc.disable()
+    try:
+        arguments = operands(40, 8, 24, device)
+        found = with_gradients(lambda a: ridgeline.gated_mlp(**a, recompute=recompute), arguments, arguments["x"])
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in (*arguments.values(), *found.values())]
+        assert all(storage() is not None for storage in storages)
+        del arguments, found
+        assert all(storage() is None for storage in storages)
+    finally:
+        gc.enable()

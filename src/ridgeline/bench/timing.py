@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import statistics
@@ -115,6 +116,7 @@ def peak_bytes(call: Call, device: torch.device) -> int | None:
     """Return the most that a call allocates, its result included, on the devices that keep count."""
     if device.type != "cuda":
         return _cpu_peak_bytes(call) if device.type == "cpu" else None
+    gc.collect()  # older garbage that went during the call would lower the figure
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()

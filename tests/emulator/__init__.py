@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -26,6 +27,21 @@ CARD = Card(architecture=90, multiprocessors=2, shared_bytes=227 * 1024)
 
 
 @cache
+def _standard_headers():
+    """Return a header with the twins' standard includes, precompiled, since parsing them takes much of each build."""
+    text = "".join(re.findall(r"#include <.*\n", "".join(path.read_text() for path in TWINS)))
+    folder = BUILD / f"headers-{hashlib.sha256(repr((text, FLAGS)).encode()).hexdigest()[:24]}"
+    if not (folder / "all.h.gch").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            Path(draft, "all.h").write_text(text)
+            subprocess.run([COMPILER, *FLAGS, "-c", "-x", "c++-header", "all.h"], cwd=draft, check=True)
+            for name in ("all.h", "all.h.gch"):
+                os.replace(Path(draft, name), folder / name)
+    return folder / "all.h"
+
+
+@cache
 def _build(variant):
     sources = {path.name: path.read_bytes() for path in (variant.source, *variant.headers(), *TWINS)}
     key = hashlib.sha256(repr((sources, variant.flags(), FLAGS)).encode()).hexdigest()
@@ -35,7 +51,8 @@ def _build(variant):
         with tempfile.TemporaryDirectory(dir=BUILD) as folder:
             for name, text in sources.items():
                 Path(folder, name).write_bytes(text)
-            command = [COMPILER, *FLAGS, *variant.flags(), "-x", "c++", variant.source.name, "-o", "kernel.so"]
+            flags = [*FLAGS, "-include", _standard_headers(), *variant.flags()]
+            command = [COMPILER, *flags, "-x", "c++", variant.source.name, "-o", "kernel.so"]
             subprocess.run(command, cwd=folder, check=True)
             os.replace(Path(folder, "kernel.so"), library)
     emulate = ctypes.CDLL(str(library)).emulate

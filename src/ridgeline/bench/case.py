@@ -16,6 +16,11 @@ Results = Tensor | Sequence[Tensor]
 Peers = dict[str, Callable[[], Callable[[], Any]]]
 
 
+def for_reference(tensor: Tensor) -> Tensor:
+    """Move a tensor to where float64 exists, which on MPS it does not."""
+    return tensor if tensor.is_cuda else tensor.cpu()
+
+
 @dataclass(frozen=True)
 class Instance:
     """A case on one set of random inputs."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import hyena_peers, peers
-from ridgeline.bench.case import Case, Instance
+from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.hyena import ops, reference
 from ridgeline.hyena.calls import BlockCall, FilterCall
 from ridgeline.hyena.kernels.filters import route_of
@@ -70,7 +70,7 @@ class _Setting:
                 return None
             width = tensor.shape[axis] // self.groups
             part = tensor.narrow(axis, first * width, min(step, self.groups - first) * width)
-            return part if part.is_cuda else part.cpu()  # MPS has no float64
+            return for_reference(part)
 
         slabs = [function(*(parts(*pair, first) for pair in tensors)) for first in range(0, self.groups, step)]
         return torch.cat(slabs, out_axis)

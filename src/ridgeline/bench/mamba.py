@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import mamba_peers
-from ridgeline.bench.case import Case, Instance
+from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.mamba import operations, ops, reference
 from ridgeline.mamba.calls import ConvCall, ScanCall
 from ridgeline.mamba.kernels import conv, scan
@@ -78,7 +78,7 @@ def _in_slabs(
 
     def part(x: Tensor, axis: int | None, first: int) -> Tensor:
         x = x.detach() if axis is None else x.detach().narrow(axis, first, min(step, channels - first))
-        return (x if x.is_cuda else x.cpu()).to(wide)  # MPS has no float64
+        return for_reference(x).to(wide)
 
     for first in range(0, channels, step):
         with torch.set_grad_enabled(dy is not None):

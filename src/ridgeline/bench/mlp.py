@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import mlp_peers
-from ridgeline.bench.case import Case, Instance, Peers
+from ridgeline.bench.case import Case, Instance, Peers, for_reference
 from ridgeline.bench.mlp_peers import Function
 from ridgeline.mlp import calls, reference
 from ridgeline.mlp.kernels import fused
@@ -64,15 +64,15 @@ def _definition(dtype: torch.dtype, x: Tensor, *weights: Tensor) -> Tensor:
     return reference.gated_mlp(x, weights, dtype=dtype)
 
 
-def _for_reference(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return [(t if t.is_cuda else t.cpu()).to(dtype) for t in tensors]  # MPS has no float64
+def _cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    return [for_reference(tensor).to(dtype) for tensor in tensors]
 
 
 def _inference(apart: bool, setting: _Setting, device: torch.device) -> Instance:
     inputs = setting.inputs(device, apart)
     return Instance(
         partial(gated_mlp, *inputs),
-        lambda dtype: _definition(dtype, *_for_reference(inputs, dtype)),
+        lambda dtype: _definition(dtype, *_cast(inputs, dtype)),
         _route(*inputs),
         setting.peers(device, lambda function: function(*inputs)),
     )
@@ -84,7 +84,7 @@ def _packed(setting: _Setting, device: torch.device) -> Instance:
     dense = cache(lambda: [w.dequantize(x.dtype) for w in packed])
     return Instance(
         partial(gated_mlp, x, gate, up, down),
-        lambda dtype: _definition(dtype, *_for_reference([x, *(w.dequantize() for w in packed)], dtype)),
+        lambda dtype: _definition(dtype, *_cast([x, *(w.dequantize() for w in packed)], dtype)),
         "portable" if why_no_kernels(device) else "NVFP4",
         setting.peers(device, lambda function: function(x, *dense())),
     )
@@ -102,7 +102,7 @@ def _training(recompute: bool, setting: _Setting, device: torch.device) -> Insta
     dy = torch.randn_like(inputs[0])
     return Instance(
         partial(_both_passes, partial(gated_mlp, recompute=recompute), dy, *inputs),
-        lambda dtype: _both_passes(partial(_definition, dtype), *_for_reference([dy, *inputs], dtype)),
+        lambda dtype: _both_passes(partial(_definition, dtype), *_cast([dy, *inputs], dtype)),
         _route(*inputs),
         setting.peers(device, lambda function: _both_passes(function, dy, *inputs), training=True),
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import nvfp4_peers
-from ridgeline.bench.case import Case, Instance
+from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.nvfp4 import ops, reference
 from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE
 from ridgeline.nvfp4.kernels import products
@@ -46,12 +46,8 @@ def _route(device: torch.device, name: str) -> str:
     return "portable" if why_no_kernels(device) else name
 
 
-def _for_reference(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_cuda else tensor.cpu()  # MPS has no float64
-
-
 def _exact(weight: NVFP4Tensor) -> Tensor:
-    return reference.dequantize(*map(_for_reference, (weight.codes, weight.scales, weight.global_scale)))
+    return reference.dequantize(*map(for_reference, (weight.codes, weight.scales, weight.global_scale)))
 
 
 def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
@@ -60,7 +56,7 @@ def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
     route = None if why_no_kernels(device) else products.route_of(x, weight.scales)
     return Instance(
         partial(ops.linear, x, weight),
-        lambda dtype: reference.linear(_for_reference(x), _exact(weight), None, dtype),
+        lambda dtype: reference.linear(for_reference(x), _exact(weight), None, dtype),
         _route(device, route.name if route else "expanded"),
         nvfp4_peers.linear(x, weight),
     )
@@ -75,7 +71,7 @@ def _gemv(setting: _Setting, device: torch.device) -> Instance:
     operands += [operand(rows, setting.inputs // BLOCK, _GEMV_SCALE_BYTES).view(SCALE_DTYPE) for rows in sides]
     return Instance(
         partial(ops.gemv, *operands),
-        lambda dtype: reference.gemv(*map(_for_reference, operands)).to(dtype),
+        lambda dtype: reference.gemv(*map(for_reference, operands)).to(dtype),
         _route(device, "vector"),
     )
 
@@ -90,7 +86,7 @@ def _quantize(has_scale: bool, setting: _Setting, device: torch.device) -> Insta
 
     return Instance(
         partial(run, scale.to(device) if has_scale else None),
-        lambda _: reference.quantize(_for_reference(w), _for_reference(scale.to(device))),
+        lambda _: reference.quantize(for_reference(w), for_reference(scale.to(device))),
         _route(device, "one pass" if has_scale else "two passes"),
         decode=lambda parts: _exact(NVFP4Tensor(*parts)),
     )

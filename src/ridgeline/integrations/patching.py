@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ridgeline.integrations import mlp, transformers, vortex
-from ridgeline.nn import pairs
+from ridgeline.nn import layers, pairs
 
 _NAMES_SHOWN = 3
 _HOOKED_FORWARD = "_old_forward"  # what a hook of Hugging Face's accelerate calls
@@ -69,8 +69,7 @@ def named_modules(model: Any) -> Iterable[tuple[str, nn.Module]]:
 def innermost_forward(module: nn.Module) -> tuple[str, Any]:
     """Return the attribute to replace, and what already stands there in place of the class's own forward."""
     slot = _HOOKED_FORWARD if {"_hf_hook", _HOOKED_FORWARD} <= vars(module).keys() else "forward"
-    current = vars(module).get(slot)
-    return slot, None if getattr(current, "__func__", None) is type(module).forward else current
+    return slot, layers.replaced_forward(module, slot)
 
 
 def accelerate(model: Any, *, recompute: bool = False) -> Report:
@@ -98,7 +97,8 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
         else:
             vars(module)[slot] = current if current and current.function is function else Forward(function, module)
             report.replaced[name] = description
-            mlps += [module] * (function in mlp.FORWARDS)
+            if function in mlp.FORWARDS:
+                mlps.append(module)
     mlp.lay_out(mlps, (module for _, module in named_modules(model)))
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"

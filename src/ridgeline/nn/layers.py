@@ -8,19 +8,24 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from ridgeline.mlp.calls import Matrix
+from ridgeline.mlp.ops import as_matrix
 from ridgeline.nn.nvfp4 import NVFP4Linear
-from ridgeline.runtime.dispatch import autocast_weight
+
+
+def replaced_forward(module: nn.Module, slot: str = "forward") -> Any:
+    """Return what an instance holds in place of its class's `forward`, or None."""
+    own = module.__dict__.get(slot)  # Dynamo in PyTorch 2.7 cannot trace vars
+    return None if own is None or getattr(own, "__func__", None) is type(module).forward else own
 
 
 def has_hooks(layer: Any) -> bool:
     """Whether a call does more than the class's `forward`."""
-    own = layer.__dict__.get("forward")  # Dynamo in PyTorch 2.7 cannot trace vars
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
-        or (own is not None and getattr(own, "__func__", None) is not type(layer).forward)
+        or replaced_forward(layer) is not None
     )
 
 
@@ -49,7 +54,7 @@ def matrices(*layers: Any) -> list[Matrix] | None:
         if type(layer) is NVFP4Linear:
             found.append(Matrix(layer.codes, layer.scales, layer.global_scale, layer.bias))
         elif is_plain(weight := layer.weight):
-            found.append(Matrix(autocast_weight(weight), None, None, layer.bias))
+            found.append(as_matrix(weight, layer.bias))
         else:
             return None
     return found

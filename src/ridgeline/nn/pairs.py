@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ridgeline.nn.layers import is_plain
+
 
 def _is_movable(weight: Any) -> bool:
     """It must be all of its storage, or it is part of another's buffer, and no other process may be mapping it."""
@@ -20,7 +22,7 @@ def _is_movable(weight: Any) -> bool:
 
 
 def _is_half(weight: Any) -> bool:
-    if type(weight) not in (Tensor, nn.Parameter) or weight.device.type not in ("cpu", "cuda"):
+    if not is_plain(weight) or weight.device.type not in ("cpu", "cuda"):
         return False
     return weight.is_contiguous() and weight.untyped_storage().nbytes() == 2 * weight.nbytes
 

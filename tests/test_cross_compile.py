@@ -10,6 +10,7 @@ import pytest
 
 from ridgeline.runtime import nvrtc
 from tests.common import CARDS, ELEMENTS
+from tests.hadamards import variants as hadamard_variants
 from tests.hyena import variants
 from tests.mamba import variants as mamba_variants
 from tests.mlp import variants as mlp_variants
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.cross_compile
 
 def kernels(card):
     exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
+    yield from hadamard_variants.kernels(card, exhaustive)
     yield from mamba_variants.kernels(card, exhaustive)
     yield from mlp_variants.kernels(card, exhaustive)
     yield from nvfp4_variants.kernels(card, exhaustive)

@@ -1,5 +1,6 @@
 """The released names and signatures. A line here may gain a keyword argument; none may change or go."""
 
+import importlib
 import inspect
 import subprocess
 import sys
@@ -26,24 +27,34 @@ SIGNATURES = {
     "nvfp4.NVFP4Tensor": "(codes, scales, global_scale)",
     "nvfp4.NVFP4Tensor.dequantize": "(self, dtype=torch.float32)",
     "nvfp4.NVFP4Tensor.to": "(self, device, *, non_blocking=False)",
-    "nvfp4.quantize": "(w, *, search=False, global_scale=None)",
+    "nvfp4.quantize": "(w, *, search=False, global_scale=None, rotation=None, signs=None)",
     "nvfp4.dequantize": "(weight, dtype=torch.float32)",
     "nvfp4.linear": "(x, weight, bias=None)",
     "nvfp4.gemv": "(a, b, sfa, sfb, out=None)",
     "nvfp4.swizzle_scales": "(scales)",
     "nvfp4.unswizzle_scales": "(swizzled, rows, columns)",
-    "nvfp4.quantize_model": "(model, *, search=True, skip=(), device=None, progress=None)",
+    "nvfp4.quantize_model": "(model, *, search=True, skip=(), device=None, progress=None, rotation=None)",
     "nvfp4.save_model": "(model, folder, *, tokenizer=None, max_shard_bytes=4000000000)",
     "nvfp4.load_model": "(source, *, device='cpu', dtype=None, revision=None)",
-    "nn.NVFP4Linear": "(in_features, out_features, bias=True, device=None, dtype=None)",
+    "nn.NVFP4Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, rotation=None)",
     "nn.NVFP4Linear.forward": "(self, input)",
-    "nn.NVFP4Linear.from_weight": "(weight, bias=None)",
-    "nn.NVFP4Linear.from_linear": "(linear, *, search=True)",
+    "nn.NVFP4Linear.from_weight": "(weight, bias=None, *, rotation=None)",
+    "nn.NVFP4Linear.from_linear": "(linear, *, search=True, rotation=None)",
     "gated_mlp": "(x, w_gate, w_up, w_down, activation='silu', *, b_gate=None, b_up=None, b_down=None, "
     "recompute=False, chunk_rows=None)",
     "nn.GatedMLP": "(hidden_size, intermediate_size, activation='silu', *, bias=False, recompute=False, "
     "chunk_rows=None, device=None, dtype=None)",
     "nn.GatedMLP.forward": "(self, x)",
+    "hadamard": "(x, scale=None, *, block_size=None, inverse=False, signs=None)",
+    "nn.Hadamard": "(width=None, scale=None, *, block_size=None, inverse=False, random_signs=False, seed=None, "
+    "device=None)",
+    "nn.Hadamard.forward": "(self, x)",
+    "nn.Hadamard.transposed": "(self)",
+    "nn.Hadamard.reset_parameters": "(self)",
+    "compat.fast_hadamard_transform.hadamard_transform": "(x, scale=1.0)",
+    "compat.fast_hadamard_transform.hadamard_transform_12N": "(x, scale=1.0)",
+    "compat.fast_hadamard_transform.hadamard_transform_20N": "(x, scale=1.0)",
+    "compat.fast_hadamard_transform.hadamard_transform_28N": "(x, scale=1.0)",
     "accelerate": "(model, *, recompute=False)",
     "restore": "(model)",
     "Report": "(replaced=<factory>, restored=<factory>, left=<factory>)",
@@ -96,6 +107,11 @@ def test_signature(name):
         "integrations.transformers.mixer_forward",
         "integrations.mlp.mlp_forward",
         "integrations.mlp.recomputing_mlp_forward",
+        "integrations.nvfp4.rotations.Scheme",
+        "integrations.nvfp4.rotations.StoredRotation",
+        "integrations.nvfp4.rotations.rotate_input",
+        "integrations.nvfp4.rotations.rotate_output",
+        "nn.hadamard.Hadamard",
         "nn.mlp.GatedMLP",
         "nn.nvfp4.NVFP4Linear",
         "nn.pairs.narrow_storage",
@@ -103,7 +119,8 @@ def test_signature(name):
     ],
 )
 def test_what_pickled_models_name_stays_in_place(name):
-    assert callable(reduce(getattr, name.split("."), ridgeline))
+    module, _, attribute = name.rpartition(".")
+    assert callable(getattr(importlib.import_module(f"ridgeline.{module}"), attribute))
 
 
 def test_every_exported_name_is_listed():

@@ -5,6 +5,7 @@ of `ridgeline.compat`.
 """
 
 from ridgeline import compat, nn, nvfp4
+from ridgeline.hadamards.ops import hadamard
 from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
 from ridgeline.integrations.patching import Report, accelerate, restore
 from ridgeline.mamba.ops import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
@@ -23,6 +24,7 @@ __all__ = [
     "compat",
     "fft_conv",
     "gated_mlp",
+    "hadamard",
     "hyena_fir",
     "hyena_fir_step",
     "hyena_modal",

@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--eval", type=Path, metavar="TEXTFILE", help="also give perplexity and KL divergence")
     quantize.add_argument("--eval-tokens", type=int, default=16384, metavar="N", help="score at most N (%(default)s)")
     quantize.add_argument("--no-search", dest="search", action="store_false", help="take the nearest block scales")
+    quantize.add_argument("--rotation", type=int, metavar="N", help="rotate inputs and weights in Hadamard blocks of N")
     quantize.add_argument("--skip", action="append", default=[], metavar="NAME", help="leave these layers dense too")
     quantize.add_argument("--device", help="where to compute; by default the best one")
     return parser

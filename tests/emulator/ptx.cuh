@@ -305,6 +305,13 @@ inline void load_or_zeros(u32* words, const void* global, bool exists) {
   exists ? load_once(words, global) : (void)memset(words, 0, 16);
 }
 
+template <int COUNT>
+inline void store_words(void* global, const u32* words) {
+  if (reinterpret_cast<i64>(global) % (4 * COUNT)) emulator::fault = "a store is misaligned";
+  memcpy(global, words, 4 * COUNT);
+}
+
+inline void prefetch_line(const void*) {}
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel() {}
 

@@ -37,14 +37,11 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def write_with_compressed_tensors(model, folder, preset="NVFP4A16", rotation=None, **options):
+def write_with_compressed_tensors(model, folder, preset="NVFP4A16", **options):
     """Return the dense weights that the library quantised, as it dequantises them."""
     library = pytest.importorskip("compressed_tensors")
-    from compressed_tensors import quantization, transform
+    from compressed_tensors import quantization
 
-    if rotation:
-        scheme = transform.TransformScheme(type="hadamard", head_dim=16, apply=rotation)
-        transform.apply_transform_config(model, transform.TransformConfig(config_groups={"v": scheme}))
     config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     expected = {}

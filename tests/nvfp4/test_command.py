@@ -99,6 +99,7 @@ def test_options_and_a_second_run(workplace, real_device):
         ("dense out --eval latin.txt", "latin.txt is not Unicode text at byte 3"),
         ("dense out --eval good.txt", "--eval needs a tokenizer"),
         ("dense out --eval-tokens 0", "--eval-tokens is 0"),
+        ("dense out --rotation 24", "--rotation is 24, expected a power of two"),
         ("dense out --device gpu", "the device 'gpu' cannot be used"),
         ("dense out --skip nothing", "matches no linear layer"),
     ],

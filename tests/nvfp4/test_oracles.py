@@ -84,19 +84,6 @@ def test_a_checkpoint_whose_names_transformers_has_changed(tmp_path):
     assert_holds(model, original)
 
 
-def test_rotations_load_only_if_they_are_merged_into_the_weights(tmp_path):
-    merged = [
-        {"targets": ["re:.*v_proj"], "location": "weight_output"},
-        {"targets": ["re:.*o_proj"], "location": "weight_input", "inverse": True},
-    ]
-    models.write_with_compressed_tensors(models.make(), tmp_path / "merged", rotation=merged)
-    assert len(quantised_layers(nvfp4.load_model(tmp_path / "merged"))) == 14
-    online = [{"targets": ["re:.*o_proj"], "location": "input"}, merged[1]]
-    models.write_with_compressed_tensors(models.make(), tmp_path / "online", rotation=online)
-    with pytest.raises(ValueError, match="the hadamard rotation 'v' at the location 'input' must be applied at run"):
-        nvfp4.load_model(tmp_path / "online")
-
-
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
 def test_a_checkpoint_of_modelopt(tmp_path, shard_size):
     original = models.make()

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from ridgeline import nvfp4
 from ridgeline.nn import NVFP4Linear
 from ridgeline.nvfp4 import operations
-from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall
+from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
 from tests.nvfp4.common import gemv_operands, random_weight
 
 
@@ -36,6 +36,7 @@ def test_opcheck(real_device):
         (operations.LINEAR, LinearCall(x[..., :5].clone().requires_grad_(), *parts, None, True)),
         (operations.GEMV, GemvCall(*(part.view(torch.uint8) for part in gemv_operands(5, 32, 2, real_device)))),
         (operations.QUANTIZE, QuantizeCall(x, None, True)),
+        (operations.ROTATE, RotateCall(x, None, False, 16, x[0, 0, :16].sign())),
         (operations.DEQUANTIZE, DequantizeCall(*parts, torch.float16)),
     ):
         assert set(torch.library.opcheck(operation.registered, (False, *call)).values()) == {"SUCCESS"}

@@ -17,6 +17,12 @@ def kernels(card, exhaustive):
     for element in ELEMENTS if exhaustive else ["bf16"]:
         yield from (conversions.peak_kernel(element), conversions.dequantize_kernel(element))
         yield from (conversions.quantize_kernel(element, *options) for options in product((False, True), repeat=2))
+        rotations = product(conversions.FUSED_ROTATIONS, (0, 4)) if exhaustive else [(128, 1)]
+        for rotation in rotations:
+            yield conversions.peak_kernel(element, *rotation)
+            yield from (
+                conversions.quantize_kernel(element, both, both, *rotation) for both in (False, True)[: 1 + exhaustive]
+            )
     halves, singles = routes_of(card, 2), routes_of(card, 4)
     if exhaustive:
         wanted = [(route, element) for route in halves for element in ("bf16", "f16")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 from statistics import geometric_mean
@@ -24,6 +25,8 @@ def _setting(case: dict[str, Any]) -> str:
     shape = case["shape"]
     if "intermediate" in shape:
         return f"{case['family']}: {case['dtype']}, " + ", ".join(f"{name} {size:,}" for name, size in shape.items())
+    if "width" in shape:
+        return f"{case['family']}: {case['dtype']}, 2^{math.log2(shape['rows'] * shape['width']):.0f} values"
     if "outputs" in shape:
         matrices = f"{shape['matrices']:,} matrices of " * (shape["matrices"] > 1)
         return f"{case['family']}: {case['dtype']}, {matrices}{shape['outputs']:,} x {shape['inputs']:,}"

@@ -21,6 +21,7 @@ _PACKAGES = (
     "mamba-ssm",
     "causal-conv1d",
     "humming-kernels",
+    "fast-hadamard-transform",
     "liger-kernel",
     "transformers",
 )

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hyena, mamba, mlp, nvfp4, results, timing
+from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, results, timing
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
@@ -20,6 +20,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "mamba": mamba.cases,
     "mlp": mlp.cases,
     "nvfp4": nvfp4.cases,
+    "hadamard": hadamard.cases,
 }
 
 

@@ -1,8 +1,9 @@
 """Modules built on Ridgeline's operations."""
 
+from ridgeline.nn.hadamard import Hadamard
 from ridgeline.nn.hyena import HyenaMixer, HyenaState
 from ridgeline.nn.mamba import MambaMixer, MambaState
 from ridgeline.nn.mlp import GatedMLP
 from ridgeline.nn.nvfp4 import NVFP4Linear
 
-__all__ = ["GatedMLP", "HyenaMixer", "HyenaState", "MambaMixer", "MambaState", "NVFP4Linear"]
+__all__ = ["GatedMLP", "Hadamard", "HyenaMixer", "HyenaState", "MambaMixer", "MambaState", "NVFP4Linear"]

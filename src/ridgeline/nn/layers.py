@@ -33,6 +33,8 @@ def why_called(layer: Any) -> str | None:
     """Return why a layer has to be called, or None if its weights say all that it does."""
     if type(layer) is not nn.Linear and type(layer) is not NVFP4Linear:
         return f"is a {type(layer).__module__}.{type(layer).__name__}, not a plain nn.Linear"
+    if type(layer) is NVFP4Linear and layer.rotation is not None:
+        return "rotates its input"
     return "has a hook" if has_hooks(layer) else None
 
 

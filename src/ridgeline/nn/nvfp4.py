@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ridgeline.hadamards import checks as hadamard_checks
+from ridgeline.hadamards.ops import hadamard
 from ridgeline.nvfp4 import checks, ops
 from ridgeline.nvfp4.calls import BLOCK, SCALE_DTYPE, LinearCall
 from ridgeline.nvfp4.operations import LINEAR
@@ -16,6 +18,7 @@ from ridgeline.runtime.checks import integer, require_beside, shape
 from ridgeline.runtime.dispatch import autocast
 
 _BUFFERS = ("codes", "scales", "global_scale")
+_ROTATION = "rotation_size"
 
 
 class NVFP4Linear(nn.Linear):
@@ -24,11 +27,15 @@ class NVFP4Linear(nn.Linear):
     It is a subclass so that adapter libraries can wrap it, but `weight` is an `NVFP4Tensor`. Its parts are the buffers
     `codes`, `scales` (as bytes, which every device and collective can carry) and `global_scale`. `to` moves them and
     never changes their dtypes.
+
+    With `rotation`, it multiplies `hadamard(input, block_size=rotation)` by weights that were rotated alike, and a
+    fourth buffer, `rotation_size`, records that in the `state_dict`.
     """
 
     codes: Tensor
     scales: Tensor
     global_scale: Tensor
+    rotation: int | None = None
 
     def __init__(
         self,
@@ -37,6 +44,8 @@ class NVFP4Linear(nn.Linear):
         bias: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        *,
+        rotation: int | None = None,
     ) -> None:
         nn.Module.__init__(self)
         in_features, out_features = integer("in_features", in_features, 0), integer("out_features", out_features, 0)
@@ -44,25 +53,30 @@ class NVFP4Linear(nn.Linear):
             raise ValueError(f"in_features is {in_features}, expected a multiple of {BLOCK}")
         zeros = [torch.zeros(out_features, in_features // n, dtype=torch.uint8, device=device) for n in (2, BLOCK)]
         self._hold(NVFP4Tensor(zeros[0], zeros[1], torch.ones((), dtype=torch.float32, device=device)))
+        self._set_rotation(rotation)
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         )
 
     @classmethod
-    def from_weight(cls, weight: NVFP4Tensor, bias: Tensor | None = None) -> NVFP4Linear:
-        """Return a layer that shares the memory of `weight`, `(N, K)`, and of `bias`."""
+    def from_weight(
+        cls, weight: NVFP4Tensor, bias: Tensor | None = None, *, rotation: int | None = None
+    ) -> NVFP4Linear:
+        """Return a layer that shares the memory of `weight`, `(N, K)` and already rotated, and of `bias`."""
         layer = cls(0, 0, bias=False)
         layer._hold(require_packed("weight", weight))
+        layer._set_rotation(rotation)
         if bias is not None:
             shape("bias", require_beside("bias", bias, weight.codes), (layer.out_features,), "(N,)")
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
         return layer
 
     @classmethod
-    def from_linear(cls, linear: nn.Linear, *, search: bool = True) -> NVFP4Linear:
+    def from_linear(cls, linear: nn.Linear, *, search: bool = True, rotation: int | None = None) -> NVFP4Linear:
         """Return a quantised layer that shares the bias of `linear`. It synchronises, to refuse NaN and infinity."""
         require_finite("weight", linear.weight)
-        return cls.from_weight(ops.quantize(linear.weight, search=search), linear.bias).train(linear.training)
+        weight = ops.quantize(linear.weight, search=search, rotation=rotation)
+        return cls.from_weight(weight, linear.bias, rotation=rotation).train(linear.training)
 
     def _hold(self, weight: NVFP4Tensor) -> None:
         if len(weight.shape) != 2:
@@ -72,20 +86,28 @@ class NVFP4Linear(nn.Linear):
         for name, part in zip(_BUFFERS, (weight.codes, weight.scales.view(torch.uint8), scale), strict=True):
             self.register_buffer(name, part.contiguous())
 
+    def _set_rotation(self, rotation: int | None) -> None:
+        if (rotation := hadamard_checks.as_size("rotation", rotation)) is not None:
+            hadamard_checks.blocks("rotation", rotation, "the input", self.in_features)
+            self.rotation = rotation
+            self.register_buffer(_ROTATION, torch.tensor(rotation, device=self.codes.device))
+
     @property
     def weight(self) -> NVFP4Tensor:  # type: ignore[override]
         return NVFP4Tensor(self.codes, self.scales, self.global_scale)
 
     def forward(self, input: Tensor) -> Tensor:
-        return LINEAR(
-            LinearCall(autocast(input), self.codes, self.scales, self.global_scale, self.bias), checks.linear
-        )[0]
+        x = autocast(input) if self.rotation is None else hadamard(input, block_size=self.rotation)
+        return LINEAR(LinearCall(x, self.codes, self.scales, self.global_scale, self.bias), checks.linear)[0]
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + f", rotation={self.rotation}" * (self.rotation is not None)
 
     def reset_parameters(self) -> None:
         """Do nothing: the weights are frozen."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> NVFP4Linear:
-        own = [getattr(self, name) for name in _BUFFERS]
+        own = list(self._buffers.values())
 
         def without_casts(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -95,7 +117,7 @@ class NVFP4Linear(nn.Linear):
         return super()._apply(without_casts, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Refuse what a copy would round, and take a global scale of either shape."""
+        """Refuse what a copy would round, and take a global scale of either shape and the weights' rotation."""
         for name in _BUFFERS:
             key, dtype = prefix + name, getattr(self, name).dtype
             if isinstance(found := state_dict.get(key), Tensor):
@@ -105,6 +127,8 @@ class NVFP4Linear(nn.Linear):
                     raise TypeError(f"{key} has dtype {found.dtype}, expected {dtype}")
                 if name == "global_scale" and found.shape in {(), (self.out_features,)} - {self.global_scale.shape}:
                     self.global_scale = self.global_scale.new_empty(found.shape)
+        if isinstance(found := state_dict.get(prefix + _ROTATION), Tensor) and not found.is_meta:
+            self._set_rotation(int(found))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
@@ -113,8 +137,9 @@ def require_finite(name: str, weight: Tensor) -> None:
         raise ValueError(f"{name} holds a NaN or an infinity, which NVFP4 cannot store")
 
 
-def convert(linear: nn.Module, weight: NVFP4Tensor) -> None:
+def convert(linear: nn.Module, weight: NVFP4Tensor, rotation: int | None = None) -> None:
     """Turn an `nn.Linear` into an `NVFP4Linear` in place, so that its hooks and every reference to it stay good."""
     del linear.weight
     linear.__class__ = NVFP4Linear
     NVFP4Linear._hold(linear, weight)  # type: ignore[arg-type]
+    NVFP4Linear._set_rotation(linear, rotation)  # type: ignore[arg-type]

@@ -58,6 +58,16 @@ class QuantizeCall(NamedTuple):
     search: bool
 
 
+class RotateCall(NamedTuple):
+    """Quantise the Hadamard transform of `w`, in blocks of `rotation`."""
+
+    w: Tensor
+    global_scale: Tensor | None
+    search: bool
+    rotation: int
+    signs: Tensor | None
+
+
 class DequantizeCall(NamedTuple):
     codes: Tensor
     scales: Tensor
@@ -75,7 +85,7 @@ def gemv_results(call: GemvCall) -> dict[str, Tensor]:
     return {"y": call.a.new_empty((matrices, outputs, 1), dtype=torch.float16).permute(1, 2, 0)}
 
 
-def quantize_results(call: QuantizeCall) -> dict[str, Tensor]:
+def quantize_results(call: QuantizeCall | RotateCall) -> dict[str, Tensor]:
     """The scales are bytes, and there is a global scale only if none was given."""
     w, (*leading, width) = call.w, call.w.shape
     results = {

@@ -5,7 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE, DequantizeCall, GemvCall, LinearCall, QuantizeCall
+from ridgeline.hadamards import checks as hadamard_checks
+from ridgeline.nvfp4.calls import (
+    BLOCK,
+    BLOCK_BYTES,
+    SCALE_DTYPE,
+    DequantizeCall,
+    GemvCall,
+    LinearCall,
+    QuantizeCall,
+    RotateCall,
+)
 from ridgeline.runtime import checks
 
 _SCALE_DTYPES = (SCALE_DTYPE, torch.uint8)
@@ -65,12 +75,19 @@ def gemv(call: GemvCall) -> None:
             raise ValueError("out requires a gradient, and gemv has none")
 
 
-def quantize(call: QuantizeCall) -> None:
+def quantize(call: QuantizeCall | RotateCall) -> None:
     checks.rows_of("w", call.w, "K")
     if call.w.shape[-1] % BLOCK:
         raise ValueError(f"w has shape {tuple(call.w.shape)}, expected a last axis that is a multiple of {BLOCK}")
     if call.global_scale is not None:
         _global_scale(call.global_scale, call.w, tuple(call.w.shape[:-1]))
+
+
+def rotate(call: RotateCall) -> None:
+    quantize(call)
+    hadamard_checks.blocks("rotation", call.rotation, "w", call.w.shape[-1])
+    if call.signs is not None:
+        hadamard_checks.signs(call.signs, call.w, call.rotation)
 
 
 def dequantize(call: DequantizeCall) -> None:

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline.hadamards.calls import HadamardCall
+from ridgeline.hadamards.operations import HADAMARD
 from ridgeline.nvfp4 import calls, portable, slabs
-from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall
+from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
 from ridgeline.nvfp4.kernels import conversions, products
 from ridgeline.runtime.dispatch import NO_FLOAT64, Implementation, Operation, listed, unchecked
+from ridgeline.runtime.layouts import flat_rows, working_dtype
 
 _SLAB_VALUES = 2**28  # bounds the memory of expanded weights
 
@@ -32,9 +35,21 @@ def _linear_gradients(call: LinearCall, wanted: list[int], gradients: Sequence[A
         return LINEAR(call._replace(x=dy, bias=None, transposed=not call.transposed), unchecked)[0]
 
     def of_bias(bias: Any) -> Tensor:
-        return dy.reshape(dy.shape[:-1].numel(), len(bias)).sum(0, dtype=torch.promote_types(bias.dtype, dy.dtype))
+        return flat_rows(dy).sum(0, dtype=torch.promote_types(bias.dtype, dy.dtype))
 
     return [of_x() if call._fields[i] == "x" else of_bias(call[i]) for i in wanted]
+
+
+def _rotate_first(call: RotateCall) -> list[Tensor]:
+    rotation = HadamardCall(call.w.to(working_dtype(call.w)), call.signs, None, call.rotation, False)
+    return QUANTIZE(QuantizeCall(HADAMARD(rotation, unchecked)[0], call.global_scale, call.search), unchecked)
+
+
+def _plan_rotate(call: RotateCall, _: tuple[str, ...]) -> Implementation:
+    repeats = call.signs is None or len(call.signs) == call.rotation
+    return (
+        conversions.plan_quantize(call) if repeats and call.rotation in conversions.FUSED_ROTATIONS else _rotate_first
+    )
 
 
 DEQUANTIZE = Operation(
@@ -50,6 +65,13 @@ QUANTIZE = Operation(
     QuantizeCall,
     plan=lambda call, _: conversions.plan_quantize(call),
     portable=portable.quantize,
+    allocate=listed(calls.quantize_results),
+)
+ROTATE = Operation(
+    "nvfp4_rotate_and_quantize",
+    RotateCall,
+    plan=_plan_rotate,
+    portable=_rotate_first,
     allocate=listed(calls.quantize_results),
 )
 LINEAR = Operation(

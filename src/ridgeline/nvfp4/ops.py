@@ -7,15 +7,23 @@ import math
 import torch
 from torch import Tensor
 
+from ridgeline.hadamards.checks import as_size
 from ridgeline.nvfp4 import checks
-from ridgeline.nvfp4.calls import GemvCall, LinearCall, QuantizeCall
-from ridgeline.nvfp4.operations import GEMV, LINEAR, QUANTIZE
+from ridgeline.nvfp4.calls import GemvCall, LinearCall, QuantizeCall, RotateCall
+from ridgeline.nvfp4.operations import GEMV, LINEAR, QUANTIZE, ROTATE
 from ridgeline.nvfp4.tensor import NVFP4Tensor, as_bytes, as_global_scale, require_packed
 from ridgeline.runtime.checks import require_tensor
 from ridgeline.runtime.dispatch import autocast
 
 
-def quantize(w: Tensor, *, search: bool = False, global_scale: Tensor | float | None = None) -> NVFP4Tensor:
+def quantize(
+    w: Tensor,
+    *,
+    search: bool = False,
+    global_scale: Tensor | float | None = None,
+    rotation: int | None = None,
+    signs: Tensor | None = None,
+) -> NVFP4Tensor:
     """Round `w`, `(..., K)` with K a multiple of 16, to NVFP4. The result is detached from autograd.
 
     A NaN or an infinity is not looked for, which would synchronise. It makes the whole result NaN, or only its block
@@ -26,12 +34,22 @@ def quantize(w: Tensor, *, search: bool = False, global_scale: Tensor | float | 
             scale is the nearest to its largest magnitude over 6.
         global_scale: A positive multiplier to use, one value or one for each row. This saves a pass over `w`, and
             values beyond 2688 times it saturate. By default it is `max|w| / 2688`, or `max|w| / 1536` with `search`.
+        rotation: Quantise `hadamard(w.float(), block_size=rotation, signs=signs)` instead. For 16, 32, 64 and 128
+            that takes no further pass. The result does not record it: rotate the other factor of a product alike.
+        signs: For the rotation, `(rotation,)`. With `(K,)` it takes a pass of its own.
     """
     w = require_tensor("w", w).detach()
     if isinstance(global_scale, (int, float)) and not 0 < global_scale < math.inf:
         raise ValueError(f"global_scale is {global_scale}, expected a positive, finite number")
     given = as_global_scale(global_scale, w.device)
-    codes, scales, *found = QUANTIZE(QuantizeCall(w, given, bool(search)), checks.quantize)
+    rotation = as_size("rotation", rotation)
+    if rotation is not None:
+        call = RotateCall(w, given, bool(search), rotation, signs)
+        codes, scales, *found = ROTATE(call, checks.rotate)
+    elif signs is not None:
+        raise ValueError("signs belong to a rotation, and rotation is None; pass its size")
+    else:
+        codes, scales, *found = QUANTIZE(QuantizeCall(w, given, bool(search)), checks.quantize)
     return NVFP4Tensor(codes, scales, found[0] if given is None else given)
 
 

@@ -23,7 +23,7 @@ ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf
 
 # These mirror `Dtype` and `Array` in arrays.cuh.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.bool, torch.int32, torch.int64))}
-_DTYPE_CODES |= dict.fromkeys((torch.uint8, torch.float8_e4m3fn), len(_DTYPE_CODES))
+_DTYPE_CODES |= dict.fromkeys((torch.uint8, torch.float8_e4m3fn, torch.int8, torch.int16), len(_DTYPE_CODES))
 _AXES = 3
 _SCRATCH_ALIGNMENT = 256
 _MAP_ALIGNMENT = 64

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def flat_rows(tensor: Tensor) -> Tensor:
     """The same, by a copy if it must be."""
-    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])  # numel would fix symbolic sizes
 
 
 def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from ridgeline.runtime import autograd
 
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "SymInt", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float | None: "float?",
+    torch.dtype: "ScalarType",
+}
 
 
 def _define(name: str, call_type: Any, function: Callable[..., list[Tensor]], leading: str) -> Any:

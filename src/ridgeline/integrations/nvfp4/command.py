@@ -14,7 +14,7 @@ import torch
 from ridgeline.integrations.nvfp4 import files, schemes, scoring
 from ridgeline.integrations.nvfp4.extras import require
 from ridgeline.integrations.nvfp4.loading import load_model
-from ridgeline.integrations.nvfp4.quantizing import quantize_model
+from ridgeline.integrations.nvfp4.quantizing import checked_rotation, quantize_model
 from ridgeline.integrations.nvfp4.saving import save_model
 from ridgeline.runtime import checks
 from ridgeline.runtime import device as devices
@@ -30,7 +30,7 @@ def _check_target(out: Path) -> None:
         raise ValueError(f"cannot write {out}: {nearest} is not a writable folder")
     if (out / files.CONFIG).exists() or any(out.glob("model*.safetensors")):
         try:
-            schemes.layout_of(out)
+            schemes.read(out)
         except (OSError, ValueError):
             raise ValueError(
                 f"{out} holds a model that is not NVFP4, which would be lost; choose another folder"
@@ -60,6 +60,7 @@ def _device(name: str | None) -> torch.device:
 def run(arguments: argparse.Namespace, bar: Bar) -> None:
     out, device = arguments.out, _device(arguments.device)
     limit = checks.integer("--eval-tokens", arguments.eval_tokens, 1)
+    options = {"search": arguments.search, "rotation": checked_rotation("--rotation", arguments.rotation)}
     _check_target(out)
     text = None if arguments.eval is None else scoring.read_text(arguments.eval)
     require("transformers").utils.logging.disable_progress_bar()
@@ -77,7 +78,7 @@ def run(arguments: argparse.Namespace, bar: Bar) -> None:
 
     model = _original(folder, "auto")
     with bar() as progress:
-        report = quantize_model(model, search=arguments.search, skip=arguments.skip, device=device, progress=progress)
+        report = quantize_model(model, skip=arguments.skip, device=device, progress=progress, **options)
     print(report)
     save_model(model, out, tokenizer=tokenizer)
     before, after = (files.weight_bytes(each) / _MIB for each in (folder, out))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline.integrations.nvfp4 import files, schemes, skeleton
+from ridgeline.integrations.nvfp4 import files, schemes, skeleton, transforms
 from ridgeline.integrations.nvfp4.extras import require
 from ridgeline.integrations.nvfp4.quantizing import is_read_by_parent
 from ridgeline.nn.nvfp4 import convert
@@ -133,8 +133,9 @@ def load_model(
 ) -> Any:
     """Return the transformers model of a compressed-tensors or ModelOpt NVFP4 checkpoint, in evaluation mode.
 
-    Its quantised layers are `NVFP4Linear`, and stay 4-bit. Only safetensors files are read, and no code of
-    the checkpoint's is run. What is damaged or unsupported raises `ValueError`, or `OSError` for a missing file.
+    Its quantised layers are `NVFP4Linear`, and stay 4-bit. Its run-time rotations are applied. Only safetensors files
+    are read, and no code of the checkpoint's is run. What is damaged or unsupported raises `ValueError`, or `OSError`
+    for a missing file.
 
     Args:
         source: A folder, or a name on the Hugging Face Hub.
@@ -144,10 +145,11 @@ def load_model(
     if dtype is not None:
         checks.float_dtype("dtype", dtype)
     device, folder = torch.device(device), files.locate(source, revision)
-    layout, stored = schemes.layout_of(folder), files.map_tensors(folder)
+    (layout, rules), stored = schemes.read(folder), files.map_tensors(folder)
     model = _empty_model(folder, dtype)
     tensors = _renamed(stored, model)
     try:
+        rotations = transforms.take(rules, model, tensors)
         quantised = _take_quantised(model, tensors, layout)
         dense = _take_dense(model, tensors, quantised)
     except ValueError as error:
@@ -156,6 +158,7 @@ def load_model(
     for layer, weight in quantised.items():  # copies, so that the model outlives the files
         convert(layer, NVFP4Tensor(*(part.to(device, copy=True) for part in vars(weight).values())))
     _assign(model, dense, device, dtype)
+    transforms.apply(rotations, model)
     model.config.name_or_path = model.name_or_path = os.fspath(source)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = require("transformers").GenerationConfig.from_pretrained(folder)

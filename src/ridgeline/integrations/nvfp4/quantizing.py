@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import nn
 
+from ridgeline.hadamards.checks import as_size
+from ridgeline.hadamards.matrices import LARGEST_SIZE
 from ridgeline.integrations.patching import Report, innermost_forward, named_modules
 from ridgeline.nn.nvfp4 import NVFP4Linear, convert, require_finite
 from ridgeline.nvfp4 import ops
@@ -63,6 +67,17 @@ class _Judge:
         return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def checked_rotation(name: str, rotation: int | None) -> int | None:
+    """Checkpoints know Hadamard's matrix by name only for powers of two."""
+    if (rotation := as_size(name, rotation)) is not None and rotation & rotation - 1:
+        raise ValueError(f"{name} is {rotation}, expected a power of two")
+    return rotation
+
+
+def _described(layer: Any) -> str:
+    return _QUANTISED + f", rotated in blocks of {layer.rotation}" * (layer.rotation is not None)
+
+
 def quantize_model(
     model: nn.Module,
     *,
@@ -70,6 +85,7 @@ def quantize_model(
     skip: Iterable[str] = (),
     device: torch.device | str | None = None,
     progress: Callable[[str, int, int], None] | None = None,
+    rotation: int | None = None,
 ) -> Report:
     """Turn a model's `nn.Linear` layers into `NVFP4Linear`, in place, and report what was left dense and why.
 
@@ -81,12 +97,15 @@ def quantize_model(
         skip: Further layers to leave dense, by whole components of their names: `"down_proj"`, `"layers.0"`, `"*_b"`.
         device: Where to compute. Each layer goes there for a moment, and stays where it was.
         progress: Hears each layer's name, the layers done, and their number.
+        rotation: A power of two. Each layer's input and weights are rotated in Hadamard blocks of that size, or of
+            the largest power of two that divides its width. Measure the model's output first: it can get worse.
     """
+    rotation = checked_rotation("rotation", rotation)
     modules, report = dict(named_modules(model)), Report()
     judge, chosen = _Judge(modules, skip), {}
     for name, module in modules.items():
         if isinstance(module, NVFP4Linear):
-            report.replaced[name] = _QUANTISED
+            report.replaced[name] = _described(module)
         elif isinstance(module, nn.Linear) or any(p.dim() > 1 for p in module.parameters(recurse=False)):
             if reason := judge.why_dense(name, module):
                 report.left[name] = reason
@@ -98,11 +117,12 @@ def quantize_model(
         if progress is not None:
             progress(name, done, len(chosen))
         dense, (slot, _) = module.get_parameter("weight").detach(), innermost_forward(module)
-        weight = ops.quantize(dense.to(device), search=search).to(dense.device)
+        block = None if rotation is None else math.gcd(rotation, dense.shape[1], LARGEST_SIZE)
+        weight = ops.quantize(dense.to(device), search=search, rotation=block).to(dense.device)
         # Checkpoints store the reciprocal. This moves the scale by at most a rounding, to one that survives that.
         weight.global_scale = weight.global_scale.reciprocal().reciprocal()
-        convert(module, weight)
+        convert(module, weight, block)
         if slot in vars(module):
             vars(module)[slot] = MethodType(NVFP4Linear.forward, module)
-        report.replaced[name] = _QUANTISED
+        report.replaced[name] = _described(module)
     return report

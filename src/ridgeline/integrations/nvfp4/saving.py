@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ridgeline.integrations.nvfp4 import files, schemes, skeleton
+from ridgeline.integrations.nvfp4 import files, schemes, skeleton, transforms
 from ridgeline.integrations.nvfp4.extras import require
+from ridgeline.integrations.nvfp4.rotations import StoredRotation
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.nvfp4.calls import SCALE_DTYPE
 from ridgeline.runtime.checks import integer
@@ -18,9 +19,15 @@ from ridgeline.runtime.checks import integer
 _SHARD_BYTES = 4 * 10**9
 
 
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    """Return the `state_dict` without the rotations, which a checkpoint stores in another form."""
+    rotations = {name for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, StoredRotation)}
+    return {key: t for key, t in model.state_dict(keep_vars=True).items() if key.rpartition(".")[0] not in rotations}
+
+
 def _check_structure(model: Any, layers: dict[str, NVFP4Linear]) -> None:
     """Refuse a model that its own configuration would not build again, since it could not be loaded."""
-    found = {key: tensor.shape for key, tensor in model.state_dict().items()}
+    found: dict[str, Any] = {key: tensor.shape for key, tensor in _state(model).items()}
     for name, layer in layers.items():
         found |= {f"{name}.weight": layer.weight.shape} | {f"{name}.{part}": None for part, _ in layer.named_buffers()}
     expected = {key: tensor.shape for key, tensor in skeleton.build(type(model), model.config).state_dict().items()}
@@ -32,7 +39,7 @@ def _check_structure(model: Any, layers: dict[str, NVFP4Linear]) -> None:
 
 def _without_repeats(model: nn.Module) -> dict[str, Tensor]:
     """Return the `state_dict`, with each tied tensor under its first name only."""
-    first = {id(tensor): (key, tensor) for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    first = {id(tensor): (key, tensor) for key, tensor in reversed(_state(model).items())}
     return dict(reversed(first.values()))
 
 
@@ -51,7 +58,7 @@ def _tensors(model: nn.Module, layers: dict[str, NVFP4Linear]) -> dict[str, Tens
         tensors[f"{name}.{layout.codes}"] = layer.codes
         tensors[f"{name}.{layout.scales}"] = layer.scales.view(SCALE_DTYPE)
         tensors[f"{name}.{layout.global_scale}"] = divisor
-    return dict(sorted(tensors.items()))
+    return tensors
 
 
 def save_model(
@@ -75,14 +82,15 @@ def save_model(
         raise ValueError("the model has no NVFP4Linear layer; call quantize_model first")
     _check_structure(model, layers)
     tensors = _tensors(model, layers)
+    transform_config, matrices = transforms.describe(model)
 
     config = copy.deepcopy(source.config)
     config.architectures, config.dtype = [type(model).__name__], source.dtype
-    config.quantization_config = schemes.describe([name for name in linear if name not in layers])
+    config.quantization_config = schemes.describe([name for name in linear if name not in layers], transform_config)
     with files.replacing(Path(folder)) as new:
         config.save_pretrained(new)
         if source.can_generate():
             source.generation_config.to_json_file(new / "generation_config.json")  # save_pretrained refuses some
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
-        files.write_tensors(tensors, new, max_shard_bytes)
+        files.write_tensors(dict(sorted((tensors | matrices).items())), new, max_shard_bytes)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ridgeline.integrations.nvfp4 import transforms
 from ridgeline.integrations.nvfp4.files import CONFIG, MODELOPT_CONFIG, read_json
 from ridgeline.nvfp4.calls import BLOCK, NAN_SCALE_BYTE
 
@@ -16,7 +17,6 @@ _FORMAT = "nvfp4-pack-quantized"
 _PRESETS = ("NVFP4", "NVFP4A16")
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
 _WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
-_MERGED_INTO_WEIGHTS = ("weight_input", "weight_output")
 
 
 class Layout(NamedTuple):
@@ -40,7 +40,7 @@ def check_scales(name: str, layout: Layout, scales: Tensor, global_scale: Tensor
         raise ValueError(f"{name}.{layout.global_scale} holds a NaN or an infinity{', or a zero' * layout.divides}")
 
 
-def describe(dense_layers: list[str]) -> dict[str, Any]:
+def describe(dense_layers: list[str], transform_config: dict[str, Any] | None) -> dict[str, Any]:
     """Return the `quantization_config` of a compressed-tensors checkpoint."""
     weights = _WEIGHTS | {"dynamic": False, "scale_dtype": "torch.float8_e4m3fn"}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": None, "format": _FORMAT}
@@ -50,7 +50,7 @@ def describe(dense_layers: list[str]) -> dict[str, Any]:
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "ignore": dense_layers,
-    }
+    } | ({"transform_config": transform_config} if transform_config else {})
 
 
 def _check_compressed_tensors(scheme: dict[str, Any]) -> None:
@@ -68,11 +68,6 @@ def _check_compressed_tensors(scheme: dict[str, Any]) -> None:
                 raise ValueError(f"the weights of {name} have {key} {found!r}, expected {expected!r}")
     if (found := (scheme.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"the sparsity format {found!r} is not supported")
-    for name, transform in (scheme.get("transform_config") or {}).get("config_groups", {}).items():
-        for use in transform.get("apply", []):
-            if use["location"] not in _MERGED_INTO_WEIGHTS:
-                rotation = f"the {transform.get('type')} rotation {name!r} at the location {use['location']!r}"
-                raise ValueError(f"{rotation} must be applied at run time, which Ridgeline cannot do")
 
 
 def _check_modelopt(scheme: dict[str, Any]) -> None:
@@ -92,8 +87,8 @@ def find(folder: Path) -> tuple[Path, Any]:
     return folder / CONFIG, scheme
 
 
-def layout_of(folder: Path) -> Layout:
-    """Check that a checkpoint's scheme is NVFP4, and return its layout.
+def read(folder: Path) -> tuple[Layout, list[transforms.Rule]]:
+    """Check that a checkpoint's scheme is NVFP4, and return its layout and its run-time rotations.
 
     Which layers are quantised is not taken from the lists of targets and exclusions: the tensors show it.
     """
@@ -104,10 +99,10 @@ def layout_of(folder: Path) -> Layout:
         method = scheme.get("quant_method")
         if method == "compressed-tensors":
             _check_compressed_tensors(scheme)
-            return COMPRESSED_TENSORS
+            return COMPRESSED_TENSORS, transforms.read_rules(scheme.get("transform_config"))
         if method in ("modelopt", "modelopt_fp4"):
             _check_modelopt(scheme)
-            return MODELOPT
+            return MODELOPT, []
         raise ValueError(f"the quant_method is {method!r}, expected 'compressed-tensors' or 'modelopt'")
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from ridgeline.hadamards.kernels.transform import need_of_signs
 from ridgeline.nvfp4 import calls
-from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall
+from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall, RotateCall
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import (
@@ -24,30 +25,32 @@ from ridgeline.runtime.launch import (
 )
 from ridgeline.runtime.operands import Need, fitted
 
+FUSED_ROTATIONS = (16, 32, 64, 128)
 _HERE = Path(__file__).parent
 _THREADS = 256
 _SHARED_BYTES = 4 * _THREADS // WARP
-_PEAK_LOADS, _PEAK_BLOCKS = 8, 4  # the second for each multiprocessor
-_QUANTIZE_LOADS, _QUANTIZE_WAVES = 2, 2
+_PEAK_LOADS, _PEAK_BLOCKS, _ROTATED_PEAK_BLOCKS = 8, 4, 3  # blocks for each multiprocessor
+_CHUNK, _QUANTIZE_WAVES = 2 * _THREADS, 2  # the first as in chunks.cuh
 _WORD_VALUES, _WORDS = 8, 4
 _DENSE_SCALE = Need(torch.float32.itemsize)
 
 
-def _resident(element: str, search: bool) -> int:
+def _resident(element: str, search: bool, rotation: int) -> int:
     """Return how many blocks of quantize.cu a multiprocessor has registers for."""
-    return 3 if search else 4 if element == "f32" else 5
+    return 3 if search else 4 if element == "f32" or rotation else 5
 
 
 @cache
-def peak_kernel(element: str) -> Kernel:
-    parameters: dict[str, int | str] = {"INPUT": element, "THREADS": _THREADS, "LOADS": _PEAK_LOADS, "EARLY_START": 1}
-    return Kernel(_HERE / "peak.cu", _THREADS, _SHARED_BYTES, **parameters)
+def peak_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
+    options = {"THREADS": _THREADS, "LOADS": _PEAK_LOADS, "ROTATION": rotation, "SIGN_BYTES": sign_bytes}
+    options["RESIDENT"] = _ROTATED_PEAK_BLOCKS if rotation else 1
+    return Kernel(_HERE / "peak.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, EARLY_START=1)
 
 
 @cache
-def quantize_kernel(element: str, search: bool, per_row: bool) -> Kernel:
-    sizes = {"THREADS": _THREADS, "LOADS": _QUANTIZE_LOADS, "RESIDENT": _resident(element, search)}
-    options = {"SEARCH": search, "PER_ROW": per_row, "EARLY_START": 1}
+def quantize_kernel(element: str, search: bool, per_row: bool, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
+    sizes = {"THREADS": _THREADS, "RESIDENT": _resident(element, search, rotation)}
+    options = {"SEARCH": search, "PER_ROW": per_row, "ROTATION": rotation, "SIGN_BYTES": sign_bytes, "EARLY_START": 1}
     return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, INPUT=element, **sizes, **options)
 
 
@@ -64,22 +67,24 @@ def _global_scale(planner: Planner, rows: int) -> Field:
     return planner.array("global_scale", partial(calls.scale_of_rows, rows=rows))
 
 
-def _plan_quantize(call: QuantizeCall) -> Implementation:
+def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
     w, element = call.w, ELEMENT_NAMES[call.w.dtype]
-    multiprocessors = devices.card(w.device).multiprocessors
+    rotation, signs = (call.rotation, call.signs) if isinstance(call, RotateCall) else (0, None)
+    sign_bytes, multiprocessors = 0 if signs is None else signs.element_size(), devices.card(w.device).multiprocessors
     blocks, vectors = w.numel() // BLOCK, w.nbytes // VECTOR_BYTES
     finds_scale, per_row = call.global_scale is None, call.global_scale is not None and call.global_scale.numel() > 1
-    peaks = min(ceil_div(vectors, _THREADS * _PEAK_LOADS), _PEAK_BLOCKS * multiprocessors) * finds_scale
+    most_peaks = (_ROTATED_PEAK_BLOCKS if rotation else _PEAK_BLOCKS) * multiprocessors
+    peaks = min(ceil_div(vectors, _THREADS * _PEAK_LOADS), most_peaks) * finds_scale
     scratch = {"peaks": w.new_empty(peaks, dtype=torch.int32)} if peaks else {}
     planner = Planner(call, calls.quantize_results(call), scratch)
-    planner.launch(peak_kernel(element), peaks, _flat(planner, "w"), planner.array("peaks"), integers(vectors, peaks))
-    chunks = ceil_div(blocks, _THREADS * _QUANTIZE_LOADS)
-    grid = max(min(chunks, _QUANTIZE_WAVES * _resident(element, call.search) * multiprocessors), finds_scale)
+    sources = (_flat(planner, "w"), planner.array("signs"), planner.array("peaks"))
+    planner.launch(peak_kernel(element, rotation, sign_bytes), peaks, *sources, integers(blocks, peaks))
+    chunks, resident = ceil_div(blocks, _CHUNK), _resident(element, call.search, rotation)
+    grid = max(min(chunks, _QUANTIZE_WAVES * resident * multiprocessors), finds_scale)
     planner.launch(
-        quantize_kernel(element, call.search, per_row),
+        quantize_kernel(element, call.search, per_row, rotation, sign_bytes),
         grid,
-        _flat(planner, "w"),
-        planner.array("peaks"),
+        *sources,
         _global_scale(planner, w.shape[:-1].numel()),
         *(_flat(planner, name) for name in ("codes", "scales", "found_scale")),
         integers(blocks, w.shape[-1] // BLOCK, peaks, grid),
@@ -87,8 +92,11 @@ def _plan_quantize(call: QuantizeCall) -> Implementation:
     return planner.plan()
 
 
-def plan_quantize(call: QuantizeCall) -> Implementation:
-    return fitted(call, {"w": Need(VECTOR_BYTES), "global_scale": _DENSE_SCALE}, _plan_quantize)
+def plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
+    needs = {"w": Need(VECTOR_BYTES), "global_scale": _DENSE_SCALE}
+    return fitted(
+        call, needs | ({"signs": need_of_signs(call.signs)} if isinstance(call, RotateCall) else {}), _plan_quantize
+    )
 
 
 def _plan_dequantize(call: DequantizeCall) -> Implementation:

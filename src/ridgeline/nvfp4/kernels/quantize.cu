@@ -3,12 +3,13 @@
 // Quotients are rounded as IEEE division rounds them, so that ties fall as they do in PyTorch. A magnitude's code is
 // linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
 // round it, ties to even, without a comparison.
+// Rotated values are inexact anyway, so they are multiplied by reciprocals, which pays for most of the rotation.
 //
-// Parameters: INPUT, THREADS, LOADS (blocks that a thread takes at once), RESIDENT, SEARCH, PER_ROW (the given scale).
-#include "decode.cuh"
-#include "magnitudes.cuh"
+// Parameters: INPUT, THREADS, RESIDENT, SEARCH, PER_ROW (the given scale), ROTATION (its size, or 0), SIGN_BYTES.
+#include "chunks.cuh"
 
-using Values = Vector<INPUT, BLOCK>;
+using Source = Choose<ROTATION != 0, f32, INPUT>::Type;
+using Values = Vector<Source, BLOCK>;
 
 constexpr float LARGEST_VALUE = 6, LARGEST_SCALE = 448, LEAST_SCALE = 0x1p-9f, LEAST_GLOBAL_SCALE = 0x1p-110f;
 constexpr float SEARCH_RANGE = 1536;  // leaves room above the largest block's scale
@@ -17,7 +18,7 @@ constexpr int SEARCH_BELOW = 2, SEARCH_ABOVE = 6;
 constexpr float WHOLE = 0x1p23f;  // from here on, floats are integers
 
 struct Params {
-  Array w, peaks, given_scale;  // one of the last two is absent
+  Array w, signs, peaks, given_scale;  // one of the last two is absent
   Array codes, scales, global_scale;
   i64 blocks, row_blocks, peak_count, grid;
 };
@@ -62,7 +63,7 @@ DEVICE int search(const Values& values, int nearest, float global_scale) {
 DEVICE u32 signs(const u32* words) {
   constexpr u32 TOP_BYTES = 0x73, ODD_SIGNS = 0x80808080u;
   u32 even, odd;
-  if constexpr (SAME<INPUT, f32>) {
+  if constexpr (SAME<Source, f32>) {
     const auto tops = [](const u32* w) {
       return __byte_perm(__byte_perm(w[0], w[2], TOP_BYTES), __byte_perm(w[4], w[6], TOP_BYTES), LOW_HALVES);
     };
@@ -75,19 +76,22 @@ DEVICE u32 signs(const u32* words) {
 }
 
 DEVICE Vector<f32, 2> encode(const Values& values, float unit) {
-  const float divisor = 4 * unit, reciprocal = 1 / divisor;
+  const float divisor = 4 * unit, reciprocal = ROTATION ? fast_reciprocal(2 * unit) : 1 / divisor;
   u32 quads[BLOCK / 4];
 #pragma unroll
   for (int quad = 0; quad < BLOCK / 4; ++quad) {
     float codes = WHOLE;
 #pragma unroll
     for (int i = 3; i >= 0; --i) {
-      const float size = fabsf(values[4 * quad + i]), guess = __saturatef(size * reciprocal);
-      const float quarter = fmaf(fmaf(-guess, divisor, size), reciprocal, guess);
+      float size = fabsf(values[4 * quad + i]), factor = reciprocal;  // their product is half of the magnitude
+      if constexpr (!ROTATION) {
+        const float guess = __saturatef(size * reciprocal);
+        size = fmaf(fmaf(-guess, divisor, size), reciprocal, guess), factor = 2;
+      }
       if (i < 3) codes = fmaf(codes, 16, -15 * WHOLE);
-      codes = fmaf(__saturatef(quarter + quarter), 4, codes);
-      codes = fmaf(__saturatef(fmaf(quarter, 2, -1)), 2, codes);
-      codes += __saturatef(fmaf(quarter, 2, -2));
+      codes = fmaf(__saturatef(size * factor), 4, codes);
+      codes = fmaf(__saturatef(fmaf(size, factor, -1)), 2, codes);
+      codes += __saturatef(fmaf(size, factor, -2));
     }
     quads[quad] = __float_as_uint(codes);
   }
@@ -105,29 +109,23 @@ DEVICE float choose_global_scale(const Params& p) {
 }
 
 KERNEL(THREADS, RESIDENT, Params) {
-  constexpr int CHUNK = THREADS * LOADS;
   await_earlier_kernels();
   admit_next_kernel();
   float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);
   if (p.global_scale && blockIdx.x == 0 && threadIdx.x == 0) *p.global_scale.at<float>(0) = global_scale;
 
   for (int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x; chunk >= 0; chunk -= int(p.grid)) {
-    const i64 start = i64(chunk) * CHUNK, first = start + threadIdx.x;
-    const int left = int(min(p.blocks - start, i64(CHUNK))) - int(threadIdx.x);
-    Values values[LOADS];
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i)
-      if (i * THREADS < left) values[i] = reinterpret_cast<const Values*>(p.w.data)[first + i * THREADS];
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
-      if (i * THREADS >= left) break;
-      const i64 block = first + i * THREADS;
+    Pair pair;
+    pair.load(p.w, p.blocks, chunk);
+    pair.each(p.signs, [&](int i, const Values& values) {
+      const i64 block = pair.block(i);
       if constexpr (PER_ROW) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
-      const u32 peak = largest_magnitude(values[i]);
-      int byte = scale_byte(__uint_as_float(peak) / (LARGEST_VALUE * global_scale));
-      if constexpr (SEARCH) byte = search(values[i], byte, global_scale);
-      reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values[i], scale_value(byte) * global_scale);
-      p.scales.data[block] = peak < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
-    }
+      const float unit = global_scale * (1 / REST_OF_SCALE), top = LARGEST_VALUE * unit;
+      const float peak = __uint_as_float(peak_of(values));
+      int byte = scale_byte(ROTATION ? peak * fast_reciprocal(top) : peak / top);
+      if constexpr (SEARCH) byte = search(values, byte, unit);
+      reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values, scale_value(byte) * unit);
+      p.scales.data[block] = __float_as_uint(peak * REST_OF_SCALE) < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
+    });
   }
 }

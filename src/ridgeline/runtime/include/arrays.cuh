@@ -125,7 +125,7 @@ struct Divisor {
   }
 };
 
-enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64, BYTE };
+enum Dtype : i64 { F32, F16, BF16, BOOL, I32, I64, OTHER };
 
 // A strided tensor of up to three axes, or none. Hot loops use `at`. Filters and states use `load` and
 // `store`, which look at the dtype at run time, so that their dtypes do not multiply the compilations.

@@ -176,6 +176,20 @@ DEVICE void load_or_zeros(u32* words, const void* global, bool exists) {
 #undef LOAD
 }
 
+// Starts to bring 128 bytes into L2.
+DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Writes 1, 2 or 4 aligned words in one instruction. The compiler may split the copy of a struct into single words.
+template <int COUNT>
+DEVICE void store_words(void* global, const u32* words) {
+  if constexpr (COUNT == 1) asm volatile("st.global.u32 [%0], %1;" ::"l"(global), "r"(words[0]));
+  else if constexpr (COUNT == 2)
+    asm volatile("st.global.v2.u32 [%0], {%1,%2};" ::"l"(global), "r"(words[0]), "r"(words[1]));
+  else
+    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3]));
+}
+
 // For kernels with EARLY_START: returns when the kernels before this one have ended and their results are visible.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

@@ -1,0 +1,188 @@
+// The transform by kron(core, H), where the core has ORDER rows (1, 12, 20 or 28) and H has 2^POWER.
+//
+// H is one butterfly for each bit of a value's index, in any order. A block takes a tile of whole transforms through
+// up to three phases. In each, a thread holds up to 128 values in fp32 and mixes the bits in which their indices
+// differ. The first phase also mixes the lanes that share a cache line, so it finishes up to ten bits, and one trip
+// through shared memory is enough for 32,768 values. A power of two is applied first and the rest of the scale last,
+// so that nothing overflows early and nothing is rounded for it.
+//
+// Parameters: INPUT, OUTPUT, ORDER, POWER, CORE_ROWS (a set bit is -1), TILE, THREADS, RESIDENT, AHEAD; for each phase
+// HELD_BITS (of the index in the tile) and MIXED_BITS (of the index in the thread); MIXED_LANES, CORE_PHASE,
+// ROW_PADDING; GAPS (between the input's lines); SIGN_BYTES, SIGNS_LAST.
+#include "butterflies.cuh"
+#include "lines.cuh"
+#include "packets.cuh"
+
+// Where a multiprocessor holds few blocks, they read a later tile while they finish their own: into L2 for the block
+// that follows, or into registers, to go on with it themselves.
+enum Ahead { NOTHING, REGISTERS, CACHE };
+
+struct Params {
+  Lines x, y, signs;
+  i64 x_start, y_start, count, wave;  // a wave is the blocks that the card holds at once
+  float first_scale, last_scale;
+};
+
+using Sign = SignOf<SIGN_BYTES>;
+using First = Phase<0>;
+using Last = Phase<LAST_PHASE>;
+constexpr int LOADED = First::VECTOR<INPUT>, STORED = Last::VECTOR<OUTPUT>;
+// Blocks share a tile that has a single phase. In any other, a thread may have several groups.
+constexpr int TURNS = (First::GROUPS + THREADS - 1) / THREADS, PARTS = LAST_PHASE ? 1 : TURNS, ROUNDS = TURNS / PARTS;
+static_assert(TURNS == 1 || (First::GROUPS % THREADS == 0 && (THREADS & (THREADS - 1)) == 0));
+using Inputs = Packet<INPUT, LOADED>[ROUNDS][First::VALUES / LOADED];
+
+// What a block works on at a time.
+struct Work {
+  i64 first;
+  u32 group;
+  int count;  // of the tile's values that exist
+
+  DEVICE Work(const Params& p, i64 number)
+      : first(number / PARTS * TILE),
+        group(number % PARTS * THREADS + threadIdx.x),
+        count(min(p.count - first, i64(TILE))) {}
+
+  DEVICE bool has(u32 start, u32 offset) const { return TILE == SIZE || int(offset) < count - int(start); }
+  DEVICE bool is_in_first_phase() const { return First::GROUPS >= THREADS || group < First::GROUPS; }
+};
+
+// Four inputs have only eight sums up to sign, which all rows share: 9 additions a value for 28 rows, not 27.
+template <int WIDTH>
+DEVICE void apply_core(float* values) {
+  constexpr u32 ROWS[] = {CORE_ROWS};
+  float results[ORDER];
+#pragma unroll
+  for (int first = 0; first < ORDER; first += 4) {
+    const float a = values[first * WIDTH], b = values[(first + 1) * WIDTH];
+    const float c = values[(first + 2) * WIDTH], d = values[(first + 3) * WIDTH];
+#pragma unroll
+    for (int row = 0; row < ORDER; ++row) {
+      const u32 signs = ROWS[row] >> first, changes = signs ^ signs >> 1;
+      const float left = changes & 1 ? a - b : a + b, right = changes & 4 ? c - d : c + d;
+      const float sum = (signs ^ signs >> 2) & 1 ? left - right : left + right, term = signs & 1 ? -sum : sum;
+      results[row] = first ? results[row] + term : term;
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < ORDER; ++row) values[row * WIDTH] = results[row];
+}
+
+template <class P, u32 DONE = 0>
+DEVICE void mix(float (&values)[P::VALUES]) {
+  mix_registers<P::MIXES & ~DONE>(values);
+  if constexpr (P::HAS_CORE) {
+#pragma unroll
+    for (int i = 0; i < P::WIDTH; ++i) apply_core<P::WIDTH>(values + i);
+  }
+}
+
+DEVICE void read(const Params& p, const Work& work, Inputs& inputs) {
+  const Share<const INPUT, !GAPS> x(p.x, p.x_start + work.first);
+  const u32 start = First::start(work.group);
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+#pragma unroll
+    for (int i = 0; i < First::VALUES; i += LOADED) {
+      const u32 offset = First::start(round * THREADS) + First::offset(i);
+      inputs[round][i / LOADED] = {};
+      if (work.has(start, offset)) inputs[round][i / LOADED].load(x.at(start, offset));
+    }
+  }
+}
+
+// The group begins at `start + further`, of which the compiler knows the second.
+template <class P>
+DEVICE void write(const Params& p, const Work& work, u32 start, u32 further, const float* values) {
+  if constexpr (SAME<P, Last>) {
+    const Share<OUTPUT, true> y(p.y, p.y_start + work.first);
+#pragma unroll
+    for (int i = 0; i < P::VALUES; i += STORED) {
+      Packet<OUTPUT, STORED> packet;
+      packet.set(values + i, p.last_scale);
+      if constexpr (SIGN_BYTES && SIGNS_LAST)
+        packet.flip(Share<const Sign, false>(p.signs, p.y_start + work.first).at(start, P::offset(i)));
+      if (work.has(start, P::offset(i))) packet.store(y.at(start, P::offset(i)));
+    }
+  } else {
+    constexpr int STEP = P::template VECTOR<f32>;
+#pragma unroll
+    for (int i = 0; i < P::VALUES; i += STEP)
+      store_vector<STEP>(P::in_shared(start, further + P::offset(i)), values + i);
+  }
+}
+
+DEVICE void first_phase(const Params& p, const Work& work, Inputs& inputs) {
+  using Mixer = QuadMixer<INPUT>;
+  constexpr bool BY_PRODUCTS = LOADED == 8 && (MIXED_LANES & Mixer::LANE_BITS) == Mixer::LANE_BITS;
+  const u32 start = First::start(work.group);
+#pragma unroll
+  for (int round = 0; round < ROUNDS; ++round) {
+    const u32 further = First::start(round * THREADS);
+    float values[First::VALUES];
+#pragma unroll
+    for (int i = 0; i < First::VALUES; i += LOADED) {
+      auto& packet = inputs[round][i / LOADED];
+      if constexpr (SIGN_BYTES && !SIGNS_LAST)
+        packet.flip(Share<const Sign, false>(p.signs, p.x_start + work.first).at(start, further + First::offset(i)));
+      if constexpr (BY_PRODUCTS) {
+        Mixer(p.first_scale)(values + i, packet.bits.word);
+      } else {
+#pragma unroll
+        for (int j = 0; j < LOADED; ++j) values[i + j] = packet[j] * p.first_scale;
+      }
+    }
+    mix_lanes<MIXED_LANES & ~(BY_PRODUCTS * Mixer::LANE_BITS)>(values);
+    mix<First, BY_PRODUCTS * Mixer::REGISTER_BITS>(values);
+    write<First>(p, work, start, further, values);
+  }
+}
+
+DEVICE void prefetch(const Params& p, const Work& work) {
+  constexpr int LINE = 128 / sizeof(INPUT);
+  const Share<const INPUT, !GAPS> x(p.x, p.x_start + work.first);
+#pragma unroll
+  for (int offset = 0; offset < TILE; offset += THREADS * LINE)
+    if (offset + int(threadIdx.x * LINE) < work.count) prefetch_line(x.at(threadIdx.x * LINE, offset));
+}
+
+template <int NUMBER>
+DEVICE void later_phases(const Params& p, const Work& work) {
+  if constexpr (NUMBER <= LAST_PHASE) {
+    using P = Phase<NUMBER>;
+    constexpr int STEP = P::template VECTOR<f32>;
+    __syncthreads();
+#pragma unroll 1
+    for (u32 group = threadIdx.x; P::GROUPS == THREADS || group < P::GROUPS; group += THREADS) {
+      const u32 start = P::start(group);
+      float values[P::VALUES];
+#pragma unroll
+      for (int i = 0; i < P::VALUES; i += STEP) load_vector<STEP>(values + i, P::in_shared(start, P::offset(i)));
+      mix<P>(values);
+      write<P>(p, work, start, 0, values);
+      if constexpr (P::GROUPS <= THREADS) break;
+    }
+    later_phases<NUMBER + 1>(p, work);
+  }
+}
+
+KERNEL(THREADS, RESIDENT, Params) {
+  await_earlier_kernels();
+  admit_next_kernel();
+  Inputs inputs;
+  Work work(p, blockIdx.x);
+  if (work.is_in_first_phase()) read(p, work, inputs);
+  for (i64 number = blockIdx.x;;) {
+    const Work next(p, number += p.wave);
+    const bool goes_on = AHEAD == REGISTERS && next.count > 0;
+    if (work.is_in_first_phase()) {
+      first_phase(p, work, inputs);
+      if (goes_on) read(p, next, inputs);
+    }
+    if constexpr (AHEAD == CACHE) prefetch(p, next);
+    later_phases<1>(p, work);
+    if (!goes_on) break;
+    work = next;
+    __syncthreads();
+  }
+}

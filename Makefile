@@ -26,4 +26,5 @@ cross-compile: $(SETUP)
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --editable ".[dev]"
+	.venv/bin/python -m pip install --editable ".[mlx]" || echo "MLX has no wheel for this system, so its tests will be skipped"
 	touch $@

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+import ridgeline
 from ridgeline import cli
-from ridgeline.bench import accuracy, hyena, mamba, mlp, nvfp4, run, timing
+from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, run, timing
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -92,6 +93,23 @@ def test_the_mlp_cases_check_their_results(small_cases, monkeypatch, capsys, wro
     assert "rows 40, hidden 128, intermediate 256" in output
     assert "failed" not in output
     assert output.count("WRONG") == 3 * wrong
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_hadamard_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
+    setting = hadamard._Setting(torch.float32, 2**14)
+    cases = [hadamard._size_case(setting, 40, None), *list(hadamard._option_cases(setting))[1::5]]
+    cases.append(hadamard._quantize_case(setting, 32, has_scale=False))
+    monkeypatch.setitem(run.FAMILIES, "hadamard", lambda device, quick: cases)
+    monkeypatch.setattr(hadamard.peers, "optional", lambda name: ridgeline.compat.fast_hadamard_transform)
+    if wrong:
+        right = hadamard.reference.hadamard
+        monkeypatch.setattr(hadamard.reference, "hadamard", lambda *call, **named: right(*call, **named).flip(-1))
+    assert cli.main(["bench", "hadamard"]) == wrong
+    output = capsys.readouterr().out
+    assert "hadamard: float32, 2^14 values" in output
+    assert "failed" not in output
+    assert output.count("WRONG") == 4 * wrong
 
 
 @pytest.mark.gpu

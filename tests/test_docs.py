@@ -34,6 +34,10 @@ def test_the_mlp_page(capsys):
     assert "2 x fused MLP, silu, recomputed" in capsys.readouterr().out
 
 
+def test_the_hadamard_page():
+    assert run("hadamard.md")["y"].shape == (8, 13696)
+
+
 def test_the_nvfp4_page():
     assert run("nvfp4.md")["y"].shape == (2, 5, 256)
 

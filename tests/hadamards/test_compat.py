@@ -1,5 +1,8 @@
 """The functions of fast-hadamard-transform, and the matrices, against SciPy and MLX."""
 
+import importlib
+import os
+
 import pytest
 import torch
 from torch.nn.functional import pad
@@ -11,7 +14,7 @@ FORMS = {12: compat.hadamard_transform_12N, 20: compat.hadamard_transform_20N, 2
 
 
 def by_mlx(x, **options):
-    mx = pytest.importorskip("mlx.core")
+    mx = (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("mlx.core")
     return torch.tensor(mx.hadamard_transform(mx.array(x.numpy()), **options).tolist())
 
 

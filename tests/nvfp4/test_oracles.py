@@ -82,6 +82,9 @@ def test_a_checkpoint_whose_names_transformers_has_changed(tmp_path):
     model = nvfp4.load_model(tmp_path)
     assert "model.language_model.layers.0.mlp.up_proj" in quantised_layers(model)
     assert_holds(model, original)
+    nvfp4.quantize_model(original, rotation=16)
+    nvfp4.save_model(original, tmp_path)
+    assert torch.equal(logits(nvfp4.load_model(tmp_path)), logits(original))
 
 
 @pytest.mark.parametrize("shard_size", ["1GB", "20KB"])

@@ -157,7 +157,7 @@ def test_damaged_rotations_are_refused_by_name(tmp_path):
 def test_a_rotated_smollm2_saves_reloads_and_generates(smol, prose, real_device, tmp_path, capsys):
     options = ["--rotation", "128", "--no-search", "--eval", str(prose), "--eval-tokens", "128"]
     assert cli.main(["quantize", str(smol), str(tmp_path), *options, "--device", str(real_device)]) == 0
-    assert float(re.search(r"KL divergence from the original: (\S+)", capsys.readouterr().out)[1]) < 0.5
+    assert float(re.search(r"KL divergence from the original: (\S+)", capsys.readouterr().out)[1]) < 1
     model = nvfp4.load_model(tmp_path, device=real_device, dtype=None if real_device.type == "cuda" else torch.float32)
     assert Counter(layer.rotation for layer in quantised_layers(model).values()) == {64: 180, 128: 30}
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)

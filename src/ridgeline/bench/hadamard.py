@@ -62,12 +62,10 @@ def _transform(
 ) -> Instance:
     x = setting.input(width, device, gap)
     signs = torch.randn(width, device=device).sign().to(torch.int8) | 1 if signed else None
-    if devices.why_no_kernels(device):
-        route = "portable"
-    else:
-        route = ("one pass", "two passes")[
-            len(routes.choose(devices.card(device), block_size or width, x.itemsize)) - 1
-        ]
+    route = "portable"
+    if devices.why_no_kernels(device) is None:
+        passes = routes.choose(devices.card(device), block_size or width, x.itemsize, not (signed or gap))
+        route = "one pass" if len(passes) == 1 else "two passes"
     moved_signs = None if signs is None else for_reference(signs)
     return Instance(
         partial(hadamard, x, block_size=block_size, inverse=inverse, signs=signs),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CORE_GROWTH = 8  # a sum over part of a core's row can be up to sqrt(28) times the largest result
+_HEADROOM = 8  # a sum over part of a 32-wide factor can be sqrt(32) times the largest result
 
 
 class HadamardCall(NamedTuple):
@@ -35,6 +35,5 @@ def split_scale(scale: float | None, size: int, dtype: torch.dtype) -> tuple[flo
     scale = size**-0.5 if scale is None else scale
     if dtype is torch.float16:  # whose sums float32 always holds
         return 1.0, scale
-    wanted = abs(scale) / (_CORE_GROWTH if size & size - 1 else 1)
-    first = 2.0 ** math.floor(math.log2(min(max(wanted, 1 / size), 1)))
+    first = 2.0 ** math.floor(math.log2(min(max(abs(scale) / _HEADROOM, 1 / size), 1)))
     return first, scale / first

@@ -29,8 +29,8 @@ class Shape(NamedTuple):
     stored_bits: int  # the lowest ones, which it holds in the last phase so that its stores are wide
     threads: int
     resident: int = 1  # blocks that a multiprocessor must have registers for
-    tile_bits: int = 0  # a tile has at least 2 to this power values, times a core's order over 4
     ahead: Ahead = Ahead.NOTHING
+    tile_bits: int = 0  # a tile has at least 2 to this power values, times a core's order over 4
     last_bits: int = 6  # the most that the last phase mixes; a phase before it takes the rest
 
 

@@ -6,32 +6,43 @@ from functools import cache
 
 from ridgeline.hadamards import matrices, phases
 from ridgeline.hadamards.phases import Ahead, Pass, Shape
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import HOPPER, Card
 
 _CHUNK_VALUES = 2**23  # between two passes, in float32, so that L2 holds most of them
 _COLUMN_THREADS = 128
 _COLUMN_BITS = 5  # that the second pass mixes, unless the first would then outgrow some card
 _LARGEST_FIRST_POWER = 14
 
-# By the largest power that each takes.
+_IN_L2, _IN_REGISTERS = Ahead.CACHE, Ahead.REGISTERS
+
+# For each order of the core, by the largest power that a shape takes.
+_SHORT_HALF = {
+    2: Shape(2, 1, 64, 8, _IN_L2, tile_bits=9),
+    4: Shape(3, 1, 64, 8, _IN_L2, tile_bits=9),
+    6: Shape(3, 1, 64, 7, _IN_L2, tile_bits=10),
+    7: Shape(4, 1, 64, 7, _IN_L2, tile_bits=10),
+}
+_LARGEST_HALF = Shape(7, 2, 256, 1, _IN_REGISTERS)
 _HALF = {
     1: {
         8: Shape(4, 2, 128, tile_bits=11),
-        12: Shape(5, 2, 128, tile_bits=12),
-        13: Shape(6, 2, 128, 4, ahead=Ahead.CACHE),
-        14: Shape(6, 1, 256, 2, ahead=Ahead.CACHE),
-        15: Shape(7, 2, 256, ahead=Ahead.REGISTERS),
+        12: Shape(5, 2, 128, 6, _IN_L2, tile_bits=12),
+        13: Shape(6, 2, 128, 4, _IN_L2),
+        14: Shape(6, 1, 256, 2, _IN_L2),
+        15: _LARGEST_HALF,
     },
-    12: {
-        8: Shape(5, 1, 96, 8, ahead=Ahead.CACHE),
-        9: Shape(6, 1, 96, 7, ahead=Ahead.CACHE),
-        10: Shape(6, 1, 192, 3, ahead=Ahead.CACHE),
-        11: Shape(7, 2, 256, ahead=Ahead.REGISTERS),
+    12: _SHORT_HALF
+    | {
+        8: Shape(5, 1, 96, 8, _IN_L2),
+        9: Shape(6, 1, 96, 7, _IN_L2),
+        10: Shape(6, 1, 192, 3, _IN_L2),
+        11: _LARGEST_HALF,
     },
-    20: {9: Shape(6, 1, 160, 4, ahead=Ahead.CACHE), 10: Shape(6, 1, 320, 2, ahead=Ahead.CACHE)},
-    28: {9: Shape(6, 1, 256, 2, ahead=Ahead.CACHE), 10: Shape(7, 2, 256, ahead=Ahead.REGISTERS)},
+    20: _SHORT_HALF | {9: Shape(6, 1, 160, 4, _IN_L2), 10: Shape(6, 1, 320, 2, _IN_L2)},
+    28: _SHORT_HALF | {8: Shape(5, 1, 32, 7, _IN_L2), 9: Shape(6, 1, 256, 2, _IN_L2), 10: _LARGEST_HALF},
 }
-_SHORT_HALF = {2: Shape(2, 1, 64, 8, 9), 4: Shape(3, 1, 64, 8, 9), 6: Shape(3, 1, 64, 7, 10), 7: Shape(4, 1, 64, 7, 10)}
+_SHORT_SINGLE = {4: Shape(2, 1, 128, 4, _IN_L2, tile_bits=9), 7: Shape(3, 1, 64, 8, tile_bits=9, last_bits=0)}
+_LONG_SINGLE = {8: Shape(5, 0, 256, 4), 9: Shape(6, 0, 256, 2), 10: Shape(6, 0, 512, 1, _IN_L2)}
 _SINGLE = {
     1: {
         8: Shape(3, 2, 128, tile_bits=10),
@@ -40,30 +51,39 @@ _SINGLE = {
         14: Shape(5, 2, 512, 2, last_bits=3),
         15: Shape(5, 0, 1024, last_bits=5),
     },
-    12: {9: Shape(5, 0, 192, 5), 10: Shape(6, 0, 256, 2), 11: Shape(6, 0, 512, ahead=Ahead.CACHE)},
-    20: {8: Shape(5, 0, 256, 4), 9: Shape(6, 0, 256, 2), 10: Shape(6, 0, 512, ahead=Ahead.CACHE)},
-    28: {8: Shape(5, 0, 256, 4), 9: Shape(6, 0, 256, 2), 10: Shape(6, 0, 512, ahead=Ahead.CACHE)},
+    12: _SHORT_SINGLE | {9: Shape(5, 0, 192, 5), 10: _LONG_SINGLE[9], 11: _LONG_SINGLE[10]},
+    20: _SHORT_SINGLE | _LONG_SINGLE,
+    28: _SHORT_SINGLE | _LONG_SINGLE,
 }
-_SHORT_SINGLE = {4: Shape(2, 1, 128, 4, 9), 7: Shape(3, 1, 64, 8, 9, last_bits=0)}
+# These have just enough registers for a plain call on Hopper. Signs, gaps and other cards need more.
+_ROOMIER = {
+    _SHORT_HALF[6]: _SHORT_HALF[6]._replace(resident=6),
+    _SHORT_HALF[7]: _SHORT_HALF[7]._replace(resident=6),
+    _SHORT_SINGLE[7]: _SHORT_SINGLE[7]._replace(resident=5),
+    _HALF[12][9]: _HALF[12][9]._replace(resident=5),
+    _HALF[20][9]: _HALF[20][9]._replace(resident=3),
+    _HALF[20][10]: _LARGEST_HALF,
+    _HALF[28][8]: Shape(5, 1, 224, 2, _IN_L2),
+}
 
 
-def _one_pass(card: Card, order: int, power: int, element_bytes: int) -> Pass | None:
-    shapes, short = (_HALF, _SHORT_HALF) if element_bytes == 2 else (_SINGLE, _SHORT_SINGLE)
-    for largest, shape in (shapes[order] if order == 1 else short | shapes[order]).items():
+def _one_pass(card: Card, order: int, power: int, element_bytes: int, is_plain: bool) -> Pass | None:
+    for largest, shape in (_HALF if element_bytes == 2 else _SINGLE)[order].items():
         if power <= largest:
-            found = phases.whole(order, power, element_bytes, shape)
+            fits = is_plain and card.architecture == HOPPER
+            found = phases.whole(order, power, element_bytes, shape if fits else _ROOMIER.get(shape, shape))
             return found if found.shared_bytes <= card.shared_bytes else None
     return None
 
 
 @cache
-def choose(card: Card, size: int, element_bytes: int, is_plain: bool = True) -> tuple[Pass, ...]:
+def choose(card: Card, size: int, element_bytes: int, is_plain: bool) -> tuple[Pass, ...]:
     """Return one pass if shared memory can hold a transform in float32, and else two."""
     order, power = matrices.factors(size)
-    if found := _one_pass(card, order, power, element_bytes):
+    if found := _one_pass(card, order, power, element_bytes, is_plain):
         return (found,)
     done = min((size - 1).bit_length() - _COLUMN_BITS, _LARGEST_FIRST_POWER)
-    return *choose(card, 2**done, element_bytes), phases.columns(order, power, done, _COLUMN_THREADS)
+    return *choose(card, 2**done, element_bytes, is_plain), phases.columns(order, power, done, _COLUMN_THREADS)
 
 
 def chunk(size: int) -> int:

@@ -17,7 +17,9 @@ struct Share {
   u32 column;
 
   DEVICE Share(const Lines& lines, i64 first) : lines(lines) {
-    const i64 number = FLAT ? 0 : first / lines.length.value;
+    u32 quotient = first;
+    lines.length.take(quotient);
+    const i64 number = FLAT ? 0 : first >> 31 ? first / lines.length.value : quotient;  // dividing is slow
     line = reinterpret_cast<T*>(lines.array.data) + (FLAT ? first : number * lines.pitch);
     column = FLAT ? 0 : first - number * lines.length.value;
   }

@@ -10,6 +10,7 @@
 // HELD_BITS (of the index in the tile) and MIXED_BITS (of the index in the thread); MIXED_LANES, CORE_PHASE,
 // ROW_PADDING; GAPS (between the input's lines); SIGN_BYTES, SIGNS_LAST.
 #include "butterflies.cuh"
+#include "core.cuh"
 #include "lines.cuh"
 #include "packets.cuh"
 
@@ -23,7 +24,7 @@ struct Params {
   float first_scale, last_scale;
 };
 
-using Sign = SignOf<SIGN_BYTES>;
+using Signs = Share<const SignOf<SIGN_BYTES>, false>;
 using First = Phase<0>;
 using Last = Phase<LAST_PHASE>;
 constexpr int LOADED = First::VECTOR<INPUT>, STORED = Last::VECTOR<OUTPUT>;
@@ -47,27 +48,6 @@ struct Work {
   DEVICE bool is_in_first_phase() const { return First::GROUPS >= THREADS || group < First::GROUPS; }
 };
 
-// Four inputs have only eight sums up to sign, which all rows share: 9 additions a value for 28 rows, not 27.
-template <int WIDTH>
-DEVICE void apply_core(float* values) {
-  constexpr u32 ROWS[] = {CORE_ROWS};
-  float results[ORDER];
-#pragma unroll
-  for (int first = 0; first < ORDER; first += 4) {
-    const float a = values[first * WIDTH], b = values[(first + 1) * WIDTH];
-    const float c = values[(first + 2) * WIDTH], d = values[(first + 3) * WIDTH];
-#pragma unroll
-    for (int row = 0; row < ORDER; ++row) {
-      const u32 signs = ROWS[row] >> first, changes = signs ^ signs >> 1;
-      const float left = changes & 1 ? a - b : a + b, right = changes & 4 ? c - d : c + d;
-      const float sum = (signs ^ signs >> 2) & 1 ? left - right : left + right, term = signs & 1 ? -sum : sum;
-      results[row] = first ? results[row] + term : term;
-    }
-  }
-#pragma unroll
-  for (int row = 0; row < ORDER; ++row) values[row * WIDTH] = results[row];
-}
-
 template <class P, u32 DONE = 0>
 DEVICE void mix(float (&values)[P::VALUES]) {
   mix_registers<P::MIXES & ~DONE>(values);
@@ -77,33 +57,50 @@ DEVICE void mix(float (&values)[P::VALUES]) {
   }
 }
 
-DEVICE void read(const Params& p, const Work& work, Inputs& inputs) {
-  const Share<const INPUT, !GAPS> x(p.x, p.x_start + work.first);
-  const u32 start = First::start(work.group);
+// Calls `visit(packet, offset)`, with its offset from the start of the thread's first group.
+template <class Visit>
+DEVICE void each_input(Inputs& inputs, Visit visit) {
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
 #pragma unroll
-    for (int i = 0; i < First::VALUES; i += LOADED) {
-      const u32 offset = First::start(round * THREADS) + First::offset(i);
-      inputs[round][i / LOADED] = {};
-      if (work.has(start, offset)) inputs[round][i / LOADED].load(x.at(start, offset));
-    }
+    for (int i = 0; i < First::VALUES; i += LOADED)
+      visit(inputs[round][i / LOADED], First::start(round * THREADS) + First::offset(i));
   }
 }
 
-// The group begins at `start + further`, of which the compiler knows the second.
+DEVICE void read(const Params& p, const Work& work, Inputs& inputs) {
+  const Share<const INPUT, !GAPS> x(p.x, p.x_start + work.first);
+  const u32 start = First::start(work.group);
+  each_input(inputs, [&](auto& packet, u32 offset) {
+    packet = {};
+    if (work.has(start, offset)) packet.load(x.at(start, offset));
+  });
+}
+
+DEVICE void write_results(const Params& p, const Work& work, u32 start, const float* values) {
+  constexpr bool FLIPS = SIGN_BYTES && SIGNS_LAST;
+  const Share<OUTPUT, true> y(p.y, p.y_start + work.first);
+  Packet<OUTPUT, STORED> packets[Last::VALUES / STORED];
+  if constexpr (FLIPS) {  // before any store, which each load of signs would have to wait for
+    const Signs signs(p.signs, p.y_start + work.first);
+#pragma unroll
+    for (int i = 0; i < Last::VALUES; i += STORED) {
+      packets[i / STORED].set(values + i, p.last_scale);
+      packets[i / STORED].flip(signs.at(start, Last::offset(i)));
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Last::VALUES; i += STORED) {
+    if constexpr (!FLIPS) packets[i / STORED].set(values + i, p.last_scale);
+    if (work.has(start, Last::offset(i))) packets[i / STORED].store(y.at(start, Last::offset(i)));
+  }
+}
+
+// The group begins at `start + further`. The compiler knows the second, which is 0 in the last phase.
 template <class P>
 DEVICE void write(const Params& p, const Work& work, u32 start, u32 further, const float* values) {
   if constexpr (SAME<P, Last>) {
-    const Share<OUTPUT, true> y(p.y, p.y_start + work.first);
-#pragma unroll
-    for (int i = 0; i < P::VALUES; i += STORED) {
-      Packet<OUTPUT, STORED> packet;
-      packet.set(values + i, p.last_scale);
-      if constexpr (SIGN_BYTES && SIGNS_LAST)
-        packet.flip(Share<const Sign, false>(p.signs, p.y_start + work.first).at(start, P::offset(i)));
-      if (work.has(start, P::offset(i))) packet.store(y.at(start, P::offset(i)));
-    }
+    write_results(p, work, start, values);
   } else {
     constexpr int STEP = P::template VECTOR<f32>;
 #pragma unroll
@@ -116,6 +113,10 @@ DEVICE void first_phase(const Params& p, const Work& work, Inputs& inputs) {
   using Mixer = QuadMixer<INPUT>;
   constexpr bool BY_PRODUCTS = LOADED == 8 && (MIXED_LANES & Mixer::LANE_BITS) == Mixer::LANE_BITS;
   const u32 start = First::start(work.group);
+  if constexpr (SIGN_BYTES && !SIGNS_LAST) {
+    const Signs signs(p.signs, p.x_start + work.first);
+    each_input(inputs, [&](auto& packet, u32 offset) { packet.flip(signs.at(start, offset)); });
+  }
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const u32 further = First::start(round * THREADS);
@@ -123,8 +124,6 @@ DEVICE void first_phase(const Params& p, const Work& work, Inputs& inputs) {
 #pragma unroll
     for (int i = 0; i < First::VALUES; i += LOADED) {
       auto& packet = inputs[round][i / LOADED];
-      if constexpr (SIGN_BYTES && !SIGNS_LAST)
-        packet.flip(Share<const Sign, false>(p.signs, p.x_start + work.first).at(start, further + First::offset(i)));
       if constexpr (BY_PRODUCTS) {
         Mixer(p.first_scale)(values + i, packet.bits.word);
       } else {

@@ -45,7 +45,7 @@ def _renamed(tensors: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
 
     def rename(key: str) -> str:
-        if key.rpartition(".")[0] not in modules:
+        if modules.isdisjoint((key.rpartition(".")[0], transforms.owner(key))):
             for rule in rules:
                 key = rule.rename_source_key(key)[0] if isinstance(rule, renaming) else key
         return key

@@ -17,11 +17,9 @@ from ridgeline.integrations.nvfp4.rotations import GENERAL_KIND, HADAMARD_KINDS,
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.runtime import checks
 
-_MERGED_INTO_WEIGHTS, _ON_LAYERS, _IN_ATTENTION = (
-    ("weight_input", "weight_output"),
-    ("input", "output"),
-    ("q_attn", "k_cache"),
-)
+_MERGED_INTO_WEIGHTS = ("weight_input", "weight_output")
+_ON_LAYERS, _IN_ATTENTION = ("input", "output"), ("q_attn", "k_cache")
+_LOCATIONS = (*_ON_LAYERS, *_IN_ATTENTION)
 _CANCELS_WITHIN = 1e-3
 
 
@@ -43,6 +41,12 @@ class Use(NamedTuple):
     layer: str
     location: str
     inverse: bool
+
+
+def owner(key: str) -> str:
+    """Return the name of the layer that a checkpoint's tensor belongs to, by itself or through a rotation."""
+    parent = key.rpartition(".")[0]
+    return parent.rpartition(".")[0] if parent.endswith(tuple(f"_{at}" for at in _LOCATIONS)) else parent
 
 
 def _patterns(value: Any) -> list[str]:
@@ -70,7 +74,7 @@ def read_rules(config: dict[str, Any] | None) -> list[Rule]:
                 raise ValueError(
                     f"{rule} has the type {scheme.kind!r}, expected one of {(*HADAMARD_KINDS, GENERAL_KIND)}"
                 )
-            if rule.location not in (*_ON_LAYERS, *_IN_ATTENTION):
+            if rule.location not in _LOCATIONS:
                 raise ValueError(f"{rule} is not supported")
     return rules
 

@@ -43,7 +43,7 @@ def _resident(element: str, search: bool, rotation: int) -> int:
 @cache
 def peak_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
     options = {"THREADS": _THREADS, "LOADS": _PEAK_LOADS, "ROTATION": rotation, "SIGN_BYTES": sign_bytes}
-    options["RESIDENT"] = _ROTATED_PEAK_BLOCKS if rotation else 1
+    options["RESIDENT"] = _ROTATED_PEAK_BLOCKS if rotation and sign_bytes < 2 else 1
     return Kernel(_HERE / "peak.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, EARLY_START=1)
 
 

@@ -29,3 +29,18 @@ def assert_accurate(result, exact, plain=None, name=""):
     """Without `plain` the limit is fp32's."""
     error = accuracy.measure(result, exact, exact if plain is None else plain)
     assert error.passes, (name, error)
+
+
+def assert_follows_a_side_stream(run, x):
+    """`run` returns tensors, and must not synchronise."""
+    expected, late = run(x), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)  # a kernel on the wrong stream would overtake the copy
+            found = run(late.copy_(x))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, found, expected))

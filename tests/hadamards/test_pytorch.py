@@ -14,7 +14,7 @@ from ridgeline.hadamards.calls import HadamardCall
 from ridgeline.hadamards.kernels import transform
 from ridgeline.hadamards.operations import HADAMARD
 from ridgeline.nn import Hadamard, NVFP4Linear
-from tests.common import assert_accurate
+from tests.common import assert_accurate, assert_follows_a_side_stream
 from tests.hadamards.common import random_signs
 
 
@@ -163,15 +163,4 @@ def test_a_chain_in_a_graph(size):
 
 @pytest.mark.gpu
 def test_a_side_stream_without_synchronising():
-    run, x = everything("cuda"), torch.randn(70, 160).cuda().half()
-    expected, late = run(x), torch.zeros_like(x)
-    torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(10**8)  # a kernel on the wrong stream would overtake the copy
-            found = run(late.copy_(x))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert all(map(torch.equal, found, expected))
+    assert_follows_a_side_stream(everything("cuda"), torch.randn(70, 160).cuda().half())

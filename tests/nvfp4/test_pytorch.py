@@ -10,6 +10,7 @@ from ridgeline import nvfp4
 from ridgeline.nn import NVFP4Linear
 from ridgeline.nvfp4 import operations
 from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
+from tests.common import assert_follows_a_side_stream
 from tests.nvfp4.common import gemv_operands, random_weight
 
 
@@ -113,15 +114,4 @@ def test_a_chain_of_kernels_that_start_early(rows):
 
 @pytest.mark.gpu
 def test_a_side_stream_without_synchronising():
-    run, x = everything("cuda"), torch.randn(70, 64).cuda().half()
-    expected, late = run(x), torch.zeros_like(x)
-    torch.cuda.synchronize()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(10**8)  # a kernel on the wrong stream would overtake the copy
-            found = run(late.copy_(x))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.cuda.synchronize()
-    assert all(map(torch.equal, found, expected))
+    assert_follows_a_side_stream(everything("cuda"), torch.randn(70, 64).cuda().half())

@@ -42,25 +42,25 @@ def hadamard(call: HadamardCall) -> list[Tensor]:
     x, size = call.x, calls.size_of(call)
     if x.numel() == 0:
         return [x.clone(memory_format=torch.contiguous_format)]
-    *outer, inner = _factors(size, call.inverse, x)
-    scales = [inner.new_full((1,), scale) for scale in calls.split_scale(call.scale, size, x.dtype)]
-    if call.signs is not None:
-        scales[call.inverse] = torch.where(call.signs.signbit(), -scales[call.inverse], scales[call.inverse])
+    first_scale, last_scale = calls.split_scale(call.scale, size, x.dtype)
+    first, *others = _factors(size, call.inverse, x)
+    *outer, inner = first * first_scale, *others
+    flips = None if call.signs is None else torch.where(call.signs.signbit(), -1, 1).to(inner.dtype)
 
     def transform(rows: Tensor) -> Tensor:
-        y, columns = rows.reshape(-1, len(scales[0])) * scales[0], size
+        y, columns = rows.to(inner.dtype) if flips is None or call.inverse else rows * flips, size
         for factor in outer:
             columns //= len(factor)
             y = factor @ y.reshape(-1, len(factor), columns)
-        y = y.reshape(-1, len(inner)) @ inner.T
-        return (y.view(-1, len(scales[1])) * scales[1]).view(rows.shape)
+        return (y.reshape(-1, len(inner)) @ inner.T).view(rows.shape)
 
+    last = flips * last_scale if flips is not None and call.inverse else last_scale
     rows = x.reshape(-1, size) if call.signs is None or len(call.signs) == size else flat_rows(x)
     step = max((_CPU_SLAB_VALUES if x.is_cpu else _SLAB_VALUES) // rows.shape[1], 1)
     if needs_gradients(call) or is_transformed():
-        y = torch.cat([transform(slab).to(x.dtype) for slab in rows.split(step)])
+        y = torch.cat([(transform(slab) * last).to(x.dtype) for slab in rows.split(step)])
         return [with_leading_axes(y.view(-1, x.shape[-1]), x)]
     y = calls.results(call)["y"]
     for slab, target in zip(rows.split(step), y.view(rows.shape).split(step), strict=True):
-        target.copy_(transform(slab))
+        torch.mul(transform(slab), last, out=target)
     return [y]

@@ -29,7 +29,7 @@ _HALF = {
         12: Shape(5, 2, 128, 6, _IN_L2, tile_bits=12),
         13: Shape(6, 2, 128, 4, _IN_L2),
         14: Shape(6, 1, 256, 2, _IN_L2),
-        15: _LARGEST_HALF,
+        15: Shape(5, 2, 512, 1, _IN_REGISTERS, last_bits=3),
     },
     12: _SHORT_HALF
     | {
@@ -39,7 +39,8 @@ _HALF = {
         11: _LARGEST_HALF,
     },
     20: _SHORT_HALF | {9: Shape(6, 1, 160, 4, _IN_L2), 10: Shape(6, 1, 320, 2, _IN_L2)},
-    28: _SHORT_HALF | {8: Shape(5, 1, 32, 7, _IN_L2), 9: Shape(6, 1, 256, 2, _IN_L2), 10: _LARGEST_HALF},
+    28: _SHORT_HALF
+    | {8: Shape(4, 1, 64, 6, _IN_L2, tile_bits=10, last_bits=0), 9: Shape(6, 1, 256, 2, _IN_L2), 10: _LARGEST_HALF},
 }
 _SHORT_SINGLE = {4: Shape(2, 1, 128, 4, _IN_L2, tile_bits=9), 7: Shape(3, 1, 64, 8, tile_bits=9, last_bits=0)}
 _LONG_SINGLE = {8: Shape(5, 0, 256, 4), 9: Shape(6, 0, 256, 2), 10: Shape(6, 0, 512, 1, _IN_L2)}
@@ -63,7 +64,7 @@ _ROOMIER = {
     _HALF[12][9]: _HALF[12][9]._replace(resident=5),
     _HALF[20][9]: _HALF[20][9]._replace(resident=3),
     _HALF[20][10]: _LARGEST_HALF,
-    _HALF[28][8]: Shape(5, 1, 224, 2, _IN_L2),
+    _LARGEST_HALF: _LARGEST_HALF._replace(stored_bits=1),
 }
 
 

@@ -2,9 +2,9 @@
 //
 // H is one butterfly for each bit of a value's index, in any order. A block takes a tile of whole transforms through
 // up to three phases. In each, a thread holds up to 128 values in fp32 and mixes the bits in which their indices
-// differ. The first phase also mixes the lanes that share a cache line, so it finishes up to ten bits, and one trip
-// through shared memory is enough for 32,768 values. A power of two is applied first and the rest of the scale last,
-// so that nothing overflows early and nothing is rounded for it.
+// differ. The first phase also mixes the lanes that share a cache line, so it finishes up to ten bits, and most sizes
+// need one trip through shared memory or none. A power of two is applied first and the rest of the scale last, so that
+// nothing overflows early and nothing is rounded for it.
 //
 // Parameters: INPUT, OUTPUT, ORDER, POWER, CORE_ROWS (a set bit is -1), TILE, THREADS, RESIDENT, AHEAD; for each phase
 // HELD_BITS (of the index in the tile) and MIXED_BITS (of the index in the thread); MIXED_LANES, CORE_PHASE,

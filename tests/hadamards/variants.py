@@ -6,8 +6,8 @@ from ridgeline.hadamards import matrices, routes
 from ridgeline.hadamards.kernels.transform import Options, kernels_for
 from tests.common import ELEMENTS
 
-# A plain call, signs on the way in beside gaps between rows, and signs on the way out.
-OPTIONS = [Options(), Options(False, 4, True), Options(True, 1, False)]
+# A plain call, signs on the way in beside gaps between rows, signs on the way out, and a plain inverse.
+OPTIONS = [Options(), Options(False, 4, True), Options(True, 1), Options(True)]
 # One of each structure, and those that need the most registers.
 SAMPLE = [(28, "bf16", 1), (128, "f16", 2), (4096, "bf16", 0), (32768, "bf16", 0), (28672, "f32", 0), (2**20, "f16", 2)]
 

@@ -31,16 +31,20 @@ _HALF = {
         14: Shape(6, 1, 256, 2, _IN_L2),
         15: Shape(5, 2, 512, 1, _IN_REGISTERS, last_bits=3),
     },
-    12: _SHORT_HALF
-    | {
+    12: {
+        **_SHORT_HALF,
         8: Shape(5, 1, 96, 8, _IN_L2),
         9: Shape(6, 1, 96, 7, _IN_L2),
         10: Shape(6, 1, 192, 3, _IN_L2),
         11: _LARGEST_HALF,
     },
-    20: _SHORT_HALF | {9: Shape(6, 1, 160, 4, _IN_L2), 10: Shape(6, 1, 320, 2, _IN_L2)},
-    28: _SHORT_HALF
-    | {8: Shape(4, 1, 64, 6, _IN_L2, tile_bits=10, last_bits=0), 9: Shape(6, 1, 256, 2, _IN_L2), 10: _LARGEST_HALF},
+    20: {**_SHORT_HALF, 9: Shape(6, 1, 160, 4, _IN_L2), 10: Shape(6, 1, 320, 2, _IN_L2)},
+    28: {
+        **_SHORT_HALF,
+        8: Shape(4, 1, 64, 6, _IN_L2, tile_bits=10, last_bits=0),
+        9: Shape(6, 1, 256, 2, _IN_L2),
+        10: _LARGEST_HALF,
+    },
 }
 _SHORT_SINGLE = {4: Shape(2, 1, 128, 4, _IN_L2, tile_bits=9), 7: Shape(3, 1, 64, 8, tile_bits=9, last_bits=0)}
 _LONG_SINGLE = {8: Shape(5, 0, 256, 4), 9: Shape(6, 0, 256, 2), 10: Shape(6, 0, 512, 1, _IN_L2)}
@@ -57,15 +61,18 @@ _SINGLE = {
     28: _SHORT_SINGLE | _LONG_SINGLE,
 }
 # These have just enough registers for a plain call on Hopper. Signs, gaps and other cards need more.
-_ROOMIER = {
-    _SHORT_HALF[6]: _SHORT_HALF[6]._replace(resident=6),
-    _SHORT_HALF[7]: _SHORT_HALF[7]._replace(resident=6),
-    _SHORT_SINGLE[7]: _SHORT_SINGLE[7]._replace(resident=5),
-    _HALF[12][9]: _HALF[12][9]._replace(resident=5),
-    _HALF[20][9]: _HALF[20][9]._replace(resident=3),
-    _HALF[20][10]: _LARGEST_HALF,
-    _LARGEST_HALF: _LARGEST_HALF._replace(stored_bits=1),
+_FEWER_BLOCKS = {
+    _SHORT_HALF[6]: 6,
+    _SHORT_HALF[7]: 6,
+    _HALF[12][9]: 5,
+    _HALF[12][10]: 2,
+    _HALF[20][9]: 3,
+    _SHORT_SINGLE[7]: 4,
+    _LONG_SINGLE[8]: 3,
+    _SINGLE[12][9]: 4,
 }
+_ROOMIER = {shape: shape._replace(resident=blocks) for shape, blocks in _FEWER_BLOCKS.items()}
+_ROOMIER |= {_HALF[20][10]: _LARGEST_HALF, _LARGEST_HALF: _LARGEST_HALF._replace(stored_bits=1)}
 
 
 def _one_pass(card: Card, order: int, power: int, element_bytes: int, is_plain: bool) -> Pass | None:

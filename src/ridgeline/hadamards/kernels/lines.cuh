@@ -12,11 +12,11 @@ struct Lines {
 // A tile's share of them. With FLAT there is one line.
 template <class T, bool FLAT>
 struct Share {
-  const Lines& lines;
+  const Lines* lines;
   T* line;
   u32 column;
 
-  DEVICE Share(const Lines& lines, i64 first) : lines(lines) {
+  DEVICE Share(const Lines& lines, i64 first) : lines(&lines) {
     u32 quotient = first;
     lines.length.take(quotient);
     const i64 number = FLAT ? 0 : first >> 31 ? first / lines.length.value : quotient;  // dividing is slow
@@ -27,7 +27,7 @@ struct Share {
   DEVICE T* at(u32 start, u32 offset) const {
     if constexpr (FLAT || TILE == SIZE) return line + (column + start) + offset;  // lines hold whole transforms
     u32 number = column + start + offset;
-    const u32 rest = lines.length.take(number);
-    return line + number * lines.pitch + rest;
+    const u32 rest = lines->length.take(number);
+    return line + number * lines->pitch + rest;
   }
 };

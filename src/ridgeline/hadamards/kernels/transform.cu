@@ -38,11 +38,13 @@ struct Work {
   i64 first;
   u32 group;
   int count;  // of the tile's values that exist
+  Signs signs;
 
   DEVICE Work(const Params& p, i64 number)
       : first(number / PARTS * TILE),
         group(number % PARTS * THREADS + threadIdx.x),
-        count(min(p.count - first, i64(TILE))) {}
+        count(min(p.count - first, i64(TILE))),
+        signs(p.signs, (SIGNS_LAST ? p.y_start : p.x_start) + first) {}
 
   DEVICE bool has(u32 start, u32 offset) const { return TILE == SIZE || int(offset) < count - int(start); }
   DEVICE bool is_in_first_phase() const { return First::GROUPS >= THREADS || group < First::GROUPS; }
@@ -82,11 +84,13 @@ DEVICE void write_results(const Params& p, const Work& work, u32 start, const fl
   const Share<OUTPUT, true> y(p.y, p.y_start + work.first);
   Packet<OUTPUT, STORED> packets[Last::VALUES / STORED];
   if constexpr (FLIPS) {  // before any store, which each load of signs would have to wait for
-    const Signs signs(p.signs, p.y_start + work.first);
+    const Signs& signs = work.signs;
 #pragma unroll
     for (int i = 0; i < Last::VALUES; i += STORED) {
       packets[i / STORED].set(values + i, p.last_scale);
-      packets[i / STORED].flip(signs.at(start, Last::offset(i)));
+      // A core's group lies within one transform, and so within one line.
+      packets[i / STORED].flip(Last::HAS_CORE ? signs.at(start, 0) + Last::offset(i)
+                                              : signs.at(start, Last::offset(i)));
     }
   }
 #pragma unroll
@@ -113,10 +117,8 @@ DEVICE void first_phase(const Params& p, const Work& work, Inputs& inputs) {
   using Mixer = QuadMixer<INPUT>;
   constexpr bool BY_PRODUCTS = LOADED == 8 && (MIXED_LANES & Mixer::LANE_BITS) == Mixer::LANE_BITS;
   const u32 start = First::start(work.group);
-  if constexpr (SIGN_BYTES && !SIGNS_LAST) {
-    const Signs signs(p.signs, p.x_start + work.first);
-    each_input(inputs, [&](auto& packet, u32 offset) { packet.flip(signs.at(start, offset)); });
-  }
+  if constexpr (SIGN_BYTES && !SIGNS_LAST)
+    each_input(inputs, [&](auto& packet, u32 offset) { packet.flip(work.signs.at(start, offset)); });
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     const u32 further = First::start(round * THREADS);

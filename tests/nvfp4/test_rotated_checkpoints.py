@@ -154,6 +154,19 @@ def test_damaged_rotations_are_refused_by_name(tmp_path):
             nvfp4.load_model(tmp_path)
 
 
+def test_a_rotation_that_a_mixer_would_bypass_is_refused(tmp_path):
+    model = models.make("Mamba", time_step_rank=16)
+    nvfp4.quantize_model(model, rotation=16)
+    nvfp4.save_model(model, tmp_path)
+
+    def widen(content):
+        content["quantization_config"]["transform_config"]["config_groups"]["rotation16"]["apply"] = ALL_INPUTS
+
+    models.edit_json(tmp_path / "config.json", widen)
+    with pytest.raises(ValueError, match=r"would never run on backbone\.layers\.0\.mixer\.dt_proj"):
+        nvfp4.load_model(tmp_path)
+
+
 def test_a_rotated_smollm2_saves_reloads_and_generates(smol, prose, real_device, tmp_path, capsys):
     options = ["--rotation", "128", "--no-search", "--eval", str(prose), "--eval-tokens", "128"]
     assert cli.main(["quantize", str(smol), str(tmp_path), *options, "--device", str(real_device)]) == 0

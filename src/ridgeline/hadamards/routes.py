@@ -8,7 +8,7 @@ from ridgeline.hadamards import matrices, phases
 from ridgeline.hadamards.phases import Ahead, Pass, Shape
 from ridgeline.runtime.device import HOPPER, Card
 
-_CHUNK_VALUES = 2**23  # between two passes, in float32, so that L2 holds most of them
+_CHUNK_VALUES = 2**23  # between two passes, in float32; fewer take more launches, and more are no faster
 _COLUMN_THREADS = 128
 _COLUMN_BITS = 5  # that the second pass mixes, unless the first would then outgrow some card
 _LARGEST_FIRST_POWER = 14

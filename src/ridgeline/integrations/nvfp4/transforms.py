@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.integrations.nvfp4 import rotations
+from ridgeline.integrations.nvfp4.quantizing import is_read_by_parent
 from ridgeline.integrations.nvfp4.rotations import GENERAL_KIND, HADAMARD_KINDS, Scheme, StoredRotation
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.runtime import checks
@@ -96,17 +97,20 @@ def _size(rule: Rule, name: str, module: nn.Module) -> int:
 
 
 def _places(rules: list[Rule], model: nn.Module) -> Iterator[tuple[Rule, str, int]]:
-    seen = set()
+    modules, seen = dict(model.named_modules()), set()
     for rule in rules:
-        found = [(n, m) for n, m in model.named_modules() if _matches(n, m, rule.targets)]
+        found = [name for name, module in modules.items() if _matches(name, module, rule.targets)]
         if not found:
             raise ValueError(f"{rule} has the targets {rule.targets}, and {type(model).__name__} has none of them")
-        for name, module in found:
-            if not _matches(name, module, rule.ignore):
-                if (place := (name, rule.scheme.name, rule.location)) in seen:
-                    raise ValueError(f"{rule} applies twice to {name}")
-                seen.add(place)
-                yield rule, name, _size(rule, name, module)
+        for name in found:
+            if _matches(name, modules[name], rule.ignore):
+                continue
+            if (place := (name, rule.scheme.name, rule.location)) in seen:
+                raise ValueError(f"{rule} applies twice to {name}")
+            if is_read_by_parent(name, modules.get(name.rpartition(".")[0])):
+                raise ValueError(f"{rule} would never run on {name}, whose parent reads its weight directly")
+            seen.add(place)
+            yield rule, name, _size(rule, name, modules[name])
 
 
 def _build(scheme: Scheme, size: int, prefix: str, matrix: Tensor | None, order: Tensor | None) -> StoredRotation:

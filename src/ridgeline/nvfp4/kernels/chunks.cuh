@@ -1,6 +1,7 @@
 // The two blocks that a thread takes from each chunk of a dense tensor, and their Hadamard rotation.
 //
-// A rotation of 16 or 32 values stays within the thread. One of 64 or 128 spans four lanes, which matrix products mix.
+// In 16 bits, a rotation of 16 or 32 values stays within the thread, and one of 64 or 128 spans four lanes, which
+// matrix products mix. fp32 has time for shuffles.
 #pragma once
 #include "butterflies.cuh"
 #include "decode.cuh"

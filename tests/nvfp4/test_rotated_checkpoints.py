@@ -103,6 +103,20 @@ def test_hadamard_matrices_reach_the_kernel_and_survive_a_cast(tmp_path):
         torch.testing.assert_close(rotation(x, inverse), (x.view(6, 64) @ factor / 8).view(3, 128))
 
 
+def test_a_layer_s_own_matrix_does_not_replace_the_shared_one(tmp_path):
+    rules = around(["re:.*down_proj"], "input") + around(["re:.*q_proj"], "input")
+    expected = written(tmp_path, {"v": {"type": "random-hadamard", "head_dim": 16, "apply": rules}})
+    name, path = "model.layers.0.self_attn.q_proj.v_input", tmp_path / "model.safetensors"
+    shared, tensors = expected.get_parameter(f"{name}.weight").data, safetensors.load(path.read_bytes())
+    expected.get_submodule(name).weight = torch.nn.Parameter(-shared)
+    tensors |= {"model.layers.0.mlp.down_proj.v_input.weight": shared, f"{name}.weight": -shared}
+    safetensors.save_file(tensors, path)
+    for _ in range(2):
+        model = nvfp4.load_model(tmp_path)
+        assert_same_logits(model, expected)
+        nvfp4.save_model(model, tmp_path)
+
+
 def test_compressed_tensors_understands_what_is_saved(tmp_path):
     model, dense = models.make(), models.make()
     dense.load_state_dict(model.state_dict())

@@ -12,7 +12,7 @@ from ridgeline.hadamards.ops import hadamard
 from ridgeline.runtime.layouts import working_dtype
 
 HADAMARD_KINDS, GENERAL_KIND = ("hadamard", "random-hadamard"), "random-matrix"
-_LEAST_BLOCK = 8  # below it, a product with the whole matrix is faster than two steps
+_LEAST_BLOCK = 8  # a smaller one saves little of the product, and costs a launch
 
 
 class Scheme(NamedTuple):
@@ -37,9 +37,8 @@ def _factors(matrix: Tensor) -> tuple[Tensor, Tensor, int]:
     unsigned, block = matrix * signs[:, None], size & -size
     while block > 1 and block >= min(_LEAST_BLOCK, size):
         core, sylvester = unsigned[::block, ::block].contiguous(), hadamard_matrix(block)
-        if torch.equal(unsigned[:block, :block], core[0, 0] * sylvester) and torch.equal(
-            unsigned, core.kron(sylvester)
-        ):
+        starts_so = torch.equal(unsigned[:block, :block], core[0, 0] * sylvester)  # spares most whole products
+        if starts_so and torch.equal(unsigned, core.kron(sylvester)):
             return signs, core, block
         block //= 2
     return signs, unsigned, 1

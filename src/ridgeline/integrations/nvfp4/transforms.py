@@ -140,13 +140,18 @@ def _check_attention(uses: list[Use]) -> None:
             raise ValueError(f"the rotation {name!r} does not cancel between the queries and keys of {layer}")
 
 
+def _family(scheme: Scheme, size: int, inverse: bool) -> tuple[Scheme, int, bool]:
+    """A layer with no matrix of its own has the first of its family."""
+    return scheme, size, inverse and scheme.kind == GENERAL_KIND
+
+
 def take(rules: list[Rule], model: nn.Module, tensors: dict[str, Tensor]) -> list[Use]:
     """Take the rotations' tensors from a checkpoint's, and return where the model needs them."""
     places = []
     shared: dict[Any, dict[str, Tensor]] = {}
     for rule, name, size in _places(rules, model):
         prefix = f"{name}.{rule.scheme.name}_{rule.location}"
-        family = (rule.scheme, size, rule.inverse and rule.scheme.kind == GENERAL_KIND)
+        family = _family(rule.scheme, size, rule.inverse)
         own = {part: tensors.pop(f"{prefix}.{part}") for part in ("weight", "perm") if f"{prefix}.{part}" in tensors}
         shared[family] = own | shared.get(family, {})
         places.append((rule, name, prefix, family, own))
@@ -197,7 +202,8 @@ def describe(model: nn.Module) -> tuple[dict[str, Any] | None, dict[str, Tensor]
     """Return the `transform_config` of a model's rotations, and their tensors."""
     groups: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
-    uses, stored = _uses(model), set()
+    firsts: dict[Any, StoredRotation] = {}
+    uses = _uses(model)
     names = _group_names(uses)
     for rotation, layer, location, inverse in uses:
         scheme = rotation.scheme
@@ -206,8 +212,8 @@ def describe(model: nn.Module) -> tuple[dict[str, Any] | None, dict[str, Tensor]
         if not entries or (entries[-1]["location"], entries[-1]["inverse"]) != (location, inverse):
             entries.append({"location": location, "inverse": inverse, "targets": []})
         entries[-1]["targets"].append(layer)
-        if rotation not in stored:
-            stored.add(rotation)
+        if firsts.get(family := _family(scheme, rotation.size, inverse)) is not rotation:
+            firsts.setdefault(family, rotation)
             parts = {"weight": rotation.matrix(), "perm": rotation.order}
             tensors |= {f"{layer}.{names[scheme]}_{location}.{part}": t for part, t in parts.items() if t is not None}
     return {"config_groups": groups} if groups else None, tensors

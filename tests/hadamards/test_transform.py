@@ -14,7 +14,7 @@ from tests.common import DTYPES, KIB
 from tests.hadamards.common import check, random_signs
 
 F32, F16, BF16 = DTYPES
-SIZES = sorted(matrices.SIZES)
+SIZES = matrices.SIZES
 # One for each way of dividing the butterflies, since every kernel takes the emulator a second to build.
 STRUCTURES = [(1, BF16), (2, F16), (32, BF16), (64, F32), (4096, F16), (8192, F32), (32768, BF16), (65536, BF16)]
 STRUCTURES += [(12, BF16), (56, F32), (320, F16), (896, BF16), (2560, F32), (14336, BF16), (40960, F32)]

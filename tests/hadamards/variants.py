@@ -13,7 +13,7 @@ SAMPLE = [(28, "bf16", 1), (128, "f16", 2), (4096, "bf16", 0), (32768, "bf16", 0
 
 
 def kernels(card, exhaustive):
-    every = product(sorted(matrices.SIZES), ELEMENTS, range(len(OPTIONS)))
+    every = product(matrices.SIZES, ELEMENTS, range(len(OPTIONS)))
     found = {}
     for size, element, option in every if exhaustive else SAMPLE:
         route = routes.choose(card, size, 4 if element == "f32" else 2, OPTIONS[option].is_plain)

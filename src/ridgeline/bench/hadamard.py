@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ridgeline.bench import peers
 from ridgeline.bench.case import Case, Instance, Peers, for_reference
+from ridgeline.bench.nvfp4 import ACTIVATION_SCALE, decode_parts, quantized_parts
 from ridgeline.hadamards import matrices, reference, routes
 from ridgeline.hadamards.ops import hadamard
 from ridgeline.nvfp4 import ops as nvfp4
@@ -22,7 +23,6 @@ from ridgeline.runtime import device as devices
 _VALUES, _VALUES_OFF_THE_GPU = 2**27, 2**21
 _LARGEST_ONE_PASS = 32768
 _TARGET, _TIGHT_TARGET, _TIGHT_SIZES = 1.5, 1.15, (32, 4096)
-_ACTIVATION_SCALE = 8 / 2688  # for standard normal values
 _QUICK_SIZES = (128, 4096, 14336, 32768)
 _TWO_PASS_SIZES = (2**16, 2**17, 2**18, 2**19, 2**20, 49152, 40960, 57344, 917504)
 _WIDTH = 4096  # of the matrices that are rotated in blocks
@@ -78,11 +78,7 @@ def _transform(
 def _quantize(setting: _Setting, device: torch.device, *, rotation: int, has_scale: bool) -> Instance:
     """Near a tie either neighbour is right, so the error is that against the values before rounding."""
     w = setting.input(_WIDTH, device)
-    given = torch.tensor(_ACTIVATION_SCALE, device=device) if has_scale else None
-
-    def run() -> list[Tensor]:
-        found = nvfp4.quantize(w, global_scale=given, rotation=rotation)
-        return [found.codes, found.scales, found.global_scale]
+    given = torch.tensor(ACTIVATION_SCALE, device=device) if has_scale else None
 
     def rotated(dtype: torch.dtype) -> Tensor:
         exact = reference.hadamard(for_reference(w), block_size=rotation)
@@ -90,11 +86,11 @@ def _quantize(setting: _Setting, device: torch.device, *, rotation: int, has_sca
         return exact if dtype is torch.float64 else nvfp4_reference.quantize(exact, scale)
 
     return Instance(
-        run,
+        partial(quantized_parts, w, given, rotation),
         rotated,
         "portable" if devices.why_no_kernels(device) else "fused",
         {"quantize alone": lambda: partial(nvfp4.quantize, w, global_scale=given)},
-        decode=lambda parts: nvfp4_reference.dequantize(*map(for_reference, parts)),
+        decode=decode_parts,
     )
 
 

@@ -20,7 +20,7 @@ from ridgeline.runtime.device import why_no_kernels
 _GEMV_TARGET, _CONVERSION_TARGET = 1.7, 1.5
 _GEMV_PADDING = 128  # rows of b in GPU MODE's task
 _GEMV_SCALE_BYTES = 64  # scales below 2, so that float16 holds the sums
-_ACTIVATION_SCALE = 8 / 2688  # for standard normal values
+ACTIVATION_SCALE = 8 / 2688  # for standard normal values
 
 
 class _Setting(NamedTuple):
@@ -48,6 +48,15 @@ def _route(device: torch.device, name: str) -> str:
 
 def _exact(weight: NVFP4Tensor) -> Tensor:
     return reference.dequantize(*map(for_reference, (weight.codes, weight.scales, weight.global_scale)))
+
+
+def quantized_parts(w: Tensor, global_scale: Tensor | None, rotation: int | None = None) -> list[Tensor]:
+    found = ops.quantize(w, global_scale=global_scale, rotation=rotation)
+    return [found.codes, found.scales, found.global_scale]
+
+
+def decode_parts(parts: list[Tensor]) -> Tensor:
+    return _exact(NVFP4Tensor(*parts))
 
 
 def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
@@ -78,17 +87,12 @@ def _gemv(setting: _Setting, device: torch.device) -> Instance:
 
 def _quantize(has_scale: bool, setting: _Setting, device: torch.device) -> Instance:
     w = setting.dense(device)
-    scale = torch.tensor(_ACTIVATION_SCALE) if has_scale else w.abs().max().float().cpu() / 2688
-
-    def run(given: Tensor | None) -> list[Tensor]:
-        found = ops.quantize(w, global_scale=given)
-        return [found.codes, found.scales, found.global_scale]
-
+    scale = torch.tensor(ACTIVATION_SCALE) if has_scale else w.abs().max().float().cpu() / 2688
     return Instance(
-        partial(run, scale.to(device) if has_scale else None),
+        partial(quantized_parts, w, scale.to(device) if has_scale else None),
         lambda _: reference.quantize(for_reference(w), for_reference(scale.to(device))),
         _route(device, "one pass" if has_scale else "two passes"),
-        decode=lambda parts: _exact(NVFP4Tensor(*parts)),
+        decode=decode_parts,
     )
 
 

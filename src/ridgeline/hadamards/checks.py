@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ridgeline.hadamards import calls
 from ridgeline.hadamards.calls import HadamardCall
-from ridgeline.hadamards.matrices import LARGEST_SIZE, ORDERS, SIZES
+from ridgeline.hadamards.matrices import LARGEST_SIZE, SIZES
 from ridgeline.runtime import checks
 
 _SUPPORTED = f"a power of two, or 12, 20 or 28 times one, up to {LARGEST_SIZE}"
@@ -34,11 +34,11 @@ def as_size(name: str, value: Any) -> int | None:
 
 def _is_supported(size: int) -> bool:
     # Comparisons, which a compiler can make with a symbolic size.
-    return any([size == order << power for order in ORDERS for power in range(21) if order << power <= LARGEST_SIZE])  # noqa: C419
+    return any([size == each for each in SIZES])  # noqa: C419
 
 
 def _largest_block(width: int) -> int:
-    return max([size for size in sorted(SIZES) if width % size == 0])
+    return max([size for size in SIZES if width % size == 0])
 
 
 def blocks(name: str, block_size: int | None, owner: str, width: int) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cache
 
 LARGEST_SIZE = 2**20
-ORDERS = (1, 12, 20, 28)
-SIZES = frozenset(order << power for order in ORDERS for power in range(21) if order << power <= LARGEST_SIZE)
+_ORDERS = (1, 12, 20, 28)
+SIZES = tuple(sorted(order << power for order in _ORDERS for power in range(21) if order << power <= LARGEST_SIZE))
 
 Matrix = tuple[tuple[int, ...], ...]
 

@@ -59,7 +59,7 @@ class QuantizeCall(NamedTuple):
 
 
 class RotateCall(NamedTuple):
-    """Quantise the Hadamard transform of `w`, in blocks of `rotation`."""
+    """Quantise the Hadamard transform of `w`. More fields on `QuantizeCall` would break exported programs."""
 
     w: Tensor
     global_scale: Tensor | None

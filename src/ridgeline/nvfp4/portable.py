@@ -19,6 +19,7 @@ from ridgeline.nvfp4.calls import (
     QuantizeCall,
     scale_of_rows,
 )
+from ridgeline.runtime.layouts import flat_rows
 
 _SLAB_VALUES = 2**20
 _PRODUCT_SLAB_VALUES = 2**22
@@ -56,18 +57,14 @@ def _row_slabs(rows: int, width: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, rows if width else 0, step))
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
-
-
 def dequantize(call: DequantizeCall) -> list[Tensor]:
-    codes, scales = _as_rows(call.codes), _as_rows(call.scales.view(torch.uint8))
+    codes, scales = flat_rows(call.codes), flat_rows(call.scales.view(torch.uint8))
     tables, wide = _Tables(codes.device), torch.promote_types(call.dtype, torch.float32)
     global_scale, w = scale_of_rows(call.global_scale, len(codes)), calls.dequantize_results(call)["w"]
     for rows in _row_slabs(len(codes), w.shape[-1]):
         units = _look_up(tables.scales, scales[rows]).to(wide) * global_scale[rows, None]
         values = _look_up(tables.pairs, codes[rows]).view(torch.float32).unflatten(1, (-1, BLOCK))
-        torch.mul(values, units[..., None], out=_as_rows(w)[rows].unflatten(1, (-1, BLOCK)))
+        torch.mul(values, units[..., None], out=flat_rows(w)[rows].unflatten(1, (-1, BLOCK)))
     return [w]
 
 
@@ -106,7 +103,7 @@ def _choose_global_scale(w: Tensor, search: bool) -> Tensor:
 
 
 def quantize(call: QuantizeCall) -> list[Tensor]:
-    w, tables, results = _as_rows(call.w), _Tables(call.w.device), calls.quantize_results(call)
+    w, tables, results = flat_rows(call.w), _Tables(call.w.device), calls.quantize_results(call)
     chosen = call.global_scale
     if chosen is None:
         chosen = results["found_scale"] = _choose_global_scale(w, call.search)
@@ -120,8 +117,8 @@ def quantize(call: QuantizeCall) -> list[Tensor]:
         units = _look_up(tables.scales, scale_bytes) * global_scale
         codes = _nearest_codes(sizes / units[..., None]).nan_to_num_().to(torch.uint8)
         codes = codes.add_(values.signbit(), alpha=_SIGN).flatten(1)
-        _as_rows(results["codes"])[rows] = codes[:, 0::2] | codes[:, 1::2] << 4
-        _as_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, NAN_SCALE_BYTE)
+        flat_rows(results["codes"])[rows] = codes[:, 0::2] | codes[:, 1::2] << 4
+        flat_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, NAN_SCALE_BYTE)
     return list(results.values())
 
 

@@ -36,7 +36,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def flat_rows(tensor: Tensor) -> Tensor:
     """The same, by a copy if it must be."""
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])  # numel would fix symbolic sizes
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])  # numel makes symbolic sizes constant
 
 
 def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:

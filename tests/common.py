@@ -44,3 +44,22 @@ def assert_follows_a_side_stream(run, x):
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert all(map(torch.equal, found, expected))
+
+
+def assert_gradients(run, reference, leaves):
+    """Compare the gradients of `run()` with those of `reference(dtype)`, and return them. Both give lists."""
+    leaves = [leaf.requires_grad_() for leaf in leaves if leaf is not None]
+    before, results = [leaf.detach().clone() for leaf in leaves], run()
+    given = [torch.randn_like(result) for result in results]
+
+    def gradients(results):
+        loss = sum((result * weight.to(result.dtype)).sum() for result, weight in zip(results, given, strict=True))
+        return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    found = gradients(results)
+    exact, plain = (gradients(reference(dtype)) for dtype in (torch.float64, results[0].dtype))
+    for i, leaf in enumerate(leaves):
+        assert (found[i].shape, found[i].dtype) == (leaf.shape, leaf.dtype)
+        assert_accurate(found[i], exact[i].double(), plain[i], f"gradient {i}")
+        torch.testing.assert_close(leaf, before[i], rtol=0, atol=0, equal_nan=True)
+    return found

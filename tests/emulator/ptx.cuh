@@ -180,6 +180,12 @@ inline Value __shfl_up_sync(u32 mask, Value value, int distance) {
   return __shfl_sync(mask, value, lane >= distance ? lane - distance : lane);
 }
 
+template <class Value>
+inline Value __shfl_down_sync(u32 mask, Value value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane + distance < 32 ? lane + distance : lane);
+}
+
 inline u32 __ballot_sync(u32, bool value) {
   const auto& lanes = emulator::exchange(u32(value));
   u32 votes = 0;
@@ -280,6 +286,25 @@ inline void mma(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 
 
 constexpr auto multiply_add_bf16 = emulator::multiply_add<false>, multiply_add_f16 = emulator::multiply_add<true>;
 constexpr auto mma_bf16 = emulator::mma<false>, mma_f16 = emulator::mma<true>;
+
+inline u32 transpose_matrix(u32 pair) {
+  const auto& lanes = emulator::exchange(pair);
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  const auto element = [&](int i) { return lanes[4 * (column + i) + row / 2][0] >> row % 2 * 16 & 0xffff; };
+  return element(0) | element(1) << 16;
+}
+
+template <bool TRANSPOSE>
+inline void load_matrices(u32* words, const void* own_row) {
+  if (reinterpret_cast<i64>(own_row) % 16) emulator::fault = "a matrix's row is misaligned";
+  const u32* own = static_cast<const u32*>(own_row);
+  const auto& rows = emulator::exchange(own[0], own[1], own[2], own[3]);
+  const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  for (int j = 0; j < 4; ++j) {
+    const auto element = [&](int i) { return rows[8 * j + column + i][row / 2] >> row % 2 * 16 & 0xffff; };
+    words[j] = TRANSPOSE ? element(0) | element(1) << 16 : rows[8 * j + row][column / 2];
+  }
+}
 
 template <bool HIGH>
 inline u32 repeat_half(u32 pair) {

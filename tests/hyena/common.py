@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from hypothesis import strategies as st
 
 import ridgeline
 from ridgeline.hyena import reference
@@ -83,3 +84,15 @@ def mixer_reference(mixer, z, dtype=torch.float64):
         z, short, bias = z[..., order], short[order], None if bias is None else bias[order]
     weights = mixer.residues if mixer.taps is None else mixer.taps
     return reference.block(z, short, bias, weights, mixer.log_poles, mixer.skip, dtype)
+
+
+@st.composite
+def views(draw, shape, device):
+    """A tensor of `shape` with any axis order, gaps and offset. What lies round it is NaN."""
+    order = draw(st.sampled_from([(0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 0, 2)]))
+    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in shape]
+    margins = [draw(st.sampled_from([0, 0, 1, 4])) for _ in shape]
+    sizes = [size * step + 2 * margin for size, step, margin in zip(shape, steps, margins, strict=True)]
+    base = torch.full([sizes[axis] for axis in order], math.nan, device=device)
+    cuts = tuple(slice(m, m + size * step, step) for size, step, m in zip(shape, steps, margins, strict=True))
+    return base.permute([order.index(axis) for axis in range(3)])[cuts].copy_(torch.randn(shape))

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ridgeline
-from ridgeline.hyena import portable, reference, routes
-from tests.common import DTYPES, LAYOUTS, assert_accurate, sequence
-from tests.hyena.common import random_log_poles
+from ridgeline.compat import vortex
+from ridgeline.hyena import backward_routes, portable, reference, routes
+from tests.common import DTYPES, LAYOUTS, assert_accurate, assert_gradients, sequence
+from tests.hyena.common import Filter, random_log_poles
 
 
 def check(shape, groups, taps, device, dtype=torch.float32, layout="rows"):
@@ -17,6 +18,12 @@ def check(shape, groups, taps, device, dtype=torch.float32, layout="rows"):
     y = ridgeline.fft_conv(u, h, skip, gate=gate)
     assert y.dtype == dtype
     assert_accurate(y, reference.fft_conv(u, h, skip, gate), reference.fft_conv(u, h, skip, gate, dtype))
+    leaves = (u, h, skip, gate) if taps % 2 == 0 or taps == 777 else (u, h, None, None)
+    assert_gradients(
+        lambda: [ridgeline.fft_conv(*leaves[:3], gate=leaves[3])],
+        lambda dtype: [reference.fft_conv(*leaves, dtype)],
+        leaves,
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -30,6 +37,7 @@ def test_accuracy(device, layout, dtype, length, taps):
 def small_slabs(monkeypatch):
     monkeypatch.setattr(routes, "MIN_SLAB", 1024)
     monkeypatch.setattr(routes, "MIN_WINDOW", 128)
+    monkeypatch.setattr(backward_routes, "choose", lambda *_: None)  # so that short filters take the transforms too
     monkeypatch.setattr(routes, "choose_fft", routes.choose_fft.__wrapped__)
     monkeypatch.setattr(portable, "_CPU_SLAB", 1024)
 
@@ -67,3 +75,16 @@ def test_modal_filter(device, modes, length):
     h = ridgeline.modal_filter(residues.bfloat16(), log_poles, length)
     assert h.dtype == torch.float32
     assert_accurate(h, reference.modal_filter(residues.bfloat16(), log_poles, length))
+
+
+@pytest.mark.parametrize(("modes", "length"), [(16, 70001), (21, 300), (1, 1), (3, 0)])
+def test_gradients_of_modal_filter(device, modes, length):
+    weights, times = Filter.make(f"modal{modes}", 2, 2, device).weights, 100 * torch.rand(length).to(device)
+    assert_gradients(
+        lambda: [ridgeline.modal_filter(*weights, length)], lambda _: [reference.modal_filter(*weights, length)], weights
+    )
+    assert_gradients(
+        lambda: [vortex.hcl_compute_filter(*weights, times)],
+        lambda _: [(weights[0].double()[..., None] * (weights[1].double()[..., None] * times).exp()).sum(1)],
+        [*weights, times],
+    )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ridgeline
 from tests.common import DTYPES, LAYOUTS, assert_accurate, sequence
-from tests.hyena.common import Filter, streams
+from tests.hyena.common import Filter, streams, views
 
 KINDS = ["fir7", "fir128", "modal16"]
 kinds = pytest.mark.parametrize("kind", KINDS)
@@ -80,18 +80,6 @@ def test_lengths_in_one_pass_and_split(device, kind, layout, length):
         parts.append(y)
     assert_accurate(torch.cat(parts, -1), exact)
     assert_accurate(state, exact_state)
-
-
-@st.composite
-def views(draw, shape, device):
-    """A tensor of `shape` with any axis order, gaps and offset. What lies round it is NaN."""
-    order = draw(st.sampled_from([(0, 1, 2), (0, 2, 1), (2, 1, 0), (1, 0, 2)]))
-    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in shape]
-    margins = [draw(st.sampled_from([0, 0, 1, 4])) for _ in shape]
-    sizes = [size * step + 2 * margin for size, step, margin in zip(shape, steps, margins, strict=True)]
-    base = torch.full([sizes[axis] for axis in order], math.nan, device=device)
-    cuts = tuple(slice(m, m + size * step, step) for size, step, m in zip(shape, steps, margins, strict=True))
-    return base.permute([order.index(axis) for axis in range(3)])[cuts].copy_(torch.randn(shape))
 
 
 @kinds

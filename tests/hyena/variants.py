@@ -26,6 +26,6 @@ def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION)):
 
 
 def small_kernels():
-    yield from (modal_filter.KERNEL, fft.PRODUCT)
+    yield from (modal_filter.KERNEL, modal_filter.BACKWARD, fft.CONVOLVE, fft.CORRELATE)
     yield from (fft.window_kernel(e, last, end) for e in ELEMENTS for last in (False, True) for end in (False, True))
     yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))

@@ -4,7 +4,8 @@ from itertools import product
 
 from ridgeline.mamba import conv_routes, routes
 from ridgeline.mamba.conv_routes import ConvFeatures
-from ridgeline.mamba.kernels import conv, fold, scan, steps
+from ridgeline.mamba.kernels import conv, scan, steps
+from ridgeline.runtime import fold
 from ridgeline.mamba.routes import MatrixKind, ScanFeatures, ScanShape
 
 CONSTANT = MatrixKind("f32", "CONSTANT")

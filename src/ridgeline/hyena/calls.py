@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ridgeline.runtime import autograd
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, working_dtype
 
 
@@ -61,6 +62,12 @@ class ModalFilterCall(NamedTuple):
     times: Tensor | None = None  # in place of 0, 1, 2, ...
 
 
+FilterGradients = autograd.with_gradients(FilterCall, "dy", "dfinal")
+BlockGradients = autograd.with_gradients(BlockCall, "dy", "dshort_final", "dfinal")
+FftGradients = autograd.with_gradients(FftCall, "dy")
+ModalFilterGradients = autograd.with_gradients(ModalFilterCall, "dy")
+
+
 def empty_state(x: Tensor, sequences: int, channels: int, weights: Tensor, log_poles: Tensor | None) -> Tensor:
     if log_poles is None:
         return x.new_empty((sequences, channels, weights.shape[1] - 1))
@@ -91,3 +98,18 @@ def fft_results(call: FftCall) -> list[Tensor]:
 
 def modal_filter_results(call: ModalFilterCall) -> list[Tensor]:
     return [call.residues.new_empty((call.residues.shape[0], call.length), dtype=working_dtype(call.residues))]
+
+
+def summary(call: Any) -> list[Tensor]:
+    x = call[0]
+    channels = x.shape[-1] // 3 if hasattr(call, "z") else x.shape[1]
+    return [empty_state(x, count_sequences(x, call.cu_seqlens), channels, call.weights, call.log_poles)]
+
+
+def gradients(call: Any) -> dict[str, Tensor]:
+    """Each is named after its input. Those of the streams have the first one's layout."""
+    named = {call._fields[i]: call[i] for i in autograd.inputs(call)}
+    return {
+        f"d{name}": empty_sequence(call[0]) if name in ("x1", "x2", "v", "u", "gate") else x.new_empty(x.shape)
+        for name, x in named.items()
+    }

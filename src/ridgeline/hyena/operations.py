@@ -10,17 +10,20 @@ from torch import Tensor
 
 from ridgeline.hyena import calls, portable, routes
 from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
-from ridgeline.hyena.kernels import fft, filters, modal_filter
-from ridgeline.runtime.dispatch import Implementation, Operation
+from ridgeline.hyena.kernels import backward, fft, filters, modal_filter
+from ridgeline.runtime import autograd
+from ridgeline.runtime.dispatch import Implementation, Operation, listed, unchecked
+
+_GRADIENTS = listed(calls.gradients)
 
 
-def _why_no_kernel(call: FilterCall | BlockCall) -> str | None:
+def _why_no_kernel(call: Any) -> str | None:
     if call.log_poles is not None and call.log_poles.shape[1] > routes.MAX_MODES:
         return f"the kernels take up to {routes.MAX_MODES} modes, got {call.log_poles.shape[1]}"
     return None
 
 
-def _composed(run: Implementation, allocate: Callable[[Any], list[Tensor]], updates: tuple[str, ...]) -> Implementation:
+def _composed(run: Implementation, allocate: Callable[[Any], list[Tensor]], updates: tuple[str, ...] = ()) -> Implementation:
     """Serve a call that no single kernel takes by the portable path's steps, with kernels doing the filtering."""
 
     def deliver(call: Any) -> list[Tensor]:
@@ -34,40 +37,112 @@ def _composed(run: Implementation, allocate: Callable[[Any], list[Tensor]], upda
 
 
 def _convolve_slab(u: Tensor, taps: Tensor) -> Tensor:
-    return fft.fft_conv(FftCall(u.flatten(1, 2), taps))[0].unflatten(1, u.shape[1:3])
+    return FFT_CONV(FftCall(u.flatten(1, 2), taps), unchecked)[0].unflatten(1, u.shape[1:3])
 
 
-def _plan_filter(call: FilterCall, updates: tuple[str, ...]) -> Implementation:
-    if plan := filters.plan(call, updates):
-        return plan
-    return _composed(partial(portable.gated_filter, long_convolve=_convolve_slab), calls.filter_results, updates)
+def _filters(
+    name: str, call_type: Any, gradients_type: Any, run: Implementation, steps: Implementation, allocate: Implementation
+) -> Operation:
+    """Return the operation of a gated filter or a block. `steps` is its portable path `run`, on kernels."""
+
+    def plan_backward(call: Any, _: Any) -> Implementation:
+        return backward.plan(call) or _composed(partial(autograd.recompute, call_type, steps), _GRADIENTS)
+
+    gradients = Operation(
+        f"{name}_gradients",
+        gradients_type,
+        plan=plan_backward,
+        portable=partial(autograd.recompute, call_type, run),
+        allocate=_GRADIENTS,
+        why_no_kernel=_why_no_kernel,
+    )
+    return Operation(
+        name,
+        call_type,
+        plan=lambda call, updates: filters.plan(call, updates) or _composed(steps, allocate, updates),
+        portable=run,
+        allocate=allocate,
+        why_no_kernel=_why_no_kernel,
+        backward=gradients,
+    )
 
 
-def _plan_block(call: BlockCall, updates: tuple[str, ...]) -> Implementation:
-    if plan := filters.plan(call, updates):
-        return plan
-    run = partial(portable.block, run_filter=lambda part: _plan_filter(part, ())(part))
-    return _composed(run, calls.block_results, updates)
+def _summaries(name: str, call_type: Any, gradients_type: Any, run: Implementation) -> tuple[Operation, Operation]:
+    """Return the operations that give a modal filter's final state alone, and its initial state's gradient alone."""
+
+    def final(call: Any) -> list[Tensor]:
+        return run(call._replace(want_state=True))[-1:]
+
+    def initial(call: Any) -> list[Tensor]:
+        return autograd.recompute(call_type, run, call, ["state"])
+
+    shared: dict[str, Any] = {"allocate": calls.summary, "why_no_kernel": _why_no_kernel}
+    return (
+        Operation(
+            f"{name}_summary",
+            call_type,
+            plan=lambda call, _: filters.plan_summary(call) or _composed(final, calls.summary),
+            portable=final,
+            **shared,
+        ),
+        Operation(
+            f"{name}_reverse_summary",
+            gradients_type,
+            plan=lambda call, _: backward.plan(call, states_only=True) or _composed(initial, calls.summary),
+            portable=initial,
+            **shared,
+        ),
+    )
 
 
-FILTER = Operation(
+FILTER = _filters(
     "hyena_filter",
     FilterCall,
-    plan=_plan_filter,
-    portable=portable.gated_filter,
-    allocate=calls.filter_results,
-    why_no_kernel=_why_no_kernel,
+    calls.FilterGradients,
+    portable.gated_filter,
+    partial(portable.gated_filter, long_convolve=_convolve_slab),
+    calls.filter_results,
 )
-BLOCK = Operation(
+BLOCK = _filters(
     "hyena_block",
     BlockCall,
-    plan=_plan_block,
-    portable=portable.block,
-    allocate=calls.block_results,
-    why_no_kernel=_why_no_kernel,
+    calls.BlockGradients,
+    portable.block,
+    partial(portable.block, run_filter=lambda part: FILTER(part, unchecked)),
+    calls.block_results,
 )
+FILTER_SUMMARIES = _summaries("hyena_filter", FilterCall, calls.FilterGradients, portable.gated_filter)
+BLOCK_SUMMARIES = _summaries("hyena_block", BlockCall, calls.BlockGradients, portable.block)
+
+
+def _plan_fft_gradients(call: Any, _: Any) -> Implementation:
+    def as_filter(call: Any) -> Any:
+        return calls.FilterGradients(*FilterCall(call.u, call.gate, None, call.h, skip=call.skip), dy=call.dy)
+
+    direct = backward.plan(as_filter(call))  # a short filter needs no transform
+    if direct is None:
+        return fft.gradients
+
+    def run(call: Any) -> list[Tensor]:
+        du, *rest = direct(as_filter(call))
+        return [du, *rest] if call.gate is None else [du, *rest[1:], rest[0]]
+
+    return run
+
+
 FFT_CONV = Operation(
-    "fft_conv", FftCall, plan=lambda *_: fft.fft_conv, portable=portable.fft_conv, allocate=calls.fft_results
+    "fft_conv",
+    FftCall,
+    plan=lambda *_: fft.fft_conv,
+    portable=portable.fft_conv,
+    allocate=calls.fft_results,
+    backward=Operation(
+        "fft_conv_gradients",
+        calls.FftGradients,
+        plan=_plan_fft_gradients,
+        portable=partial(autograd.recompute, FftCall, portable.fft_conv),
+        allocate=_GRADIENTS,
+    ),
 )
 MODAL_FILTER = Operation(
     "modal_filter",
@@ -75,4 +150,11 @@ MODAL_FILTER = Operation(
     plan=lambda call, _: modal_filter.plan(call),
     portable=portable.modal_filter,
     allocate=calls.modal_filter_results,
+    backward=Operation(
+        "modal_filter_gradients",
+        calls.ModalFilterGradients,
+        plan=lambda call, _: modal_filter.plan_backward(call),
+        portable=partial(autograd.recompute, ModalFilterCall, portable.modal_filter),
+        allocate=_GRADIENTS,
+    ),
 )

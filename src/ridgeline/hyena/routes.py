@@ -13,7 +13,7 @@ from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
 CHUNK = 16
 TILE = 256
 MAX_SHORT_TAPS = 4
-_TERMS = {"bf16": 1, "f16": 2, "f32": 3}
+TERMS = {"bf16": 1, "f16": 2, "f32": 3}
 
 # Compiled sizes, in blocks of 16 lags or modes. Other filters are padded up to one of these.
 FIR_BLOCKS = (2, 3, 5, 9, 17)
@@ -44,6 +44,7 @@ class Features(NamedTuple):
     triples: bool = False
     flipped: bool = False
     masks_input: bool = False
+    valued: bool = True  # only the backward kernel takes a gate without v
 
 
 class Shape(NamedTuple):
@@ -78,7 +79,7 @@ def shared_bytes(route: Route, features: Features) -> int:
     """Return the size of `Shared` in rows.cu or band.cuh; the compiler checks that it is enough."""
     element, blocks = features.element, route.blocks
     itemsize = 4 if element == "f32" else 2
-    scratch = 4 * CHUNK * (13 * blocks + 2 if features.modal else _TERMS[element] * (blocks + 1)) + 16
+    scratch = 4 * CHUNK * (13 * blocks + 2 if features.modal else TERMS[element] * (blocks + 1)) + 16
     if route.name == "rows":
         total = route.stages * route.burst * 3 * TILE * itemsize + scratch
     else:
@@ -90,7 +91,7 @@ def shared_bytes(route: Route, features: Features) -> int:
 
 def _registers(features: Features, blocks: int, channels: int) -> int:
     """Estimate the registers that a warp's filters hold, beyond those of Evo 2's short filter."""
-    terms = _TERMS[features.element]
+    terms = TERMS[features.element]
     extra = _OPTION_REGISTERS if _has_costly_options(features) else 0
     if features.modal:
         return extra + channels * (3 * terms + 8 * max(terms, 2) * blocks)
@@ -112,14 +113,14 @@ def _has_costly_options(features: Features) -> bool:
     return features.short_bias or features.short_taps == MAX_SHORT_TAPS
 
 
-def _is_tuned(card: Card, features: Features, blocks: int) -> bool:
+def is_tuned(card: Card, features: Features, blocks: int) -> bool:
     """Whether this is one of Evo 2's filters on the measured card, where 16 warps fit without spilling."""
     measured = card.architecture == _MEASURED_ARCHITECTURE and features.element == "bf16"
     return measured and (features.modal, blocks) in _TUNED and not _has_costly_options(features)
 
 
 def rows_route(card: Card, features: Features, blocks: int) -> Route:
-    resident = 16 if _is_tuned(card, features, blocks) else 8
+    resident = 16 if is_tuned(card, features, blocks) else 8
     return Route("rows", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident)
 
 
@@ -129,7 +130,7 @@ def columns_routes(card: Card, features: Features, blocks: int) -> list[Route]:
     for warps, channels in ((16, 2), (8, 4), (16, 1), (8, 2)):
         route = Route("columns", blocks, warps, channels)
         roomy = warps == 8 and _registers(features, blocks, channels) <= _WIDE_REGISTERS
-        if (roomy or _is_tuned(card, features, blocks)) and shared_bytes(route, features) <= card.shared_bytes:
+        if (roomy or is_tuned(card, features, blocks)) and shared_bytes(route, features) <= card.shared_bytes:
             found.setdefault(route.band, route)
     return [*found.values(), Route("columns", blocks, warps=8)]
 

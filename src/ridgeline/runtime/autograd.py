@@ -4,6 +4,9 @@ A call whose operation has a backward pass of its own ends with four fields:
     keep: The forward pass also returns, after its results, the tensor that the backward pass needs, if there is one.
     kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
 
+A call without those fields keeps nothing but its inputs. Its backward operation takes the type that `with_gradients`
+makes of it.
+
 A call with a field `kept_parts` returns one result, and after it the tensors that its backward pass needs. That pass
 finds them in the place of their gradients. It is their only holder, unless the graph is retained, so it can free each
 one when it has used it.
@@ -15,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
@@ -23,6 +26,16 @@ from torch import Tensor
 # Takes a call, the indices of the fields that need gradients, and the results' gradients.
 Backward = Callable[[Any, list[int], Any], Sequence[Tensor]]
 _KEEP = -4
+
+
+def with_gradients(call_type: Any, *names: str) -> Any:
+    """Return a call type with further fields for the gradients of its results, of which the first is `dy`."""
+    fields = [*get_type_hints(call_type).items(), *((name, Tensor | None) for name in names)]
+    make: Any = NamedTuple
+    extended = make(call_type.__name__.replace("Call", "Gradients"), fields)
+    extended.__module__, extended.__new__.__defaults__ = call_type.__module__, (None,) * len(names)
+    extended._field_defaults, extended.results = dict.fromkeys(names), len(names)
+    return extended
 
 
 def with_tail(call: Any, *tail: Any) -> Any:
@@ -35,12 +48,14 @@ def for_training(call: Any) -> Any:
 
 
 def without_kept(call: Any, results: Sequence[Any]) -> list[Any]:
-    return list(results[: 1 + getattr(call, "want_state", False)])
+    keeps = hasattr(call, "keep") or hasattr(call, "kept_parts")
+    return list(results[: 1 + getattr(call, "want_state", False)] if keeps else results)
 
 
 def inputs(call: Any) -> list[int]:
-    """Return the indices of the fields whose gradients the backward pass returns."""
-    return [i for i, a in enumerate(call[:_KEEP]) if isinstance(a, Tensor) and a.is_floating_point()]
+    """Return the indices of the fields of a backward pass's call whose gradients it returns."""
+    given = list(call)[: _KEEP if hasattr(call, "keep") else -type(call).results]
+    return [i for i, a in enumerate(given) if isinstance(a, Tensor) and a.is_floating_point()]
 
 
 def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
@@ -114,3 +129,14 @@ def differentiate(
         return run(type(call)(*[replaced.get(i, a) for i, a in enumerate(call)]))
 
     return pull_back(function, [call[i] for i in wanted], gradients)
+
+
+def recompute(
+    call_type: Any, run: Callable[[Any], list[Tensor]], call: Any, names: Sequence[str] | None = None
+) -> list[Tensor]:
+    """Serve a call of a `with_gradients` type by differentiating `run`, for the named fields or for all."""
+    count = len(call_type._fields)
+    wanted = inputs(call) if names is None else [call._fields.index(name) for name in names]
+    with torch.no_grad():
+        plain = call_type(*[a.detach() if isinstance(a, Tensor) else a for a in call[:count]])
+        return list(differentiate(run, plain, wanted, call[count:]))

@@ -132,12 +132,14 @@ class Operation:
         plans_portable: bool = False,
     ) -> None:
         self.name = name
+        self.call_type = call_type
         self.plans: dict[Any, Implementation] = {}
         self._plan = plan
         self._portable = portable
         self._allocate = allocate
         self._why_no_kernel = why_no_kernel
         self._backward = backward
+        self._keeps_nothing = backward is not None and backward.call_type is not call_type
         self._plans_portable = plans_portable
         gradients = self._gradients if backward else gradients
         if backward_pass is not None:
@@ -163,10 +165,9 @@ class Operation:
         training = needs_gradients(call)
         eager = eager and _are_plain(call)
         transformed = not torch.compiler.is_compiling() and is_transformed()
-        if training and self._has_gradients and not transformed:
-            if eager:
-                return self._cached(call, check, updates, lambda *_: self._record)(call)
-            return autograd.without_kept(call, self.registered(False, *autograd.for_training(call)))
+        records = training and self._has_gradients and not transformed and not (eager and self._is_left_to_autograd(call))
+        if records and eager and not updates:
+            return self._cached(call, check, updates, lambda *_: self._record)(call)
         if eager and self._why_portable(call, training) is None:
             return self._update(self._cached(call, check, updates, self._plan), call, updates)
         if eager and self._is_portable_plan(call):
@@ -175,7 +176,11 @@ class Operation:
         targets = [getattr(call, field) for field in updates]
         if updates:  # the backward pass needs the old values
             call = type(call)(*[a.clone() if any(a is target for target in targets) else a for a in call])
-        if eager:
+        if records and eager:
+            results = self._record(call)
+        elif records:
+            results = autograd.without_kept(call, self.registered(False, *autograd.for_training(call)))
+        elif eager:
             results = self._run(call, training)
         elif transformed:
             self._report(call, _HIGHER_ORDER)
@@ -204,14 +209,23 @@ class Operation:
     def _record(self, call: Any) -> list[Tensor]:
         return autograd.without_kept(call, autograd.Recorded.apply(self._passes, *autograd.for_training(call)))
 
+    def _is_left_to_autograd(self, call: Any) -> bool:
+        """Whether the backward pass would only run the portable path again."""
+        return self._keeps_nothing and self._why_portable(call, False) is not None
+
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        gradients = autograd.without_kept(call, gradients)
-        if torch.is_grad_enabled() or is_transformed() or not call.keep:
-            self._report(call, _HIGHER_ORDER if call.keep else "it was traced without gradients")
-            return autograd.differentiate(self._run_portable, autograd.with_tail(call), wanted, gradients)
-        dy = call[0].new_zeros(()).expand(call[0].shape) if gradients[0] is None else gradients[0]
-        call = autograd.with_tail(call, False, call.kept, dy, *gradients[1:])
-        found = dict(zip(autograd.inputs(call), cast(Operation, self._backward)(call, unchecked), strict=True))
+        gradients, backward = autograd.without_kept(call, gradients), cast(Operation, self._backward)
+        keeps = not self._keeps_nothing
+        if torch.is_grad_enabled() or is_transformed() or (keeps and not call.keep):
+            self._report(call, "it was traced without gradients" if keeps and not call.keep else _HIGHER_ORDER)
+            plain = autograd.with_tail(call) if keeps else call
+            return autograd.differentiate(self._run_portable, plain, wanted, gradients)
+        dy, *rest = gradients
+        if dy is None:
+            y = self._allocate(call)[0]
+            dy = y.new_zeros(()).expand(y.shape)
+        call = autograd.with_tail(call, False, call.kept, dy, *rest) if keeps else backward.call_type(*call, dy, *rest)
+        found = dict(zip(autograd.inputs(call), backward(call, unchecked), strict=True))
         return [found[i] for i in wanted]
 
     def _run_pass(
@@ -239,7 +253,7 @@ class Operation:
             _report_fallback(self.name, reason)
 
     def _run(self, call: Any, training: bool) -> list[Tensor]:
-        reason = self._why_portable(call, training)
+        reason = self._why_portable(call, training and not self._keeps_nothing)
         if reason is None:
             return self._cached(call, None, (), self._plan)(call)
         self._report(call, reason)

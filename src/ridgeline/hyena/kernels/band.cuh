@@ -1,21 +1,16 @@
 // A band of adjacent channels in shared memory, and the copies that stage it. Misaligned input is fetched an
 // element at a time.
 #pragma once
+#include "streams.cuh"
 #if MODAL
 #include "modal.cuh"
 #else
 #include "fir.cuh"
 #endif
 
-constexpr int THREADS = WARPS * WARP;
-constexpr int BAND = WARPS * WARP_CHANNELS;
 constexpr int PAIRS = BAND / 2;
 constexpr int RUN = TILE * PAIRS / THREADS;  // steps a thread takes
-constexpr int HALO = SHORT_TAPS ? SHORT_TAPS - 1 : 0;
 constexpr int ROWS = HALO + TILE;
-constexpr int STREAMS = 3;
-constexpr int GATE_SLOT = FLIPPED ? 1 : 0, KEY_SLOT = 1 - GATE_SLOT, VALUE_SLOT = 2;
-constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
 constexpr int ROW_VECTORS = STREAMS * BAND / VECTOR;
 constexpr int COPY_ROWS = THREADS * 3 / 4 / ROW_VECTORS;  // rows that the block copies at once
 static_assert(HALO <= RUN && COPY_ROWS % RUN == 0 && BAND % VECTOR == 0, "unsupported band");
@@ -31,14 +26,6 @@ struct Shared {
   Filter::Scratch scratch[BAND];
 };
 
-// A staged row holds TRIPLES (x2, x1, v of a channel together), or the band of each stream in turn.
-DEVICE int slot_at(int position) { return TRIPLES ? position % STREAMS : position / BAND; }
-DEVICE int channel_at(int position) { return TRIPLES ? position / STREAMS : position % BAND; }
-
-DEVICE i64 column_of(const Params& p, int slot, i64 channel) {
-  return SHORT_TAPS == 0 ? channel : TRIPLES ? STREAMS * channel + slot : p.column(slot, channel);
-}
-
 // Copies the same 16 bytes of every COPY_ROWS-th row.
 struct Copier {
   const T* origin;
@@ -53,14 +40,14 @@ struct Copier {
     const Array& array = p.stream(slot);
     origin = array.at<T>(span.batch, column_of(p, slot, channel), span.offset + span.first - HALO + first_row());
     const i64 left = TRIPLES ? STREAMS * (p.channels - band) - position() : p.channels - channel;
-    const bool adjacent = TRIPLES || SHORT_TAPS == 0 || (!p.interleaved && p.head_size % VECTOR == 0);
     exists = left > 0;
-    vectorises = adjacent && (!exists || left >= VECTOR) && array.stride[1] == 1 && array.stride[2] % VECTOR == 0 &&
+    vectorises = has_adjacent_columns(p) && (!exists || left >= VECTOR) && array.stride[1] == 1 && array.stride[2] % VECTOR == 0 &&
                  is_aligned(origin, VECTOR_BYTES);
   }
 
   DEVICE void fetch(const Params& p, const Span& span, i64 band, int tile, Shared& shared) const {
     if (tile >= span.tiles || first_row() >= COPY_ROWS || (!GATED && slot_at(position()) != KEY_SLOT)) return;
+    if (STATES_ONLY && !TRIPLES && slot_at(position()) == GATE_SLOT) return;
     const Place place = span.place(tile);
     const i64 stride = p.stream(SHORT_TAPS ? 0 : slot_at(position())).stride[2];
     T* target = shared.staged[u32(tile) % STAGES][padded_row(first_row())] + position();

@@ -74,10 +74,15 @@ struct Walker {
     float u[HELD], y[HELD];
     load_held(u, row);
     filter.apply(i, p, span, band + own + i, shared.scratch[own + i], place, u, y);
-    store_held(row, y);
+    if (!STATES_ONLY) store_held(row, y);
   }
 
-  DEVICE void filter_channels(Place place) {
+  DEVICE void filter_channels(int tile, Place place) {
+#if STATES_ONLY
+#pragma unroll
+    for (int i = 0; i < WARP_CHANNELS; ++i)
+      if (own + i < band_channels) Filter::keep(p, span, tile, band + own + i, shared.scratch[own + i]);
+#endif
     if (place.start > 0 && place.remaining >= 2 * TILE && !place.warm_up) {
 #pragma unroll
       for (int i = 0; i < WARP_CHANNELS; ++i) filter_channel(i, Place::far());  // compiled without the checks
@@ -159,11 +164,11 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
 
     copier.fetch(p, span, band, tile + STAGES, shared);
     commit_copies();
-    walker.filter_channels(place);
+    walker.filter_channels(tile, place);
     await_copies<STAGES - 1>();
     __syncthreads();
 
-    if (!place.warm_up && !p.summarise) walker.write_output(out, place);
+    if (!place.warm_up && !STATES_ONLY) walker.write_output(out, place);
   }
   walker.finish();
 }

@@ -2,11 +2,14 @@
 // length (even steps real, odd steps imaginary). Bins k and n-k give the spectra E and O of the even and
 // odd steps, and the convolution's are E*He + delay*O*Ho and E*Ho + O*He. Doing this here, in place, saves
 // the passes and the copy that real transforms make on each side of the product.
+//
+// With CORRELATE the filter is reversed in time, and there is one for each row of the signal.
 #include "arrays.cuh"
 
 struct alignas(8) Complex {
   float re, im;
 
+  DEVICE Complex conjugate() const { return {re, -im}; }
   DEVICE Complex operator+(Complex other) const { return {re + other.re, im + other.im}; }
   DEVICE Complex operator*(Complex other) const {
     return {re * other.re - im * other.im, re * other.im + im * other.re};
@@ -34,12 +37,13 @@ KERNEL(THREADS, 1, Params) {
   const i64 channel = p.first_channel + row % u32(p.slab_channels);
   if (channel >= p.channels) return;
   Complex* signal = p.signal + row * p.bins;
-  const Complex* filter = p.filter + (channel / p.group_size - p.first_group) * p.bins;
+  const Complex* filter = p.filter + (CORRELATE ? row : channel / p.group_size - p.first_group) * p.bins;
   const float scale = 0.25f / p.bins;  // the doubled phases, and the inverse transform's length
 
   const auto multiply = [&](i64 bin, i64 mirror, Phases u, Phases h) {
     Complex delay;
     sincospif(-2.f * bin / p.bins, &delay.im, &delay.re);
+    if (CORRELATE) h.even = h.even.conjugate(), h.odd = (delay * h.odd).conjugate();
     const Complex even = u.even * h.even + delay * u.odd * h.odd, odd = u.even * h.odd + u.odd * h.even;
     signal[bin] = {scale * (even.re - odd.im), scale * (even.im + odd.re)};
     signal[mirror] = {scale * (even.re + odd.im), scale * (odd.re - even.im)};

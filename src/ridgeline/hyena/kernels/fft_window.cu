@@ -6,7 +6,7 @@
 using T = ELEMENT;
 
 struct Params {
-  Array u, gate, y;  // (batch, channel, time)
+  Array u, factor, gate, y;  // (batch, channel, time). The input is u times the factor.
   Array skip;        // (channel)
   float* buffer;     // (slab window, slab channel, size)
   i64 size;          // of a window
@@ -15,6 +15,7 @@ struct Params {
   i64 first_window, windows;
   i64 first_channel, channels, slab_channels;
   i64 length;
+  i64 trimmed;  // packing leaves the overlap zero
 };
 
 constexpr int OWN = 8;  // elements of a thread
@@ -39,7 +40,8 @@ KERNEL(THREADS, 1, Params) {
   constexpr int OWN_STRIDE = THREADS / BAND;
   const i64 channel = p.first_channel + band + member;
   const bool exists = window < p.windows && channel < p.channels && band + member < p.slab_channels;
-  const int low = clamp(-first_time, 0, STEPS), high = exists ? clamp(p.length - first_time, 0, buffer_steps) : 0;
+  const int low = clamp(p.trimmed ? p.overlap - first_step : -first_time, 0, STEPS);
+  const int high = exists ? clamp(p.length - first_time, 0, buffer_steps) : 0;
 
   const auto read = [&](const Array& array, float (&values)[OWN]) {
     const T* source = array.at<T>(batch, channel, first_time + first_own);
@@ -48,6 +50,14 @@ KERNEL(THREADS, 1, Params) {
       const int step = first_own + i * OWN_STRIDE;
       values[i] = widen(step >= low && step < high ? source[i * OWN_STRIDE * array.stride[2]] : T{});
     }
+  };
+  const auto read_input = [&](float (&values)[OWN]) {
+    read(p.u, values);
+    if (!p.factor) return;
+    float factor[OWN];
+    read(p.factor, factor);
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) values[i] *= factor[i];
   };
   const auto for_buffer = [&](auto visit) {
 #pragma unroll
@@ -60,7 +70,7 @@ KERNEL(THREADS, 1, Params) {
   float values[OWN] = {};
 
   if (!EPILOGUE) {
-    read(p.u, values);
+    read_input(values);
     if (BAND > 1) {
 #pragma unroll
       for (int i = 0; i < OWN; ++i) shared.tile[member][first_own + i * OWN_STRIDE] = values[i];
@@ -71,7 +81,7 @@ KERNEL(THREADS, 1, Params) {
   }
 
   float u[OWN] = {}, gate[OWN];
-  if (p.skip) read(p.u, u);
+  if (p.skip) read_input(u);
   if (p.gate) read(p.gate, gate);
   const float skip = exists ? p.skip.load_or(0.f, channel) : 0.f;
   for_buffer([&](int i, int row, int step, float& cell) { (BAND > 1 ? shared.tile[row][step] : values[i]) = cell; });

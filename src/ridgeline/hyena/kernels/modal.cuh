@@ -2,53 +2,28 @@
 // gives its response to itself, one product gives what it adds to the state, an fp32 scan carries the state
 // over the tile's chunks, and one product reads the state out. Modes come in BLOCKS blocks of 16.
 //
-// Residues of opposite sign can cancel, so all that touches the state has at least 16 bits. From tile to
-// tile the state moves by expm1: a pole next to 1, rounded to fp32, would drift over a million steps.
+// With STATES_ONLY it only carries the state.
 #pragma once
+#include "modes.cuh"
 #include "span.cuh"
 
 struct Filter {
   static constexpr bool HAS_HISTORY = false;
-  static constexpr int MODES = BLOCKS * CHUNK;
-  static constexpr int STATE_TERMS = DATA_TERMS < 2 ? 2 : DATA_TERMS;
 
-  struct alignas(VECTOR_BYTES) Scratch {
-    float log_pole[MODES], residue[MODES];
-    float chunk_decay[MODES];        // pole^CHUNK
-    float quad_decay[QUADS][MODES];  // pole^(steps in the tile before the quad)
-    float tile_change[MODES];        // pole^TILE - 1
-    float carry[MODES];              // the state before the tile
-    float response[2 * CHUNK];       // the filter, from lag -CHUNK
-    float skip;
+  struct Scratch : Modes {
+    alignas(VECTOR_BYTES) float carry[MODES];  // the state before the tile
   };
 
   Matrix<DATA_TERMS> toeplitz[WARP_CHANNELS];
   Matrix<STATE_TERMS> gather[WARP_CHANNELS][BLOCKS], read_out[WARP_CHANNELS][BLOCKS];
 
   DEVICE void prepare(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch) {
-    const i64 group = u32(channel) / u32(p.group_size);
-    if (lane_id() == 0) scratch.skip = p.skip.load_or(0.f, channel);
+    scratch.prepare(p, channel);
 #pragma unroll 1
     for (int mode = lane_id(); mode < MODES; mode += WARP) {
-      const bool exists = mode < p.size;
-      const float log_pole = exists ? p.log_poles.load(group, mode) : -1.f;
-      scratch.log_pole[mode] = log_pole;
-      scratch.residue[mode] = exists ? p.weights.load(group, mode) : 0.f;
-      scratch.chunk_decay[mode] = expf(log_pole * CHUNK);
-      scratch.tile_change[mode] = expm1f(log_pole * TILE);
-      scratch.carry[mode] = exists && !p.summarise ? earlier_segments(p, span, channel, mode, log_pole) : 0.f;
+      const bool continues = mode < p.size && !p.summarise;
+      scratch.carry[mode] = continues ? earlier_segments(p, span, channel, mode, scratch.log_pole[mode]) : 0.f;
     }
-    __syncwarp();
-
-    float response = 0.f;  // each half of the warp sums half of the modes
-#pragma unroll 4
-    for (int mode = lane_id() / CHUNK; mode < MODES; mode += 2)
-      response += scratch.residue[mode] * expf(scratch.log_pole[mode] * (lane_id() % CHUNK));
-    response += __shfl_xor_sync(ALL_LANES, response, CHUNK);
-    scratch.response[lane_id()] = lane_id() < CHUNK ? 0.f : response;
-#pragma unroll 4
-    for (int mode = lane_id() % QUAD; mode < MODES; mode += QUAD)
-      scratch.quad_decay[quad_id()][mode] = expf(scratch.log_pole[mode] * (2 * CHUNK * quad_id()));
     __syncwarp();
 
     toeplitz[member].fill([&](int in, int out) { return scratch.response[CHUNK + out - in]; });
@@ -72,13 +47,14 @@ struct Filter {
     odd.split(u + PIECE);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i];
-    multiply_add(y, even, odd, toeplitz[member]);
+    if (!STATES_ONLY) multiply_add(y, even, odd, toeplitz[member]);
 
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
       float states[HELD] = {};
       multiply_add(states, even, odd, gather[member][block]);
-      scan(scratch, block * CHUNK + piece_start(), states);
+      scratch.scan<false>(scratch.carry, block, states);
+      if (STATES_ONLY) continue;
       Piece<STATE_TERMS> before_even, before_odd;
       before_even.split(states);
       before_odd.split(states + PIECE);
@@ -86,6 +62,13 @@ struct Filter {
     }
 
     if (place.start <= 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
+  }
+
+  // Call it before `apply`.
+  static DEVICE void keep(const Params& p, const Span& span, int tile, i64 channel, const Scratch& scratch) {
+    if (!p.checkpoints || p.summarise || span.time(tile) <= 0) return;
+    float* kept = checkpoint(p, span.batch, span.offset + span.time(tile), channel);
+    for (int mode = lane_id(); mode < p.size; mode += WARP) kept[mode] = scratch.carry[mode];
   }
 
   DEVICE void finish(const Params& p, const Span& span, i64 channel, Scratch& scratch) {
@@ -107,34 +90,6 @@ struct Filter {
     for (int segment = 0; segment < span.segment; ++segment)
       state += carries(p, span, channel)[segment * p.size + mode] * expf(log_decay * (span.segment - 1 - segment));
     return state;
-  }
-
-  static DEVICE float from_quads_back(int quads, float value) {
-    const float moved = __shfl_up_sync(ALL_LANES, value, quads * QUAD);
-    return quad_id() >= quads ? moved : 0.f;
-  }
-
-  // Turns what each chunk adds to four modes into the state before each chunk, and advances the carry.
-  static DEVICE void scan(Scratch& scratch, int mode, float (&states)[HELD]) {
-    float chunk_decay[PIECE], quad_decay[PIECE], tile_change[PIECE], carry[PIECE];
-    load_vector<PIECE>(chunk_decay, scratch.chunk_decay + mode);
-    load_vector<PIECE>(quad_decay, scratch.quad_decay[quad_id()] + mode);
-    load_vector<PIECE>(tile_change, scratch.tile_change + mode);
-    load_vector<PIECE>(carry, scratch.carry + mode);
-#pragma unroll
-    for (int i = 0; i < PIECE; ++i) {
-      const float decay = chunk_decay[i] * chunk_decay[i];
-      const float even = states[i], own = even * chunk_decay[i] + states[PIECE + i];
-      // `before` covers 1, 3, then 7 earlier quads; `own + decay * before` includes this one.
-      float before = from_quads_back(1, own);
-      before += decay * from_quads_back(2, own + decay * before);
-      before += decay * decay * decay * from_quads_back(4, own + decay * before);
-      states[i] = before + quad_decay[i] * carry[i];
-      states[PIECE + i] = states[i] * chunk_decay[i] + even;
-      carry[i] += tile_change[i] * carry[i] + (own + decay * before);
-    }
-    __syncwarp();
-    if (quad_id() == QUADS - 1) store_vector<PIECE>(scratch.carry + mode, carry);
   }
 
   // The sequence may start inside the tile, and stepping its state back to the tile's start could overflow.
@@ -164,8 +119,7 @@ struct Filter {
         const int age = first_age - held_offset(i);
         if (age >= 0) state += u[i] * expf(log_pole * age);
       }
-#pragma unroll
-      for (int lanes = 1; lanes < WARP; lanes *= 2) state += __shfl_xor_sync(ALL_LANES, state, lanes);
+      state = sum_over_warp(state);
       if (place.start > 0) state += scratch.carry[mode] * expf(log_pole * place.remaining);
       else
         state +=

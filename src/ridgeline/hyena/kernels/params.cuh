@@ -1,6 +1,6 @@
-// The arguments of the rows, columns and step kernels, in the order that `filters.py` packs them.
+// The arguments of the rows, columns and step kernels, in the order that `arguments.py` packs them.
 #pragma once
-#include "arrays.cuh"
+#include "sequences.cuh"
 
 struct Params {
   Array x2, x1, v, y;              // (batch, channel, time). In a block all three inputs are the projection.
@@ -12,6 +12,7 @@ struct Params {
   Array short_weight, short_bias;  // (column, tap) with the current token last, and (column)
   Array short_in, short_out;       // (sequence, column, history)
   Array carries;                   // (sequence, channel, segment and mode): what each segment adds to the state
+  Array checkpoints;               // (batch, slot, channel and mode): the state before each tile but the first
   i64 sequences, channels, length, group_size;
   i64 size;        // taps or modes
   i64 short_taps;  // 0 outside a block
@@ -29,5 +30,6 @@ struct Params {
     return interleaved ? split % width * 3 + split / width : split;
   }
 
+  DEVICE Sequences all_sequences() const { return {cu_seqlens, sequences, length}; }
   DEVICE bool is_token(i64 batch, i64 time) const { return !mask || *mask.at<char>(batch, time); }
 };

@@ -1,17 +1,12 @@
 // Gated filters on time-contiguous input. A block of one warp walks one segment of one channel, a tile at
 // a time, through a ring of asynchronous copies.
-//
-// A convolution does not care where its tiles begin. They are laid from the cache line in which the row
-// starts, so rows of odd length keep their 16-byte accesses. A tensor that is aligned differently from x1,
-// or strided, is moved an element at a time.
+#include "row.cuh"
 #if MODAL
 #include "modal.cuh"
 #else
 #include "fir.cuh"
 #endif
 
-constexpr int LINE_BYTES = 128;
-constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
 constexpr int RING = STAGES * BURST;
 
 struct alignas(LINE_BYTES) Staged {
@@ -23,81 +18,19 @@ struct Shared {
   Filter::Scratch scratch;
 };
 
-// One channel of one tensor, from the span's first tile on. ALIGNED promises that it vectorises.
-struct Row {
-  T* origin;
-  bool vectorises;
-
-  DEVICE Row(const Array& array, const Span& span, i64 channel)
-      : origin(array.at<T>(span.batch, channel, span.offset + span.first)),
-        vectorises(!array || (array.stride[2] == 1 && is_aligned(origin, VECTOR_BYTES))) {}
-
-  // A whole vector could reach past the end of the allocation.
-  static DEVICE void fetch_last(const T* source, int count, T* target) {
-    T values[VECTOR];
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) values[i] = i < count ? source[i] : T{};
-#pragma unroll
-    for (int i = 0; i < VECTOR; ++i) target[i] = values[i];
-  }
-
-  // Steps past the end become zero. Steps just before the start may hold a neighbour's values.
-  template <bool ALIGNED>
-  DEVICE void fetch(const Array& array, int tile, Place place, T* staged) const {
-    if (ALIGNED || vectorises) {
-#pragma unroll
-      for (int base = 0; base < TILE; base += WARP * VECTOR) {
-        const int step = base + lane_id() * VECTOR;
-        const T* source = origin + i64(tile) * TILE + step;
-        const int left = place.remaining - step;
-        if (!ALIGNED && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
-        else copy_async(staged + swizzle<T>(step), source, ALIGNED || (left > 0 && place.start + step > -VECTOR));
-      }
-      return;
-    }
-    const int lane = opaque(lane_id());
-    const T* source = origin + (i64(tile) * TILE + lane) * array.stride[2];
-    T values[TILE / WARP];
-#pragma unroll
-    for (int i = 0; i < TILE / WARP; ++i, source += WARP * array.stride[2])
-      values[i] = place.holds(i * WARP + lane) ? *source : T{};
-#pragma unroll
-    for (int i = 0; i < TILE / WARP; ++i) staged[swizzle<T>(i * WARP + lane)] = values[i];
-  }
-
-  template <bool ALIGNED>
-  DEVICE void write(int tile, Place place, const T* staged) const {
-    T* target = origin + i64(tile) * TILE;
-    if (ALIGNED || (vectorises && place.is_inside())) {
-      using Bytes = Vector<T, VECTOR>;
-#pragma unroll
-      for (int base = 0; base < TILE; base += WARP * VECTOR) {
-        const int step = base + lane_id() * VECTOR;
-        *reinterpret_cast<Bytes*>(target + step) = *reinterpret_cast<const Bytes*>(staged + swizzle<T>(step));
-      }
-      return;
-    }
-    const int lane = opaque(lane_id());
-#pragma unroll
-    for (int base = 0; base < TILE; base += WARP) {
-      const T value = staged[swizzle<T>(base + lane)];
-      if (place.holds(base + lane)) target[base + lane] = value;
-    }
-  }
-};
-
 // Most tiles are PLAIN: aligned, unmasked and far from both ends. Their code is compiled without the checks.
 struct Walker {
   const Params& p;
   const Span& span;
   const i64 channel;
   Shared& shared;
-  const Row x1{p.x1, span, channel}, v{p.v, span, channel}, x2{p.x2, span, channel}, out{p.y, span, channel};
+  const Row x1 = row(p.x1), v = row(p.v), x2 = row(p.x2), out = row(p.y);
   const int first_plain = span.first_far();
   const u32 plain_tiles =
       x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? span.far_tiles() : 0;
   Filter filter;
 
+  DEVICE Row row(const Array& array) const { return {array, span.batch, channel, span.offset + span.first}; }
   DEVICE bool is_plain(int tile) const { return u32(tile - first_plain) < plain_tiles; }
 
   template <bool PLAIN>
@@ -106,7 +39,7 @@ struct Walker {
     Staged& staged = shared.ring[u32(tile) % RING];
     x1.fetch<PLAIN>(p.x1, tile, place, staged.x1);
     if (GATED) v.fetch<PLAIN>(p.v, tile, place, staged.v);
-    if (GATED && !place.warm_up && !p.summarise) x2.fetch<PLAIN>(p.x2, tile, place, staged.gate);
+    if (GATED && !place.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, place, staged.gate);
   }
 
   DEVICE void fetch_burst(int first) const {
@@ -144,15 +77,18 @@ struct Walker {
       }
     }
 
+#if STATES_ONLY
+    Filter::keep(p, span, tile, channel, shared.scratch);
+#endif
     filter.apply(0, p, span, channel, shared.scratch, place, u, y);
-    if (place.warm_up || p.summarise) return;
+    if (place.warm_up || STATES_ONLY) return;
 
     if (GATED) load_held(factor, staged.gate);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) y[i] = dropped >> i & 1 ? 0.f : GATED ? y[i] * factor[i] : y[i];
     store_held(staged.gate, y);
     __syncwarp();
-    out.write<PLAIN>(tile, place, staged.gate);
+    out.write<PLAIN>(p.y, tile, place, staged.gate);
   }
 };
 
@@ -160,8 +96,7 @@ KERNEL(WARP, RESIDENT_BLOCKS, Params) {
   const u32 row = blockIdx.x / u32(p.segments);
   const i64 channel = row % u32(p.channels);
   Span span(p, row / u32(p.channels), blockIdx.x % u32(p.segments));
-  const i64 address = reinterpret_cast<i64>(p.x1.at<T>(span.batch, channel, span.offset));
-  if (!span.lay_tiles(p, address % LINE_BYTES / sizeof(T), Filter::HAS_HISTORY)) return;
+  if (!span.lay_tiles(p, lead_of(p, span.batch, channel, span.offset), Filter::HAS_HISTORY)) return;
 
   Walker walker{p, span, channel, shared_memory<Shared>()};
 #pragma unroll 1

@@ -2,17 +2,6 @@
 #pragma once
 #include "tile.cuh"
 
-// Where a tile lies in its sequence, in 32 bits: distances of two tiles or more are not exact.
-struct Place {
-  int start;      // time of the tile's first step; negative if it begins before the sequence
-  int remaining;  // steps from the tile's first to the end of the sequence
-  bool warm_up;   // the tile only gives the filter its history
-
-  static DEVICE Place far() { return {2 * TILE, 2 * TILE, false}; }
-  DEVICE bool holds(int step) const { return start + step >= 0 && step < remaining; }
-  DEVICE bool is_inside() const { return start >= 0 && remaining >= TILE; }
-};
-
 struct Span {
   i64 sequence, batch;
   i64 offset, length;  // the sequence's place on the time axis
@@ -23,14 +12,9 @@ struct Span {
   bool warms_up;
   int first_start, last_remaining;
 
-  DEVICE Span(const Params& p, i64 sequence, int segment)
-      : sequence(sequence), batch(sequence), offset(0), length(p.length), segment(segment) {
-    if (!p.cu_seqlens) return;
-    // The boundaries are never read back by the host, so bad ones are clamped here.
-    batch = 0;
-    offset = sequence == 0 ? 0 : clamp(p.cu_seqlens.load_integer(sequence), 0, p.length);
-    const bool is_last = sequence + 1 == p.sequences;
-    length = (is_last ? p.length : clamp(p.cu_seqlens.load_integer(sequence + 1), offset, p.length)) - offset;
+  DEVICE Span(const Params& p, i64 sequence, int segment) : sequence(sequence), segment(segment) {
+    const Sequence own = p.all_sequences()[sequence];
+    batch = own.batch, offset = own.start, length = own.end - own.start;
   }
 
   // Lays tiles from `lead` steps before the sequence. A filter with a finite history reads one tile ahead

@@ -13,6 +13,8 @@ using T = ELEMENT;
 
 constexpr int CHUNK = 16;
 constexpr int TILE = 256;
+constexpr int LINE_BYTES = 128;
+constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
 constexpr int PIECE = 4;         // consecutive steps in a lane
 constexpr int HELD = 2 * PIECE;  // steps in a lane
 constexpr int QUAD = 4;          // lanes that share a pair of chunks
@@ -23,6 +25,17 @@ DEVICE int quad_id() { return lane_id() / QUAD; }
 DEVICE int piece_start() { return lane_id() % QUAD * PIECE; }
 DEVICE int held_offset(int i) { return i / PIECE * CHUNK + i % PIECE; }
 DEVICE int held_step(int i) { return 2 * quad_id() * CHUNK + piece_start() + held_offset(i); }
+
+// Where a tile lies in its sequence, in 32 bits: distances of two tiles or more are not exact.
+struct Place {
+  int start;      // time of the tile's first step; negative if it begins before the sequence
+  int remaining;  // steps from the tile's first to the end of the sequence
+  bool warm_up;   // the tile only gives the filter its history
+
+  static DEVICE Place far() { return {2 * TILE, 2 * TILE, false}; }
+  DEVICE bool holds(int step) const { return start + step >= 0 && step < remaining; }
+  DEVICE bool is_inside() const { return start >= 0 && remaining >= TILE; }
+};
 
 // Where a step lies in a tile in shared memory. Swapping chunks in every other 128 bytes avoids bank conflicts.
 template <class Element>
@@ -94,6 +107,12 @@ DEVICE void multiply_add(float (&sum)[HELD], const Piece<A>& even, const Piece<A
           mma_bf16(sum[2 * j], sum[2 * j + 1], sum[PIECE + 2 * j], sum[PIECE + 2 * j + 1], even.pair[a][0],
                    odd.pair[a][0], even.pair[a][1], odd.pair[a][1], matrix.half[j].pair[b][0],
                    matrix.half[j].pair[b][1]);
+}
+
+DEVICE float sum_over_warp(float value) {
+#pragma unroll
+  for (int lanes = 1; lanes < WARP; lanes *= 2) value += __shfl_xor_sync(ALL_LANES, value, lanes);
+  return value;
 }
 
 // Run-time indexing by selects keeps the array in registers and rare loops rolled.

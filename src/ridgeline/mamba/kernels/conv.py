@@ -11,8 +11,8 @@ import torch
 from ridgeline.mamba import calls, conv_routes
 from ridgeline.mamba.calls import ConvCall
 from ridgeline.mamba.conv_routes import THREADS, ConvFeatures, ConvRoute, Patch
-from ridgeline.mamba.kernels import fold
 from ridgeline.runtime import device as devices
+from ridgeline.runtime import fold
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channel_last

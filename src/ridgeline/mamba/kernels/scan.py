@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ridgeline.mamba import calls, routes
 from ridgeline.mamba.calls import ScanCall
-from ridgeline.mamba.kernels import fold
 from ridgeline.mamba.routes import MatrixKind, ScanFeatures, ScanRoute, ScanShape, Tiling
 from ridgeline.runtime import device as devices
+from ridgeline.runtime import fold
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, integers, next_power_of_two
 from ridgeline.runtime.layouts import count_sequences, is_channel_last

@@ -156,6 +156,25 @@ DEVICE void mma_f16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, 
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// Loads four 8x8 matrices of 16-bit values from shared memory as fragments. Lane 8j + i names row i of matrix j.
+template <bool TRANSPOSE>
+DEVICE void load_matrices(u32* words, const void* row) {
+#define LOAD(options)                                                                  \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" options ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
+               : "r"(static_cast<u32>(__cvta_generic_to_shared(row)))                  \
+               : "memory")
+  if constexpr (TRANSPOSE) LOAD(".trans");
+  else LOAD("");
+#undef LOAD
+}
+
+// Transposes the 8x8 matrix of which `pair` is the lane's fragment.
+DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Reads 16 aligned bytes that are needed once, so they get no place in L1.
 DEVICE void load_once(u32* words, const void* global) {
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ridgeline.mamba.routes import QUAD
 from ridgeline.runtime.launch import WARP, Field, Kernel, Planner, ceil_div, describe, integers
 
+QUAD = 4  # floats that a lane moves at once
 _JOBS = 5
 _FEW_BLOCKS = 1024  # too few to hide the latency of walking many parts
 _FEW_PARTS = 16

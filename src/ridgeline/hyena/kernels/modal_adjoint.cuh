@@ -1,0 +1,278 @@
+// The backward pass of a modal filter on one tile: the products of modal.cuh, and their transposes. The states S before
+// the chunks come from a checkpoint by a scan, and the gradients L of the states after them by a scan in reverse.
+//
+// A weight's gradient sums over pairs of an input and a later output. Pairs within a chunk give a 16x16 product of u
+// with g, the gradient of the filter's output. All others pass through S or L. Their lag, which the pole's gradient
+// needs, is the way to the end of the input's chunk, plus whole chunks, plus the way into the output's: three sums
+// that cannot cancel.
+//
+// With STATES_ONLY it only carries L.
+#pragma once
+#include "modes.cuh"
+#include "walk.cuh"
+
+// A constant matrix in shared memory, from where it can be had either way round.
+template <int TERMS>
+struct StoredMatrix {
+  alignas(VECTOR_BYTES) u32 words[TERMS][4 * WARP];
+
+  template <class Entry>
+  DEVICE void fill(Entry entry) {
+    Matrix<TERMS> matrix;
+    matrix.fill(entry);
+#pragma unroll
+    for (int i = 0; i < 4 * TERMS; ++i) words[i / 4][i % 4 * WARP + lane_id()] = matrix.half[i % 4 / 2].pair[i / 4][i % 2];
+  }
+
+  template <bool TRANSPOSE>
+  DEVICE Matrix<TERMS> load() const {
+    const int own = lane_id() / 8, source = TRANSPOSE ? own % 2 * 2 + own / 2 : own;
+    Matrix<TERMS> matrix;
+#pragma unroll
+    for (int term = 0; term < TERMS; ++term) {
+      u32 found[4];
+      load_matrices<TRANSPOSE>(found, words[term] + source * WARP + lane_id() % 8 * QUAD);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) matrix.half[i / 2].pair[term][i % 2] = found[i];
+    }
+    return matrix;
+  }
+};
+
+// A tile as an operand of the tensor cores.
+template <int TERMS>
+struct Operand {
+  Piece<TERMS> even, odd;
+
+  DEVICE Operand(const float (&values)[HELD]) { even.split(values), odd.split(values + PIECE); }
+
+  template <int MATRIX_TERMS>
+  DEVICE void add_product(float (&sum)[HELD], const Matrix<MATRIX_TERMS>& matrix) const {
+    multiply_add(sum, even, odd, matrix);
+  }
+
+  // The matrix from chunks to steps.
+  DEVICE Matrix<TERMS> transposed() const {
+    Matrix<TERMS> matrix;
+#pragma unroll
+    for (int i = 0; i < 4 * TERMS; ++i)
+      matrix.half[i % 4 / 2].pair[i / 4][i % 2] = transpose_matrix((i % 2 ? odd : even).pair[i / 4][i % 4 / 2]);
+    return matrix;
+  }
+};
+
+struct Adjoint {
+  static constexpr int OWN_MODES = (MODES + WARP - 1) / WARP;
+
+  struct Scratch : Modes {
+    alignas(VECTOR_BYTES) float state[MODES];  // before the tile
+    float adjoint[MODES];                      // the gradient of the state after it
+    float residue_gradient[MODES], pole_gradient[MODES];
+    StoredMatrix<DATA_TERMS> toeplitz;
+    // Powers of the poles, from a step to its chunk's end and from the chunk's start to a step; and their derivatives.
+    StoredMatrix<STATE_TERMS> gather[BLOCKS], read_out[BLOCKS];
+    StoredMatrix<DATA_TERMS> gather_slope[BLOCKS], read_out_slope[BLOCKS];
+  };
+
+  const Gradients& p;
+  const i64 channel;
+  Scratch& scratch;
+  float coming_state[OWN_MODES] = {};
+  float products[HELD] = {};  // of the steps of u with those of g
+  float residue_sums[BLOCKS][PIECE] = {}, pole_sums[BLOCKS][PIECE] = {};
+
+  DEVICE void prepare(const Walk& walk, const Stop& first) {
+    scratch.prepare(p, channel);
+    const int later = first.role == WARM_UP && !p.summarise ? walk.later_workers(first) : 0;
+#pragma unroll 1
+    for (int mode = lane_id(); mode < MODES; mode += WARP) {
+      float adjoint = 0.f;
+      for (int i = 0; i < later && walk.worker + 1 + i < p.segments && mode < p.size; ++i)
+        adjoint += *p.carries.at<f32>(channel, walk.worker + 1 + i, mode) * expf(scratch.log_pole[mode] * p.range * i);
+      scratch.adjoint[mode] = adjoint;
+      scratch.residue_gradient[mode] = scratch.pole_gradient[mode] = 0.f;
+    }
+    __syncwarp();
+
+    scratch.toeplitz.fill([&](int in, int out) { return scratch.response[CHUNK + out - in]; });
+#pragma unroll 1
+    for (int block = 0; block < BLOCKS; ++block) {
+      const auto power = [&](int mode, int lag) { return expf(scratch.log_pole[block * CHUNK + mode] * lag); };
+      scratch.read_out[block].fill([&](int mode, int step) { return power(mode, step + 1); });
+      if (STATES_ONLY) continue;
+      scratch.read_out_slope[block].fill([&](int step, int mode) { return (step + 1) * power(mode, step + 1); });
+      scratch.gather[block].fill([&](int step, int mode) { return power(mode, CHUNK - 1 - step); });
+      scratch.gather_slope[block].fill(
+          [&](int step, int mode) { return (CHUNK - 1 - step) * power(mode, CHUNK - 1 - step); });
+    }
+  }
+
+  // Starts to load the state of the tile after the next one to be differentiated.
+  DEVICE void approach(const Stop& stop) {
+#pragma unroll
+    for (int i = 0; i < (STATES_ONLY ? 0 : OWN_MODES); ++i) {
+      const int mode = i * WARP + lane_id();
+      if (mode < MODES) scratch.state[mode] = coming_state[i];
+      const bool exists = stop.role < HISTORY && stop.start > 0 && mode < p.size;
+      coming_state[i] = exists ? checkpoint(p, stop.batch, stop.time, channel)[mode] : 0.f;
+    }
+  }
+
+  // u and g are zero outside the sequence.
+  DEVICE void apply(const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
+    const bool counts = stop.role == OWN;
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i], du[i] = scratch.skip * g[i];
+    if (stop.closes) {
+      for (int mode = lane_id(); mode < MODES; mode += WARP) scratch.adjoint[mode] = 0.f;
+    }
+    __syncwarp();
+    if (p.state_in && stop.start <= 0 && stop.start > -TILE) enter_initial_state(stop, g, y);
+    if (!STATES_ONLY && p.state_out && stop.closes) enter_final_gradient(stop, u, du);
+
+    const Operand<DATA_TERMS> input(u), gradient(g);
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) {
+      float residue[PIECE], seen[HELD] = {}, adjoints[HELD];  // seen: how much of g each chunk's state meets
+      load_vector<PIECE>(residue, scratch.residue + block * CHUNK + piece_start());
+      gradient.add_product(seen, scratch.read_out[block].load<true>());
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) adjoints[i] = residue[i % PIECE] * seen[i];
+      scratch.scan<true>(scratch.adjoint, block, adjoints);
+      if (STATES_ONLY) continue;
+
+      Operand<STATE_TERMS>(adjoints).add_product(du, scratch.gather[block].load<true>());
+
+      float states[HELD] = {}, decay[PIECE], slope[HELD];
+      input.add_product(states, scratch.gather[block].load<false>());
+      scratch.scan<false, false>(scratch.state, block, states);
+      load_vector<PIECE>(decay, scratch.chunk_decay + block * CHUNK + piece_start());
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) slope[i] = CHUNK * decay[i % PIECE] * states[i];
+      if (counts) {
+        add_up(residue_sums[block], states, seen);
+        input.add_product(slope, scratch.gather_slope[block].load<false>());
+        add_up(pole_sums[block], adjoints, slope);
+      }
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) states[i] *= residue[i % PIECE], slope[i] = 0.f;
+      if (counts) {
+        gradient.add_product(slope, scratch.read_out_slope[block].load<false>());
+        add_up(pole_sums[block], states, slope);
+      }
+      Operand<STATE_TERMS>(states).add_product(y, scratch.read_out[block].load<false>());
+    }
+    if (!STATES_ONLY) {
+      input.add_product(y, scratch.toeplitz.load<false>());
+      gradient.add_product(du, scratch.toeplitz.load<true>());
+      if (counts) correlate(input, gradient);
+    }
+    if (!p.state_out || !stop.closes) return;
+    __syncwarp();
+    for (int mode = lane_id(); mode < p.size; mode += WARP)
+      scratch.adjoint[mode] += p.state_out.load(stop.sequence, opaque(channel), mode) * expf(scratch.log_pole[mode] * stop.remaining);
+  }
+
+  DEVICE void finish(const Walk& walk) {
+    if (p.summarise) {
+      for (int mode = lane_id(); mode < p.size; mode += WARP)
+        *p.carries.at<f32>(channel, walk.worker, mode) = scratch.adjoint[mode];
+    }
+    if (STATES_ONLY) return;
+
+    float* diagonals = scratch.response;
+#pragma unroll 1
+    for (int lag = 0; lag < CHUNK; ++lag) {
+      float sum = 0.f;
+#pragma unroll
+      for (int i = 0; i < HELD; ++i)
+        sum += piece_start() + i % PIECE - matrix_output(i / PIECE) == lag ? products[i] : 0.f;
+      sum = sum_over_warp(sum);
+      if (lane_id() == 0) diagonals[lag] = sum;
+    }
+#pragma unroll
+    for (int i = 0; i < BLOCKS * PIECE; ++i) {
+      float residue_sum = residue_sums[i / PIECE][i % PIECE], pole_sum = pole_sums[i / PIECE][i % PIECE];
+#pragma unroll
+      for (int lanes = QUAD; lanes < WARP; lanes *= 2) {
+        residue_sum += __shfl_xor_sync(ALL_LANES, residue_sum, lanes);
+        pole_sum += __shfl_xor_sync(ALL_LANES, pole_sum, lanes);
+      }
+      const int mode = i / PIECE * CHUNK + piece_start() + i % PIECE;
+      if (quad_id() == 0) scratch.residue_gradient[mode] += residue_sum, scratch.pole_gradient[mode] += pole_sum;
+    }
+    __syncwarp();
+
+    const i64 part = channel * p.segments + walk.worker;
+    for (int mode = lane_id(); mode < p.size; mode += WARP) {
+      float sum = 0.f, slope = 0.f;
+#pragma unroll 4
+      for (int lag = 0; lag < CHUNK; ++lag) {
+        const float term = diagonals[lag] * expf(scratch.log_pole[mode] * lag);
+        sum += term, slope += lag * term;
+      }
+      *p.weight_parts.at<f32>(part, 0, mode) = scratch.residue_gradient[mode] + sum;
+      *p.pole_parts.at<f32>(part, 0, mode) = scratch.pole_gradient[mode] + scratch.residue[mode] * slope;
+    }
+    if (p.skip && lane_id() == 0) *p.skip_parts.at<f32>(part) = diagonals[0];
+  }
+
+ private:
+  static DEVICE void add_up(float (&sums)[PIECE], const float (&a)[HELD], const float (&b)[HELD]) {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) sums[i % PIECE] += a[i] * b[i];
+  }
+
+  DEVICE void correlate(const Operand<DATA_TERMS>& input, const Operand<DATA_TERMS>& gradient) {
+    const Matrix<DATA_TERMS> rows = input.transposed();
+    float fresh[HELD] = {};  // tensor cores truncate, which over a long walk would show in fp32
+    multiply_add(SAME<T, f32> ? fresh : products, rows.half[0], rows.half[1], gradient.transposed());
+#pragma unroll
+    for (int i = 0; i < (SAME<T, f32> ? HELD : 0); ++i) products[i] += fresh[i];
+  }
+
+  // Both ends of a sequence may lie inside a tile, so the states there are taken one mode at a time.
+  DEVICE void enter_initial_state(const Stop& stop, const float (&g)[HELD], float (&y)[HELD]) {
+    const int first_age = opaque(stop.start + held_step(0) + 1), length = stop.start + min(stop.remaining, TILE);
+    const i64 own = opaque(channel);
+#pragma unroll 1
+    for (int mode = 0; mode < p.size; ++mode) {
+      const float state = p.state_in.load(stop.sequence, own, mode);
+      const float log_pole = scratch.log_pole[mode], residue = scratch.residue[mode];
+      float seen = 0.f, slope = 0.f;
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        const int age = max(first_age + held_offset(i), 0);
+        const float power = expf(log_pole * age);
+        y[i] += residue * state * power, seen += g[i] * power, slope += g[i] * power * age;
+      }
+      seen = sum_over_warp(seen), slope = sum_over_warp(slope);
+      if (lane_id() > 0) continue;
+      const float after = stop.closes ? p.state_out.load_or(0.f, stop.sequence, own, mode) : scratch.adjoint[mode];
+      const float passed = after * expf(log_pole * length);
+      if (p.dstate && !p.summarise) p.dstate.store(residue * seen + passed, stop.sequence, own, mode);
+      scratch.residue_gradient[mode] += state * seen;
+      scratch.pole_gradient[mode] += state * (residue * slope + passed * length);
+    }
+    __syncwarp();
+  }
+
+  DEVICE void enter_final_gradient(const Stop& stop, const float (&u)[HELD], float (&du)[HELD]) {
+    const int first_age = opaque(stop.remaining - 1 - held_step(0));
+    const i64 own = opaque(channel);
+#pragma unroll 1
+    for (int mode = 0; mode < p.size; ++mode) {
+      const float gradient = p.state_out.load(stop.sequence, own, mode), log_pole = scratch.log_pole[mode];
+      float slope = 0.f;
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        const int age = max(first_age - held_offset(i), 0);
+        const float term = gradient * expf(log_pole * age);
+        du[i] += term, slope += u[i] * term * age;
+      }
+      slope = sum_over_warp(slope);
+      if (lane_id() > 0 || stop.role != OWN) continue;
+      scratch.pole_gradient[mode] += slope + gradient * expf(log_pole * stop.remaining) * stop.remaining * scratch.state[mode];
+    }
+  }
+};

@@ -1,0 +1,76 @@
+// Moves tiles of time-contiguous tensors between global and shared memory, a warp at a time.
+//
+// A convolution does not care where its tiles begin. They are laid from the cache line in which the row
+// starts, so rows of odd length keep their 16-byte accesses. A tensor that is aligned differently from x1,
+// or strided, is moved an element at a time.
+#pragma once
+#include "tile.cuh"
+
+// Returns how many steps before a sequence its first tile begins.
+DEVICE int lead_of(const Params& p, i64 batch, i64 channel, i64 offset) {
+  return reinterpret_cast<i64>(p.x1.at<T>(batch, channel, offset)) % LINE_BYTES / sizeof(T);
+}
+
+// One channel of one tensor, from the start of a tile on. ALIGNED promises that it vectorises.
+struct Row {
+  T* origin;
+  bool vectorises;
+
+  DEVICE explicit Row(T* origin) : origin(origin), vectorises(true) {}
+  DEVICE Row(const Array& array, i64 batch, i64 channel, i64 time)
+      : origin(array.at<T>(batch, channel, time)),
+        vectorises(!array || (array.stride[2] == 1 && is_aligned(origin, VECTOR_BYTES))) {}
+
+  // A whole vector could reach past the end of the allocation.
+  static DEVICE void fetch_last(const T* source, int count, T* target) {
+    T values[VECTOR];
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) values[i] = i < count ? source[i] : T{};
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) target[i] = values[i];
+  }
+
+  // Steps past the end become zero. Steps just before the start may hold a neighbour's values.
+  template <bool ALIGNED>
+  DEVICE void fetch(const Array& array, int tile, Place place, T* staged) const {
+    if (ALIGNED || vectorises) {
+#pragma unroll
+      for (int base = 0; base < TILE; base += WARP * VECTOR) {
+        const int step = base + lane_id() * VECTOR;
+        const T* source = origin + i64(tile) * TILE + step;
+        const int left = place.remaining - step;
+        if (!ALIGNED && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
+        else copy_async(staged + swizzle<T>(step), source, ALIGNED || (left > 0 && place.start + step > -VECTOR));
+      }
+      return;
+    }
+    const int lane = opaque(lane_id());
+    const T* source = origin + (i64(tile) * TILE + lane) * array.stride[2];
+    T values[TILE / WARP];
+#pragma unroll
+    for (int i = 0; i < TILE / WARP; ++i, source += WARP * array.stride[2])
+      values[i] = place.holds(i * WARP + lane) ? *source : T{};
+#pragma unroll
+    for (int i = 0; i < TILE / WARP; ++i) staged[swizzle<T>(i * WARP + lane)] = values[i];
+  }
+
+  template <bool ALIGNED>
+  DEVICE void write(const Array& array, int tile, Place place, const T* staged) const {
+    T* target = origin + i64(tile) * TILE * (ALIGNED ? 1 : array.stride[2]);
+    if (ALIGNED || (vectorises && place.is_inside())) {
+      using Bytes = Vector<T, VECTOR>;
+#pragma unroll
+      for (int base = 0; base < TILE; base += WARP * VECTOR) {
+        const int step = base + lane_id() * VECTOR;
+        *reinterpret_cast<Bytes*>(target + step) = *reinterpret_cast<const Bytes*>(staged + swizzle<T>(step));
+      }
+      return;
+    }
+    const int lane = opaque(lane_id());
+#pragma unroll
+    for (int base = 0; base < TILE; base += WARP) {
+      const T value = staged[swizzle<T>(base + lane)];
+      if (place.holds(base + lane)) target[(base + lane) * array.stride[2]] = value;
+    }
+  }
+};

@@ -1,0 +1,141 @@
+// A channel's three streams in the backward pass: the short filter over a staged tile, and its transpose.
+#pragma once
+#include "streams.cuh"
+#include "walk.cuh"
+
+struct ShortAdjoint {
+  static constexpr int TAPS = HALO + 1;
+  static constexpr int REACH = HALO <= 2 ? 2 : 4;  // the halo as a whole vector
+
+  struct alignas(VECTOR_BYTES) Scratch {
+    float weight[STREAMS][PIECE];  // the current token last
+    float later[STREAMS][PIECE];   // each stream's gradient in the first steps of the tile after
+    T zeros[PIECE];
+    float bias[STREAMS];
+  };
+
+  const Gradients& p;
+  const i64 channel;
+  Scratch& scratch;
+  float weight_sums[STREAMS][TAPS] = {}, bias_sums[STREAMS] = {};
+
+  DEVICE void prepare() {
+    const int slot = lane_id() / PIECE, tap = lane_id() % PIECE;
+    if (SHORT_TAPS == 0 || slot >= STREAMS) return;
+    const i64 column = column_of(p, slot, channel);
+    scratch.weight[slot][tap] = tap < TAPS ? p.short_weight.load(column, tap) : 0.f;
+    scratch.later[slot][tap] = 0.f;
+    if (tap == 0) scratch.bias[slot] = p.short_bias.load_or(0.f, column);
+    if (slot == 0) scratch.zeros[tap] = T{};
+  }
+
+  // Makes a staged tile what the short filter should see: zero at padding, and its state before the sequence.
+  DEVICE void mend(const Stop& stop, int slot, T* tile) const {
+    if (MASKS_INPUT) {
+#pragma unroll 1
+      for (int step = lane_id(); step < TILE; step += WARP)
+        if (stop.place().holds(step) && !p.is_token(stop.batch, stop.time + step)) tile[swizzle<T>(step)] = T{};
+    }
+    if (HALO > 0 && stop.start < 0 && lane_id() < HALO) {
+      const float value = p.short_in.load_or(0.f, stop.sequence, column_of(p, slot, opaque(channel)), lane_id());
+      tile[swizzle<T>(TILE - HALO + lane_id())] = narrow<T>(value);
+    }
+  }
+
+  // `before` is the tile before `tile`, or null for zeros.
+  DEVICE void apply(float (&stream)[HELD], int slot, const T* tile, const T* before) const {
+    if (SHORT_TAPS == 0) return load_held(stream, tile);
+    float weight[PIECE];
+    load_vector<PIECE>(weight, scratch.weight[slot]);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int step = held_step(half * PIECE);
+      const T* edge = before ? before + swizzle<T>(TILE - REACH) : scratch.zeros;
+      float window[REACH + PIECE];
+      load_vector<REACH>(window, half == 0 && lane_id() == 0 ? edge : tile + swizzle<T>(step - REACH));
+      load_vector<PIECE>(window + REACH, tile + swizzle<T>(step));
+#pragma unroll
+      for (int i = 0; i < PIECE; ++i) {
+        const float* taken = window + REACH - HALO + i;
+        float sum = SHORT_BIAS ? scratch.bias[slot] + weight[0] * taken[0] : weight[0] * taken[0];
+#pragma unroll
+        for (int tap = 1; tap < TAPS; ++tap) sum += weight[tap] * taken[tap];
+        stream[half * PIECE + i] = sum;
+      }
+    }
+  }
+
+  // Turns a stream's gradient into that of its column, which replaces the column in `tile`.
+  DEVICE void pull_back(const Stop& stop, u32 dropped, float (&gradient)[HELD], int slot, T* tile) {
+    if (SHORT_TAPS == 0) return store_held(tile, gradient);
+    float window[2][PIECE + REACH], weight[PIECE];
+    gather(stop, gradient, slot, window);
+    if (stop.role != OWN) return;
+
+    float column[HELD];
+    load_held(column, tile);
+    load_vector<PIECE>(weight, scratch.weight[slot]);
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      const float* given = window[i / PIECE] + i % PIECE;
+      if (SHORT_BIAS) bias_sums[slot] += given[0];
+      gradient[i] = weight[HALO] * given[0];
+#pragma unroll
+      for (int lag = 0; lag < TAPS; ++lag) {
+        if (lag > 0) gradient[i] += weight[HALO - lag] * given[lag];
+        weight_sums[slot][HALO - lag] += given[lag] * column[i];
+      }
+    }
+    if (HALO > 0 && (p.short_in || p.short_out) && (stop.start < 0 || stop.remaining < 2 * TILE))
+      pass_states(stop, slot, gradient);
+#pragma unroll
+    for (int i = 0; i < (MASKS_INPUT ? HELD : 0); ++i) gradient[i] = dropped >> i & 1 ? 0.f : gradient[i];
+    store_held(tile, gradient);
+  }
+
+  DEVICE void finish(const Walk& walk) const {
+#pragma unroll
+    for (int slot = 0; slot < (SHORT_TAPS && !STATES_ONLY ? STREAMS : 0); ++slot) {
+      const i64 part = column_of(p, slot, channel) * p.segments + walk.worker;
+#pragma unroll
+      for (int tap = 0; tap < TAPS + SHORT_BIAS; ++tap) {
+        const float sum = sum_over_warp(tap < TAPS ? weight_sums[slot][tap % TAPS] : bias_sums[slot]);
+        float* target = tap < TAPS ? p.short_weight_parts.at<f32>(part, 0, tap) : p.short_bias_parts.at<f32>(part);
+        if (lane_id() == 0) *target = sum;
+      }
+    }
+  }
+
+ private:
+  // Gives each piece the first steps of the one after it. Lane 0 stands in for the tile after.
+  DEVICE void gather(const Stop& stop, const float (&gradient)[HELD], int slot, float (&window)[2][PIECE + REACH]) {
+    float later[REACH] = {};
+    if (lane_id() == 0) {
+      if (!stop.closes) load_vector<REACH>(later, scratch.later[slot]);
+      store_vector<REACH>(scratch.later[slot], gradient);
+    }
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) window[i / PIECE][i % PIECE] = gradient[i];
+    const bool starts_chunks = piece_start() == 0;
+    const int next_in_quad = quad_id() * QUAD + (lane_id() + 1) % QUAD;
+#pragma unroll
+    for (int i = 0; i < HALO; ++i) {
+      const float for_even = starts_chunks ? gradient[PIECE + i] : gradient[i];
+      const float for_odd = lane_id() == 0 ? later[i] : starts_chunks ? gradient[i] : gradient[PIECE + i];
+      window[0][PIECE + i] = __shfl_sync(ALL_LANES, for_even, next_in_quad);
+      window[1][PIECE + i] = __shfl_sync(ALL_LANES, for_odd, lane_id() + 1);
+    }
+  }
+
+  DEVICE void pass_states(const Stop& stop, int slot, float (&gradient)[HELD]) const {
+    const i64 column = column_of(p, slot, opaque(channel));
+#pragma unroll 1
+    for (int i = 0; i < HELD; ++i) {
+      const int in_final = HALO - stop.remaining + held_step(i), in_initial = HALO + stop.start + held_step(i);
+      float value = get_held(gradient, i);
+      if (p.short_out && in_final >= 0 && in_final < HALO) value += p.short_out.load(stop.sequence, column, in_final);
+      if (p.dshort_state && in_initial >= 0 && in_initial < HALO) p.dshort_state.store(value, stop.sequence, column, in_initial);
+      set_held(gradient, i, value);
+    }
+  }
+};

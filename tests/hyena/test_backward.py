@@ -1,0 +1,231 @@
+"""The backward kernels against the gradients of the float64 reference."""
+
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ridgeline
+from ridgeline.hyena import backward_routes
+from ridgeline.hyena.backward_routes import BackwardRoute, Shape
+from ridgeline.hyena.routes import Features
+from tests.common import CARDS, DTYPES, ELEMENTS, LAYOUTS, assert_accurate, assert_gradients
+from tests.hyena.common import Filter, make_mixer, mixer_reference, streams, views
+
+kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
+layouts = pytest.mark.parametrize("layout", LAYOUTS)
+LENGTHS = st.lists(st.sampled_from([0, 1, 2, 5, 100, 255, 256, 257, 800]), min_size=1, max_size=5)
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """Returns a function that makes every route share its steps among that many workers."""
+    choose = backward_routes.choose
+
+    def force(count):
+        def divided(card, features, channel_last, shape):
+            route = choose(card, features, channel_last, shape)
+            return route and backward_routes.divided(route, features.modal, shape, count)
+
+        monkeypatch.setattr(backward_routes, "choose", divided)
+        for operation in ridgeline.runtime.dispatch.OPERATIONS:
+            operation.plans.clear()
+
+    return force
+
+
+def check_filter(inner, inputs, state=None, lengths=None, mask=None):
+    """With a state, the final state has a gradient too."""
+    bounds = torch.tensor([0, *lengths]).cumsum(0) if lengths else None
+
+    def run():
+        options = {"cu_seqlens": bounds.to(inputs[0].device)} if lengths else {}
+        found = inner(*inputs, initial_state=state, return_final_state=True, padding_mask=mask, **options)
+        return found[: 1 + (state is not None)]
+
+    def exact(dtype):
+        kept = inputs if mask is None else [torch.where(mask[:, None], x, 0) for x in inputs]
+        if lengths:
+            parts = [
+                inner.reference(*(x[..., start:end] for x in kept), None if state is None else state[i, None], dtype)
+                for i, (start, end) in enumerate(pairwise(bounds.tolist()))
+            ]
+            found = torch.cat([y for y, _ in parts], 2), torch.cat([final for _, final in parts])
+        else:
+            found = inner.reference(*kept, state, dtype)
+        return found[: 1 + (state is not None)]
+
+    return assert_gradients(run, exact, [*inputs, *inner.weights, inner.skip, state])
+
+
+def check_mixer(mixer, z):
+    assert_gradients(lambda: [mixer(z)], lambda dtype: [mixer_reference(mixer, z, dtype)], [z, *mixer.parameters()])
+
+
+@kinds
+@layouts
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_accuracy_through_both_states(device, kind, layout, dtype):
+    if device.type == "cpu" and dtype == torch.float16 and (kind, layout) != ("fir128", "columns"):
+        pytest.skip("each emulated variant takes seconds to build")
+    inner, inputs = Filter.make(kind, 20, 10, device), streams((2, 20, 601), device, dtype, layout)
+    gradients = check_filter(inner, inputs, inner.state(2, dtype))
+    if not ridgeline.runtime.device.why_no_kernels(device):
+        assert [gradient.stride() for gradient in gradients[:3]] == [x.stride() for x in inputs]
+
+
+@kinds
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_accuracy_of_the_block(device, kind, dtype):
+    mixer = make_mixer(kind, 40, device, dtype, groups=8)
+    check_mixer(mixer, torch.randn(2, 700, 120).to(device, dtype))
+
+
+@pytest.mark.parametrize("kind", ["fir1", "fir17", "fir129", "fir257", "fir300", "modal1", "modal17", "modal64"])
+def test_filter_sizes(kernel_device, kind):
+    inner = Filter.make(kind, 4, 2, kernel_device)
+    check_filter(inner, streams((1, 4, 700), kernel_device), inner.state(1))
+
+
+@pytest.mark.gpu
+@layouts
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", [*(f"fir{k}" for k in (18, 33, 65, 129, 255, 257)), "modal17", "modal33", "modal64"])
+def test_every_compiled_size(kind, layout, dtype):
+    inner = Filter.make(kind, 24, 12, "cuda")
+    check_filter(inner, streams((2, 24, 1500), "cuda", dtype, layout), inner.state(2, dtype))
+    if layout == "columns":
+        check_mixer(make_mixer(kind, 24, "cuda", dtype, groups=12), torch.randn(2, 1500, 72, device="cuda", dtype=dtype))
+
+
+@kinds
+@layouts
+@given(lengths=LENGTHS, count=st.sampled_from([1, 2, 3, 50]), has_state=st.booleans())
+def test_packed_sequences_among_any_workers(kernel_device, workers, kind, layout, lengths, count, has_state):
+    torch.manual_seed(0)
+    workers(count)
+    inner = Filter.make(kind, 2, 2, kernel_device)
+    inputs = streams((1, 2, sum(lengths)), kernel_device, layout=layout)
+    check_filter(inner, inputs, inner.state(len(lengths)) if has_state else None, lengths)
+
+
+@pytest.mark.parametrize("kind", ["fir7", "modal16"])
+@given(data=st.data())
+def test_any_shape_strides_and_mask(kernel_device, workers, kind, data):
+    torch.manual_seed(0)
+    workers(data.draw(st.sampled_from([1, 2, 5])))
+    batch, groups, members = (data.draw(st.integers(1, n)) for n in (3, 2, 3))
+    shape = (batch, groups * members, data.draw(st.integers(1, 700)))
+    inner, inputs = Filter.make(kind, shape[1], groups, kernel_device), [data.draw(views(shape, kernel_device)) for _ in range(3)]
+    mask = torch.rand(batch, shape[2]).to(kernel_device) > 0.2 if data.draw(st.booleans()) else None
+    if mask is not None:
+        for x in inputs:
+            x.masked_fill_(~mask[:, None], math.nan)
+    check_filter(inner, inputs, data.draw(st.none() | views(inner.state(batch).shape, kernel_device)), mask=mask)
+
+
+BLOCKS = {
+    "evo2-fir": ("fir128", {}),
+    "evo2-modal": ("modal16", {}),
+    "options-fir": ("fir7", {"short_taps": 4, "short_bias": True, "interleaved": False}),
+    "options-modal": ("modal16", {"short_taps": 2, "short_bias": True, "interleaved": False, "skip": False}),
+    "unfused": ("fir7", {"short_taps": 6}),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+@given(lengths=LENGTHS, count=st.sampled_from([1, 3, 50]), has_state=st.booleans(), channels=st.sampled_from([3, 4]))
+def test_packed_blocks_with_states(kernel_device, workers, name, lengths, count, has_state, channels):
+    """The portable path in float64 stands for the reference, which has no block with states."""
+    torch.manual_seed(0)
+    workers(count)
+    kind, options = BLOCKS[name]
+    mixer = make_mixer(kind, channels, kernel_device, **options)
+    z, bounds = torch.randn(1, sum(lengths), 3 * channels).to(kernel_device), torch.tensor([0, *lengths]).cumsum(0)
+    states = [torch.randn_like(part) for part in mixer.zero_state(len(lengths))] if has_state else []
+    mask = torch.rand(z.shape[:2]).to(kernel_device) > 0.2 if name.startswith("options") else None
+
+    def run(dtype=torch.float32):
+        keywords = {"initial_state": [s.to(dtype) for s in states] or None, "cu_seqlens": bounds.to(kernel_device)}
+        weights = {name: weight.to(dtype) for name, weight in mixer.named_parameters()}
+        keywords |= {"return_final_state": True, "padding_mask": mask}
+        y, final = torch.func.functional_call(mixer, weights, z.to(dtype), keywords)
+        return [y, *final]
+
+    def exact(_):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(ridgeline.runtime.dispatch, "_report_fallback", lambda *_: None)
+            return run(torch.float64)
+
+    assert_gradients(run, exact, [z, *mixer.parameters(), *states])
+
+
+@kinds
+def test_nothing_crosses_a_boundary(device, kind):
+    mixer, bounds = make_mixer(kind, 4, device), torch.tensor([0, 300, 301, 301, 700], device=device)
+    z = torch.randn(1, 700, 12).to(device)
+    z[:, :300], z[:, 301:] = math.nan, 1e30
+    (dz,) = torch.autograd.grad(mixer(z.requires_grad_(), cu_seqlens=bounds)[:, 300].sum(), z)
+    alone = z.detach()[:, 300:301].requires_grad_()
+    if ridgeline.runtime.device.why_no_kernels(device):  # its chunks hold several sequences
+        z = z.detach().nan_to_num().clamp(-1, 1).requires_grad_()
+        z.data[:, 300] = alone.data
+        (dz,) = torch.autograd.grad(mixer(z, cu_seqlens=bounds)[:, 300].sum(), z)
+        assert not dz[:, :300].any()
+    assert_accurate(dz[:, 300:301], torch.autograd.grad(mixer(alone).sum(), alone)[0].double())
+
+
+@layouts
+def test_bad_boundaries_stay_inside_the_buffers(kernel_device, guard_bands, workers, layout):
+    workers(3)
+    inner = Filter.make("modal16", 4, 2, kernel_device)
+    inputs, bounds = streams((1, 4, 900), kernel_device, layout=layout), torch.tensor([0, 5, 400, 600, 900])
+    bounds = bounds.to(kernel_device)
+    y = inner(inputs[0].requires_grad_(), *inputs[1:], cu_seqlens=bounds)
+    bounds.data.copy_(torch.tensor([7, 10**6, -4, 300, 2]))
+    assert torch.autograd.grad(y, inputs[0], torch.ones_like(y))[0].shape == y.shape
+
+
+@pytest.mark.parametrize("kind", ["fir7", "modal16"])
+def test_only_the_final_state_has_a_gradient(device, kind):
+    inner, inputs = Filter.make(kind, 4, 2, device), streams((2, 4, 4), device)
+    state = inner.state(2)
+    assert_gradients(
+        lambda: inner(*inputs, initial_state=state, return_final_state=True)[1:],
+        lambda dtype: inner.reference(*inputs, state, dtype)[1:],
+        [*inputs, *inner.weights, state],
+    )
+
+
+@pytest.mark.parametrize("kind", ["fir7", "modal16"])
+def test_the_rows_kernel_takes_a_block_that_no_band_fits(kernel_device, monkeypatch, kind):
+    monkeypatch.setattr(backward_routes, "kernel_routes", lambda _, __, blocks, ___: [BackwardRoute("rows", blocks, stages=3)])
+    check_mixer(make_mixer(kind, 5, kernel_device), torch.randn(2, 600, 15).to(kernel_device))
+
+
+@pytest.mark.gpu
+@kinds
+@layouts
+def test_a_million_steps_repeat_bit_for_bit(kind, layout):
+    inner, inputs = Filter.make(kind, 8, 4, "cuda"), streams((1, 8, 1000003), "cuda", layout=layout)
+    state = inner.state(1)
+    torch.manual_seed(1)
+    first = check_filter(inner, inputs, state)
+    torch.manual_seed(1)
+    assert all(map(torch.equal, first, check_filter(inner, inputs, state)))
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("channel_last", [False, True])
+@pytest.mark.parametrize(("modal", "size"), [(False, 7), (False, 128), (True, 16), (True, 64)])
+def test_routes_fit_the_card_and_cover_every_step(card, element, channel_last, modal, size):
+    features = Features(element, modal, short_taps=3 * channel_last)
+    for length in range(1, 200000, 19999):
+        for batch, channels in ((1, 4096), (3, 1920), (1, 7), (65536, 2)):
+            route = backward_routes.choose(card, features, channel_last, Shape(batch, channels, length, size))
+            assert (route.workers - 1) * route.steps < batch * length <= route.workers * route.steps
+            assert backward_routes.shared_bytes(route, features) <= card.shared_bytes

@@ -10,7 +10,6 @@ from ridgeline.hyena.routes import CHUNK, TILE, Features
 from ridgeline.runtime.device import Card
 from ridgeline.runtime.launch import ceil_div
 
-CHECKPOINT_STEPS = 192  # as in modes.cuh
 _INPUTS = 4
 _START_TILES = 3  # what starting and finishing a worker costs
 _SUMMARY_COST = 1.4  # of a modal filter whose sequences are cut
@@ -45,11 +44,12 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
     terms, blocks = routes.TERMS[features.element], route.blocks
     tiles = _INPUTS * TILE * (4 if features.element == "f32" else 2)
     if features.modal:
-        inner = 4 * CHUNK * (16 * blocks + 2) + 16 + 512 * (terms + 2 * blocks * (terms + max(terms, 2)))
+        inner = 4 * CHUNK * (19 * blocks + 2) + 16 + 512 * (terms + 2 * blocks * (terms + max(terms, 2)))
     else:
         inner = terms * (2 * 1280 + 8 * CHUNK * (blocks + 1)) + 16
-    mover = route.stages * tiles if route.name == "rows" else 3 * route.warps * tiles + 2560
-    return 128 * ceil_div(mover + 512 + route.warps * (inner + 128), 128)
+    mover = route.stages * tiles if route.name == "rows" else 3 * route.warps * tiles + 2816
+    short = 144 + 128 * 3 * (features.short_taps + 2) * (route.warps > 8)
+    return 128 * ceil_div(mover + 640 + route.warps * (inner + short), 128)
 
 
 def kernel_routes(card: Card, features: Features, blocks: int, channel_last: bool) -> list[BackwardRoute]:
@@ -58,7 +58,7 @@ def kernel_routes(card: Card, features: Features, blocks: int, channel_last: boo
     bands = (8, 4) if features.element == "f32" else (16, 8) if tuned else (8,)
     found = [BackwardRoute("columns", blocks, warps) for warps in bands if channel_last]
     found = [route for route in found if shared_bytes(route, features) <= card.shared_bytes]
-    stages = 3 if features.element == "f32" else 4
+    stages = 3 if features.element == "f32" or features.modal else 4
     return found or [BackwardRoute("rows", blocks, stages=stages, resident_blocks=16 if tuned and not channel_last else 8)]
 
 

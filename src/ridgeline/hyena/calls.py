@@ -9,6 +9,8 @@ from torch import Tensor
 from ridgeline.runtime import autograd
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, working_dtype
 
+CHECKPOINT_STEPS = 192  # as in tile.cuh
+
 
 class FilterCall(NamedTuple):
     """y = x2 * (filter(u) + skip * u + bias) with u = x1 * v, or with u = x1 and no gate."""
@@ -62,8 +64,9 @@ class ModalFilterCall(NamedTuple):
     times: Tensor | None = None  # in place of 0, 1, 2, ...
 
 
+KeepingBlockCall = autograd.keeping(BlockCall)  # a modal block that also returns its checkpoints
 FilterGradients = autograd.with_gradients(FilterCall, "dy", "dfinal")
-BlockGradients = autograd.with_gradients(BlockCall, "dy", "dshort_final", "dfinal")
+BlockGradients = autograd.with_gradients(BlockCall, "dy", "dshort_final", "dfinal", "checkpoints")
 FftGradients = autograd.with_gradients(FftCall, "dy")
 ModalFilterGradients = autograd.with_gradients(ModalFilterCall, "dy")
 
@@ -100,10 +103,24 @@ def modal_filter_results(call: ModalFilterCall) -> list[Tensor]:
     return [call.residues.new_empty((call.residues.shape[0], call.length), dtype=working_dtype(call.residues))]
 
 
+def extents(call: Any) -> tuple[int, int]:
+    """Return the channels and the length of a filter or a block."""
+    x = call[0]
+    if hasattr(call, "z"):
+        return x.shape[-1] // 3, x.shape[1] if x.dim() == 3 else 1
+    return x.shape[1], x.shape[2] if x.dim() == 3 else 1
+
+
 def summary(call: Any) -> list[Tensor]:
     x = call[0]
-    channels = x.shape[-1] // 3 if hasattr(call, "z") else x.shape[1]
-    return [empty_state(x, count_sequences(x, call.cu_seqlens), channels, call.weights, call.log_poles)]
+    return [empty_state(x, count_sequences(x, call.cu_seqlens), extents(call)[0], call.weights, call.log_poles)]
+
+
+def checkpoints(call: Any) -> Tensor:
+    """Room for a modal filter's states before its tiles. Some of it stays unwritten."""
+    x, (channels, length) = call[0], extents(call)
+    shape = (x.shape[0], length // CHECKPOINT_STEPS + 1, channels * call.weights.shape[1])
+    return x.new_empty(shape, dtype=working_dtype(x))
 
 
 def gradients(call: Any) -> dict[str, Tensor]:

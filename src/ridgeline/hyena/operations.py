@@ -40,8 +40,16 @@ def _convolve_slab(u: Tensor, taps: Tensor) -> Tensor:
     return FFT_CONV(FftCall(u.flatten(1, 2), taps), unchecked)[0].unflatten(1, u.shape[1:3])
 
 
+def _block_steps(call: Any) -> list[Tensor]:
+    return portable.block(call, lambda part: FILTER(part, unchecked))
+
+
+def _with_checkpoints(run: Implementation) -> Implementation:
+    return lambda call: [*run(call), calls.checkpoints(call)]
+
+
 def _filters(
-    name: str, call_type: Any, gradients_type: Any, run: Implementation, steps: Implementation, allocate: Implementation
+    name: str, call_type: Any, gradients_type: Any, run: Implementation, steps: Implementation, allocate: Implementation, **options: Any
 ) -> Operation:
     """Return the operation of a gated filter or a block. `steps` is its portable path `run`, on kernels."""
 
@@ -64,6 +72,7 @@ def _filters(
         allocate=allocate,
         why_no_kernel=_why_no_kernel,
         backward=gradients,
+        **options,
     )
 
 
@@ -108,8 +117,20 @@ BLOCK = _filters(
     BlockCall,
     calls.BlockGradients,
     portable.block,
-    partial(portable.block, run_filter=lambda part: FILTER(part, unchecked)),
+    _block_steps,
     calls.block_results,
+    trained_by=lambda call: None if call.log_poles is None else KEEPING_BLOCK,
+)
+# Finding the checkpoints again would read the projection a second time. A filter's are cheap to find, and where its
+# tiles begin depends on addresses, which may change between the passes.
+KEEPING_BLOCK: Operation = Operation(
+    "hyena_keeping_block",
+    calls.KeepingBlockCall,
+    plan=lambda call, _: filters.plan(call, ()) or _with_checkpoints(_composed(_block_steps, calls.block_results)),
+    portable=_with_checkpoints(portable.block),
+    allocate=_with_checkpoints(calls.block_results),
+    why_no_kernel=_why_no_kernel,
+    backward=BLOCK.backward,
 )
 FILTER_SUMMARIES = _summaries("hyena_filter", FilterCall, calls.FilterGradients, portable.gated_filter)
 BLOCK_SUMMARIES = _summaries("hyena_block", BlockCall, calls.BlockGradients, portable.block)

@@ -5,7 +5,7 @@ A call whose operation has a backward pass of its own ends with four fields:
     kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
 
 A call without those fields keeps nothing but its inputs. Its backward operation takes the type that `with_gradients`
-makes of it.
+makes of it. A `keeping` twin of the call also hands its last result to that operation.
 
 A call with a field `kept_parts` returns one result, and after it the tensors that its backward pass needs. That pass
 finds them in the place of their gradients. It is their only holder, unless the graph is retained, so it can free each
@@ -28,14 +28,24 @@ Backward = Callable[[Any, list[int], Any], Sequence[Tensor]]
 _KEEP = -4
 
 
-def with_gradients(call_type: Any, *names: str) -> Any:
-    """Return a call type with further fields for the gradients of its results, of which the first is `dy`."""
-    fields = [*get_type_hints(call_type).items(), *((name, Tensor | None) for name in names)]
+def _extended(call_type: Any, name: str, fields: Sequence[str]) -> Any:
     make: Any = NamedTuple
-    extended = make(call_type.__name__.replace("Call", "Gradients"), fields)
-    extended.__module__, extended.__new__.__defaults__ = call_type.__module__, (None,) * len(names)
-    extended._field_defaults, extended.results = dict.fromkeys(names), len(names)
+    extended = make(name, [*get_type_hints(call_type).items(), *((field, Tensor | None) for field in fields)])
+    extended.__module__, extended.__new__.__defaults__ = call_type.__module__, (None,) * len(fields)
+    extended._field_defaults, extended.own_fields = dict.fromkeys(fields), len(call_type._fields)
     return extended
+
+
+def with_gradients(call_type: Any, *names: str) -> Any:
+    """Return a call type with further fields for the gradients of its results, and last for what was kept, if any."""
+    return _extended(call_type, call_type.__name__.replace("Call", "Gradients"), names)
+
+
+def keeping(call_type: Any) -> Any:
+    """Return a twin of a call type, whose last result is only for its backward pass."""
+    twin = _extended(call_type, f"Keeping{call_type.__name__}", ())
+    twin.keeps_last = True
+    return twin
 
 
 def with_tail(call: Any, *tail: Any) -> Any:
@@ -54,7 +64,7 @@ def without_kept(call: Any, results: Sequence[Any]) -> list[Any]:
 
 def inputs(call: Any) -> list[int]:
     """Return the indices of the fields of a backward pass's call whose gradients it returns."""
-    given = list(call)[: _KEEP if hasattr(call, "keep") else -type(call).results]
+    given = list(call)[: _KEEP if hasattr(call, "keep") else call.own_fields]
     return [i for i, a in enumerate(given) if isinstance(a, Tensor) and a.is_floating_point()]
 
 
@@ -63,7 +73,7 @@ def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
         call = with_tail(call, True, *results[1 + call.want_state :])
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
     call = call.for_backward() if hasattr(call, "for_backward") else call
-    kept = results[1:] if hasattr(call, "kept_parts") else ()
+    kept = results[1:] if hasattr(call, "kept_parts") else results[-1:] if hasattr(call, "keeps_last") else ()
     ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call], *kept)
 
 
@@ -72,7 +82,7 @@ def propagate(ctx: Any, backward: Backward, gradients: Sequence[Tensor | None]) 
     saved = list(ctx.saved_tensors)
     call = type(ctx.call)(*[c if (t := saved.pop(0)) is None else t for c in ctx.call])
     if saved:
-        saved.insert(0, gradients[0])
+        saved[:0] = gradients[: -len(saved)]
         gradients = saved
         ctx.maybe_clear_saved_tensors()
     wanted = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]

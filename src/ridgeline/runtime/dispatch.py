@@ -115,6 +115,7 @@ class Operation:
             none of the three, a call that needs gradients takes the portable path.
         plans_portable: Off NVIDIA's GPUs, run the portable path as a plan, with no further checks or copies. Its
             results must be new and laid out as by `allocate`, and the checks must not read values.
+        trained_by: Returns the operation on a `keeping` twin that takes a call when it needs gradients, or None.
     """
 
     def __init__(
@@ -130,6 +131,7 @@ class Operation:
         gradients: autograd.Backward | None = None,
         backward_pass: autograd.Backward | None = None,
         plans_portable: bool = False,
+        trained_by: Callable[[Any], Operation | None] = lambda _: None,
     ) -> None:
         self.name = name
         self.call_type = call_type
@@ -138,7 +140,8 @@ class Operation:
         self._portable = portable
         self._allocate = allocate
         self._why_no_kernel = why_no_kernel
-        self._backward = backward
+        self.backward = backward
+        self._trained_by = trained_by
         self._keeps_nothing = backward is not None and backward.call_type is not call_type
         self._plans_portable = plans_portable
         gradients = self._gradients if backward else gradients
@@ -179,7 +182,9 @@ class Operation:
         if records and eager:
             results = self._record(call)
         elif records:
-            results = autograd.without_kept(call, self.registered(False, *autograd.for_training(call)))
+            twin = self._trained_by(call)
+            results = (twin or self).registered(False, *autograd.for_training(call))
+            results = results[:-1] if twin else autograd.without_kept(call, results)
         elif eager:
             results = self._run(call, training)
         elif transformed:
@@ -207,6 +212,8 @@ class Operation:
         return plan
 
     def _record(self, call: Any) -> list[Tensor]:
+        if twin := self._trained_by(call):
+            return list(autograd.Recorded.apply(twin._passes, *call)[:-1])
         return autograd.without_kept(call, autograd.Recorded.apply(self._passes, *autograd.for_training(call)))
 
     def _is_left_to_autograd(self, call: Any) -> bool:
@@ -214,7 +221,7 @@ class Operation:
         return self._keeps_nothing and self._why_portable(call, False) is not None
 
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        gradients, backward = autograd.without_kept(call, gradients), cast(Operation, self._backward)
+        gradients, backward = autograd.without_kept(call, gradients), cast(Operation, self.backward)
         keeps = not self._keeps_nothing
         if torch.is_grad_enabled() or is_transformed() or (keeps and not call.keep):
             self._report(call, "it was traced without gradients" if keeps and not call.keep else _HIGHER_ORDER)
@@ -224,7 +231,11 @@ class Operation:
         if dy is None:
             y = self._allocate(call)[0]
             dy = y.new_zeros(()).expand(y.shape)
-        call = autograd.with_tail(call, False, call.kept, dy, *rest) if keeps else backward.call_type(*call, dy, *rest)
+        if keeps:
+            call = autograd.with_tail(call, False, call.kept, dy, *rest)
+        else:
+            kept = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "keeps_last") else {}
+            call = backward.call_type(*call, dy, *rest, **kept)
         found = dict(zip(autograd.inputs(call), backward(call, unchecked), strict=True))
         return [found[i] for i in wanted]
 

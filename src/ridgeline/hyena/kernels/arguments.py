@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ridgeline.hyena.calls import extents
 from ridgeline.hyena.routes import Features, Shape
 from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Planner, ceil_div, integers
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
@@ -43,14 +44,6 @@ def stream_parameters(features: Features) -> dict[str, int | str]:
     """Return what streams.cuh and the short filter are compiled for."""
     names = ("short_taps", "short_bias", "triples", "flipped", "masks_input")
     return {name.upper(): getattr(features, name) for name in names}
-
-
-def extents(call: Any) -> tuple[int, int]:
-    """Return the channels and the length."""
-    x = call[0]
-    if is_block(call):
-        return x.shape[-1] // 3, x.shape[1] if x.dim() == 3 else 1
-    return x.shape[1], x.shape[2] if x.dim() == 3 else 1
 
 
 def shape_of(call: Any) -> Shape:

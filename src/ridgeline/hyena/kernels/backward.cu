@@ -16,7 +16,7 @@ using Kept = Choose<SAME<T, bf16> && (MODAL || BLOCKS > 2), bf16, f32>::Type;  /
 struct Shared {
   Mover::Scratch mover;
   Stops stops;
-  struct {
+  struct Warp {
     Adjoint::Scratch inner;
     ShortAdjoint::Scratch streams;
   } warps[WARPS];
@@ -28,8 +28,9 @@ struct Worker {
   const int member;  // of the band
   Adjoint inner;
   ShortAdjoint streams;
+  Offsets offsets{};
 
-  DEVICE T* tile(int index, int slot) const { return mover.tile(index, slot, member); }
+  DEVICE T* tile(int index, int slot) const { return mover.stage(index) + offsets.of[slot]; }
 
   // Returns a bit for each held step that is padding or lies outside the sequence.
   DEVICE u32 dropped_steps(const Stop& stop) const {
@@ -63,9 +64,9 @@ struct Worker {
   }
 
   DEVICE void approach(int index, const Stop& stop) {
-    inner.approach(stop);
+    offsets = mover.offsets(member);
     if (stop.role == NONE || !(MASKS_INPUT || (HALO > 0 && stop.start < 0))) return;
-#pragma unroll 1
+#pragma unroll
     for (int slot = 0; slot < STREAMS; ++slot) streams.mend(stop, slot, tile(index, slot));
     __syncwarp();
   }
@@ -94,7 +95,7 @@ struct Worker {
     multiply(u, x1, v), multiply(g, dy, x2);
     if (stop.is_edge) drop(u, dropped), drop(g, dropped);
     const Vector<Kept, HELD> kept[2] = {to_vector<Kept, HELD>(x1), to_vector<Kept, HELD>(v)};
-    inner.apply(stop, u, g, y, du);
+    inner.apply(index, stop, u, g, y, du);
     if (STATES_ONLY) return;
 
     // Registers are scarce, so what is still in shared memory is read again.
@@ -124,7 +125,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Gradients) {
   const i64 channel = band + member;
   const bool exists = channel < p.channels;
   Mover mover{p, band, shared.mover};
-  Worker worker{p, mover, member, {p, channel, shared.warps[member].inner}, {p, channel, shared.warps[member].streams}};
+  Shared::Warp& own = WARPS == 1 ? shared.warps[0] : *pinned_shared(shared.warps + member);
+  Worker worker{p, mover, member, {p, channel, own.inner}, {p, channel, own.streams}};
   mover.prepare();
   if (threadIdx.x == 0) stops[0] = walk.first();
   __syncthreads();
@@ -133,6 +135,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Gradients) {
 #pragma unroll 1
   for (int index = -Mover::AHEAD;; ++index) {
     mover.advance(index, stops);
+    if (exists && stops.is_fetched(index + Mover::AHEAD)) worker.inner.fetch(index + Mover::AHEAD, stops[index + Mover::AHEAD]);
+    commit_copies();
+    await_copies<Mover::AHEAD - 1>();
     __syncthreads();
     if (index >= 0 && stops[index].role >= HISTORY) break;
     if (threadIdx.x == 0) stops[index + Mover::AHEAD + 1] = walk.next(stops[index + Mover::AHEAD]);

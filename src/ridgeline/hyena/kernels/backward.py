@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ridgeline.hyena import backward_routes, calls
-from ridgeline.hyena.backward_routes import CHECKPOINT_STEPS, BackwardRoute
+from ridgeline.hyena.backward_routes import BackwardRoute
+from ridgeline.hyena.calls import CHECKPOINT_STEPS
 from ridgeline.hyena.kernels import arguments, filters
 from ridgeline.hyena.routes import Features
 from ridgeline.runtime import device as devices
@@ -49,7 +50,7 @@ def route_of(call: Any) -> BackwardRoute | None:
     """Return the route of a call, or None if no single kernel takes it."""
     if call[0].numel() == 0:
         return None
-    channels, length = arguments.extents(call)
+    channels, length = calls.extents(call)
     shape = backward_routes.Shape(len(call[0]), channels, length, call.weights.shape[1], call.cu_seqlens is not None)
     card = devices.card(call[0].device)
     return backward_routes.choose(card, arguments.features_of(call), arguments.takes_columns(call), shape)
@@ -60,7 +61,7 @@ def _floats(call: Any, *shape: int) -> Tensor:
 
 
 def _adjoints(call: Any, route: BackwardRoute) -> dict[str, Tensor]:
-    shape = (arguments.extents(call)[0], route.workers, call.weights.shape[1])
+    shape = (calls.extents(call)[0], route.workers, call.weights.shape[1])
     return {"adjoints": _floats(call, *shape)} if route.summarises else {}
 
 
@@ -71,7 +72,7 @@ def _launch(planner: Planner, call: Any, route: BackwardRoute, states_only: bool
     for summarise in (True, False) if route.summarises else (False,):
         kernel = kernel_for(compiled, arguments.features_of(call), states_only or summarise)
         fields = arguments.params(planner, call, _ALIASES, route.workers, summarise)
-        planner.launch(kernel, route.grid(arguments.extents(call)[0]), *fields, *own)
+        planner.launch(kernel, route.grid(calls.extents(call)[0]), *fields, *own)
 
 
 def _with_gradient_like_output(call: Any) -> Any:
@@ -97,16 +98,16 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
         _launch(planner, call, route, states_only)
         return planner.plan()
 
-    (channels, length), scratch = arguments.extents(call), _adjoints(call, route)
+    (channels, length), scratch = calls.extents(call), _adjoints(call, route)
     # Each weight as (rows, columns). All workers of all the channels that share a row have a part in it.
     weights = {name: w.view(len(w), -1) if w.dim() == 1 else w for name in _WEIGHTS if (w := getattr(call, name, None)) is not None}
     for name, weight in weights.items():
         parts = route.workers * max(channels, len(weight))
         scratch[f"{name}_parts"] = _floats(call, parts, 1, fold.padded(weight.shape[1]))
-    forward = filters.tiled_route(call) if call.log_poles is not None and length > CHECKPOINT_STEPS else None
+    is_kept = getattr(call, "checkpoints", None) is not None
+    forward = filters.tiled_route(call) if call.log_poles is not None and length > CHECKPOINT_STEPS and not is_kept else None
     if forward is not None:
-        slots = length // CHECKPOINT_STEPS + 1
-        scratch["checkpoints"] = _floats(call, len(call[0]), slots, channels * call.weights.shape[1])
+        scratch["checkpoints"] = calls.checkpoints(call)
         scratch |= filters.scratch_for(call, forward)
 
     planner = Planner(call, calls.gradients(call), scratch)

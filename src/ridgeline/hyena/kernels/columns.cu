@@ -78,7 +78,7 @@ struct Walker {
   }
 
   DEVICE void filter_channels(int tile, Place place) {
-#if STATES_ONLY
+#if KEEPS
 #pragma unroll
     for (int i = 0; i < WARP_CHANNELS; ++i)
       if (own + i < band_channels) Filter::keep(p, span, tile, band + own + i, shared.scratch[own + i]);

@@ -20,7 +20,7 @@ from ridgeline.runtime.launch import WARP, Kernel, Planner
 
 
 @cache
-def kernel_for(route: Route, features: Features, states_only: bool = False) -> Kernel:
+def kernel_for(route: Route, features: Features, states_only: bool = False, keeps: bool = False) -> Kernel:
     source = Path(__file__).with_name(f"{route.name}.cu")
     if route.name == "step":
         step = {"LANES": route.lanes, "OWN": route.blocks, "MODAL": features.modal, "MASKS_INPUT": features.masks_input}
@@ -35,6 +35,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False) -> K
         "STAGES": route.stages,
         "RESIDENT_BLOCKS": route.resident_blocks,
         "STATES_ONLY": states_only,
+        "KEEPS": states_only or keeps,
     }
     if route.name == "rows":
         parameters["BURST"] = route.burst
@@ -47,7 +48,7 @@ def route_of(call: Any) -> Route | None:
     """Return the route of a call, or None if no single kernel takes it."""
     if call[0].numel() == 0:
         return None
-    if arguments.extents(call)[1] == 1 and call.cu_seqlens is None:
+    if calls.extents(call)[1] == 1 and call.cu_seqlens is None:
         return routes.choose_step(call.weights.shape[1])
     return tiled_route(call)
 
@@ -67,7 +68,7 @@ def scratch_for(call: Any, route: Route) -> dict[str, Tensor]:
 def launch(planner: Planner, call: Any, route: Route, aliases: Mapping[str, str], states_only: bool = False) -> None:
     features, shape = arguments.features_of(call), arguments.shape_of(call)
     for summarise in (True, False) if features.modal and route.segments > 1 else (False,):
-        kernel = kernel_for(replace(route, segments=1), features, states_only or summarise)
+        kernel = kernel_for(replace(route, segments=1), features, states_only or summarise, isinstance(call, calls.KeepingBlockCall) and not summarise)
         fields = arguments.params(planner, call, aliases, route.segments, summarise)
         planner.launch(kernel, route.grid(shape.sequences, shape.channels), *fields)
 
@@ -80,6 +81,8 @@ def plan(call: Any, updates: tuple[str, ...]) -> Implementation | None:
         allocated = dict(zip(("y", "new_short_state", "new_state"), calls.block_results(call), strict=False))
     else:
         allocated = dict(zip(("y", "new_state"), calls.filter_results(call), strict=False))
+    if isinstance(call, calls.KeepingBlockCall):
+        allocated["checkpoints"] = calls.checkpoints(call)
     for field in updates:
         del allocated[f"new_{field}"]
     planner = Planner(call, allocated, scratch_for(call, route))

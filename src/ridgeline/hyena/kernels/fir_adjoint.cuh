@@ -87,7 +87,7 @@ struct Adjoint {
     scratch.g.store_tile(0, {});
   }
 
-  DEVICE void approach(const Stop&) {}
+  DEVICE void fetch(int, const Stop&) {}
 
   // Takes u of the tile before the next one to be differentiated.
   DEVICE void remember(const Stop& stop, float (&u)[HELD]) {
@@ -98,7 +98,7 @@ struct Adjoint {
   DEVICE void forget() { scratch.u.store_tile(0, {}); }
 
   // u and g are zero outside the sequence.
-  DEVICE void apply(const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
+  DEVICE void apply(int, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
     read_state(stop, u);
     scratch.u.store_tile(1, u);
 #pragma unroll
@@ -144,7 +144,7 @@ struct Adjoint {
   template <bool REVERSE>
   DEVICE void filter(float (&sum)[HELD], Plane& plane, int first_chunk) {
     constexpr int FURTHER = REVERSE ? 1 : -1;
-    const int own_lag = CHUNK + FURTHER * (piece_start() - matrix_output(0));
+    const u32* own = scratch.pairs[REVERSE][0] + opaque(CHUNK + FURTHER * (piece_start() - matrix_output(0)));
     Piece<DATA_TERMS> near = plane.load(first_chunk + !REVERSE);
 #pragma unroll
     for (int d = 0; d < BLOCKS; ++d) {
@@ -155,7 +155,7 @@ struct Adjoint {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           block.half[i / 2].pair[term][i % 2] =
-              scratch.pairs[REVERSE][term][own_lag + d * CHUNK + 2 * FURTHER * (i % 2 - i / 2)];
+              own[term * LAGS + d * CHUNK + 2 * FURTHER * (i % 2 - i / 2)];
       multiply_add(sum, REVERSE ? near : far, REVERSE ? far : near, block);
       near = far;
     }

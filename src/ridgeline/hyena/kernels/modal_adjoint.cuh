@@ -62,10 +62,10 @@ struct Operand {
 };
 
 struct Adjoint {
-  static constexpr int OWN_MODES = (MODES + WARP - 1) / WARP;
+  static constexpr int STATES_KEPT = 4;
 
   struct Scratch : Modes {
-    alignas(VECTOR_BYTES) float state[MODES];  // before the tile
+    alignas(VECTOR_BYTES) float states[STATES_KEPT][MODES];  // before the tiles that are staged
     float adjoint[MODES];                      // the gradient of the state after it
     float residue_gradient[MODES], pole_gradient[MODES];
     StoredMatrix<DATA_TERMS> toeplitz;
@@ -77,7 +77,6 @@ struct Adjoint {
   const Gradients& p;
   const i64 channel;
   Scratch& scratch;
-  float coming_state[OWN_MODES] = {};
   float products[HELD] = {};  // of the steps of u with those of g
   float residue_sums[BLOCKS][PIECE] = {}, pole_sums[BLOCKS][PIECE] = {};
 
@@ -107,19 +106,16 @@ struct Adjoint {
     }
   }
 
-  // Starts to load the state of the tile after the next one to be differentiated.
-  DEVICE void approach(const Stop& stop) {
+  // Starts to fetch the state before a tile.
+  DEVICE void fetch(int index, const Stop& stop) {
+    const float* kept = stop.kept + u32(channel) % WARPS * u32(p.size);
 #pragma unroll
-    for (int i = 0; i < (STATES_ONLY ? 0 : OWN_MODES); ++i) {
-      const int mode = i * WARP + lane_id();
-      if (mode < MODES) scratch.state[mode] = coming_state[i];
-      const bool exists = stop.role < HISTORY && stop.start > 0 && mode < p.size;
-      coming_state[i] = exists ? checkpoint(p, stop.batch, stop.time, channel)[mode] : 0.f;
-    }
+    for (int mode = lane_id(); mode < (STATES_ONLY ? 0 : MODES); mode += WARP)
+      copy_async<sizeof(float)>(state_before(index) + mode, kept + mode, stop.kept && mode < int(p.size));
   }
 
   // u and g are zero outside the sequence.
-  DEVICE void apply(const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
+  DEVICE void apply(int index, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
     const bool counts = stop.role == OWN;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i], du[i] = scratch.skip * g[i];
@@ -128,7 +124,7 @@ struct Adjoint {
     }
     __syncwarp();
     if (p.state_in && stop.start <= 0 && stop.start > -TILE) enter_initial_state(stop, g, y);
-    if (!STATES_ONLY && p.state_out && stop.closes) enter_final_gradient(stop, u, du);
+    if (!STATES_ONLY && p.state_out && stop.closes) enter_final_gradient(stop, state_before(index), u, du);
 
     const Operand<DATA_TERMS> input(u), gradient(g);
 #pragma unroll
@@ -145,7 +141,7 @@ struct Adjoint {
 
       float states[HELD] = {}, decay[PIECE], slope[HELD];
       input.add_product(states, scratch.gather[block].load<false>());
-      scratch.scan<false, false>(scratch.state, block, states);
+      scratch.scan<false, false>(state_before(index), block, states);
       load_vector<PIECE>(decay, scratch.chunk_decay + block * CHUNK + piece_start());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) slope[i] = CHUNK * decay[i % PIECE] * states[i];
@@ -218,6 +214,8 @@ struct Adjoint {
   }
 
  private:
+  DEVICE float* state_before(int index) const { return scratch.states[u32(index) % STATES_KEPT]; }
+
   static DEVICE void add_up(float (&sums)[PIECE], const float (&a)[HELD], const float (&b)[HELD]) {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) sums[i % PIECE] += a[i] * b[i];
@@ -257,7 +255,7 @@ struct Adjoint {
     __syncwarp();
   }
 
-  DEVICE void enter_final_gradient(const Stop& stop, const float (&u)[HELD], float (&du)[HELD]) {
+  DEVICE void enter_final_gradient(const Stop& stop, const float* state, const float (&u)[HELD], float (&du)[HELD]) {
     const int first_age = opaque(stop.remaining - 1 - held_step(0));
     const i64 own = opaque(channel);
 #pragma unroll 1
@@ -272,7 +270,7 @@ struct Adjoint {
       }
       slope = sum_over_warp(slope);
       if (lane_id() > 0 || stop.role != OWN) continue;
-      scratch.pole_gradient[mode] += slope + gradient * expf(log_pole * stop.remaining) * stop.remaining * scratch.state[mode];
+      scratch.pole_gradient[mode] += slope + gradient * expf(log_pole * stop.remaining) * stop.remaining * state[mode];
     }
   }
 };

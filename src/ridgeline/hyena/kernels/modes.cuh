@@ -8,13 +8,6 @@
 constexpr int MODES = BLOCKS * CHUNK;
 constexpr int STATE_TERMS = DATA_TERMS < 2 ? 2 : DATA_TERMS;
 
-// Of all tiles that are not their sequence's first, no two begin closer than this.
-constexpr int CHECKPOINT_STEPS = TILE - LINE_BYTES / 2;
-
-DEVICE float* checkpoint(const Params& p, i64 batch, i64 time, i64 channel) {
-  return p.checkpoints.at<f32>(batch, u32(time / WARP) / (CHECKPOINT_STEPS / WARP)) + channel * p.size;
-}
-
 struct alignas(VECTOR_BYTES) Modes {
   float log_pole[MODES], residue[MODES];
   float chunk_decay[MODES];        // pole^CHUNK

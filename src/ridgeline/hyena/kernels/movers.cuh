@@ -1,7 +1,8 @@
 // Gives each warp of the backward kernel its channel's tiles, time-contiguous in shared memory, and writes out the
 // gradients that replace them. There is a mover for each layout. Tiles are numbered in the order of the walk.
 //
-// `advance(i)` writes out tile i - 1, starts to fetch tile i + AHEAD, and makes tile i + 1 visible after a barrier.
+// `advance(i)` writes out tile i - 1 and starts to fetch tile i + AHEAD. Once the copies of the calls before the
+// last AHEAD - 1 are awaited, a barrier makes tile i + 1 visible.
 #pragma once
 #include "streams.cuh"
 #include "walk.cuh"
@@ -14,6 +15,11 @@ DEVICE constexpr bool is_read(int slot) {
 }
 
 DEVICE constexpr bool is_written(int slot) { return slot != OUTPUT_SLOT && !STATES_ONLY && is_read(slot); }
+
+// Where a channel's tiles lie in a stage.
+struct alignas(VECTOR_BYTES) Offsets {
+  u32 of[INPUTS];
+};
 
 struct Stops {
   static constexpr int KEPT = 8;
@@ -38,7 +44,8 @@ struct Mover {
   const i64 band;
   Scratch& scratch;
 
-  DEVICE T* tile(int index, int slot, int) const { return scratch.tiles[u32(index) % STAGES][slot]; }
+  DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0]; }
+  DEVICE Offsets offsets(int) const { return {0, TILE, 2 * TILE, 3 * TILE}; }
 
   DEVICE void prepare() {
 #pragma unroll
@@ -51,8 +58,6 @@ struct Mover {
     if (stops.is_owned(index - 1)) move<true>(index - 1, stops[index - 1]);
     __syncwarp();
     if (stops.is_fetched(index + AHEAD)) move<false>(index + AHEAD, stops[index + AHEAD]);
-    commit_copies();
-    await_copies<AHEAD - 1>();
   }
 
   bool is_dense = true;
@@ -73,24 +78,30 @@ struct Mover {
       origins[slot] = array(slot).template at<T>(stop.batch, column(slot)) + stop.time;
       addresses |= reinterpret_cast<i64>(origins[slot]);
     }
-    if (is_dense && addresses % VECTOR_BYTES == 0 && stop.place().is_inside()) {
+    // Without a short filter, what is read outside the sequence is dropped anyway.
+    const bool in_row = !OUT && SHORT_TAPS == 0 && stop.time >= 0 && stop.time + TILE <= p.length;
+    if (is_dense && addresses % VECTOR_BYTES == 0 && (OUT || in_row || stop.place().is_inside())) {
+      const bool is_whole = !OUT || stop.place().is_inside();
 #pragma unroll
       for (int slot = 0; slot < INPUTS; ++slot)
-        if (is_moved(slot)) move_row<OUT, true>(Row(origins[slot]), array(slot), Place::far(), tile(index, slot, 0));
+        if (is_moved(slot) && is_whole) move_row<OUT, true>(Row(origins[slot]), array(slot), Place::far(), stage(index) + slot * TILE);
+#pragma unroll
+      for (int slot = 0; slot < INPUTS; ++slot)
+        if (is_moved(slot) && !is_whole) move_row<OUT, false>(Row(origins[slot]), array(slot), stop.place(), stage(index) + slot * TILE);
       return;
     }
 #pragma unroll 1
     for (int slot = 0; slot < INPUTS; ++slot) {
       if (!is_moved(slot)) continue;
       const Row row(array(slot), stop.batch, column(slot), stop.time);
-      move_row<OUT, false>(row, array(slot), stop.place(), tile(index, slot, 0));
+      move_row<OUT, false>(row, array(slot), stop.place(), stage(index) + slot * TILE);
     }
   }
 
   template <bool OUT, bool ALIGNED>
   static DEVICE void move_row(const Row& row, const Array& array, Place place, T* staged) {
     if (OUT) row.write<ALIGNED>(array, 0, place, staged);
-    else row.fetch<ALIGNED>(array, 0, place, staged);
+    else row.fetch<ALIGNED>(array, 0, place, false, staged);
   }
 };
 
@@ -119,19 +130,21 @@ struct Mover {
     alignas(LINE_BYTES) Across fetched[RUN][THREADS];
     T tiles[2][VECTOR][VECTORS][PITCH];
     Location sources[VECTORS], targets[VECTORS];
+    Offsets offsets[BAND];
   };
 
   const Gradients& p;
   const i64 band;
   Scratch& scratch;
 
-  DEVICE T* tile(int index, int slot, int channel) const {
-    const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
-    return scratch.tiles[index % 2u][position % VECTOR][position / VECTOR];
-  }
+  DEVICE T* stage(int index) const { return scratch.tiles[index % 2u][0][0]; }
+  DEVICE Offsets offsets(int channel) const { return scratch.offsets[channel]; }
 
   DEVICE void prepare() {
     if (threadIdx.x < VECTORS) scratch.sources[vector()] = locate<false>(), scratch.targets[vector()] = locate<true>();
+    const int channel = threadIdx.x / INPUTS, slot = threadIdx.x % INPUTS;
+    const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
+    if (channel < BAND) scratch.offsets[channel].of[slot] = (position % VECTOR * VECTORS + position / VECTOR) * PITCH;
   }
 
   DEVICE void advance(int index, Stops& stops) const {
@@ -140,7 +153,6 @@ struct Mover {
     await_copies<0>();
     if (stops.is_fetched(index + 1)) transpose(index + 1);
     if (stops.is_fetched(index + AHEAD)) fetch(stops[index + AHEAD]);
-    commit_copies();
   }
 
  private:
@@ -150,8 +162,8 @@ struct Mover {
 
   template <bool OUT>
   static DEVICE bool is_moved() {
-    const int slot = slot_of(vector() * VECTOR);
-    return OUT ? is_written(slot) : TRIPLES || is_read(slot);
+    const int slot = TRIPLES ? (vector() < VECTORS / INPUTS * STREAMS ? KEY_SLOT : OUTPUT_SLOT) : vector() / (VECTORS / INPUTS);
+    return OUT ? is_written(slot) : TRIPLES || (GATED && VALUED && !STATES_ONLY) || is_read(slot);
   }
 
   DEVICE Along& cell(int index, int element) const {

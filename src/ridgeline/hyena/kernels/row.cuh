@@ -30,16 +30,17 @@ struct Row {
     for (int i = 0; i < VECTOR; ++i) target[i] = values[i];
   }
 
-  // Steps past the end become zero. Steps just before the start may hold a neighbour's values.
+  // Steps outside the sequence are zero, but those next to it may hold a neighbour's values. With `goes_on` the row
+  // has a vector's worth of steps after the sequence.
   template <bool ALIGNED>
-  DEVICE void fetch(const Array& array, int tile, Place place, T* staged) const {
+  DEVICE void fetch(const Array& array, int tile, Place place, bool goes_on, T* staged) const {
     if (ALIGNED || vectorises) {
 #pragma unroll
       for (int base = 0; base < TILE; base += WARP * VECTOR) {
         const int step = base + lane_id() * VECTOR;
         const T* source = origin + i64(tile) * TILE + step;
         const int left = place.remaining - step;
-        if (!ALIGNED && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
+        if (!ALIGNED && !goes_on && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
         else copy_async(staged + swizzle<T>(step), source, ALIGNED || (left > 0 && place.start + step > -VECTOR));
       }
       return;
@@ -57,13 +58,19 @@ struct Row {
   template <bool ALIGNED>
   DEVICE void write(const Array& array, int tile, Place place, const T* staged) const {
     T* target = origin + i64(tile) * TILE * (ALIGNED ? 1 : array.stride[2]);
-    if (ALIGNED || (vectorises && place.is_inside())) {
+    if (ALIGNED || vectorises) {
       using Bytes = Vector<T, VECTOR>;
 #pragma unroll
       for (int base = 0; base < TILE; base += WARP * VECTOR) {
         const int step = base + lane_id() * VECTOR;
-        *reinterpret_cast<Bytes*>(target + step) = *reinterpret_cast<const Bytes*>(staged + swizzle<T>(step));
+        if (ALIGNED || (place.holds(step) && place.holds(step + VECTOR - 1)))
+          *reinterpret_cast<Bytes*>(target + step) = *reinterpret_cast<const Bytes*>(staged + swizzle<T>(step));
       }
+      if (ALIGNED) return;
+      // The vectors that the sequence's two ends cut, a lane for each element.
+      const int lane = opaque(lane_id()), end = lane < VECTOR ? -place.start : place.remaining;
+      const int step = (end & -VECTOR) + lane % VECTOR;
+      if (lane < 2 * VECTOR && end % VECTOR && step >= 0 && step < TILE && place.holds(step)) target[step] = staged[swizzle<T>(step)];
       return;
     }
     const int lane = opaque(lane_id());

@@ -36,10 +36,11 @@ struct Walker {
   template <bool PLAIN>
   DEVICE void fetch(int tile) const {
     const Place place = PLAIN ? Place::far() : span.place(tile);
+    const bool goes_on = span.offset + span.length + VECTOR <= p.length;
     Staged& staged = shared.ring[u32(tile) % RING];
-    x1.fetch<PLAIN>(p.x1, tile, place, staged.x1);
-    if (GATED) v.fetch<PLAIN>(p.v, tile, place, staged.v);
-    if (GATED && !place.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, place, staged.gate);
+    x1.fetch<PLAIN>(p.x1, tile, place, goes_on, staged.x1);
+    if (GATED) v.fetch<PLAIN>(p.v, tile, place, goes_on, staged.v);
+    if (GATED && !place.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, place, goes_on, staged.gate);
   }
 
   DEVICE void fetch_burst(int first) const {
@@ -66,7 +67,7 @@ struct Walker {
     }
 
     u32 dropped = 0;  // a bit for each held step that is padding or lies outside the sequence
-    if (!PLAIN && (place.start < 0 || p.mask)) {
+    if (!PLAIN && (!place.is_inside() || p.mask)) {
       const int first = opaque(held_step(0));
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
@@ -77,7 +78,7 @@ struct Walker {
       }
     }
 
-#if STATES_ONLY
+#if KEEPS
     Filter::keep(p, span, tile, channel, shared.scratch);
 #endif
     filter.apply(0, p, span, channel, shared.scratch, place, u, y);

@@ -4,22 +4,30 @@
 #include "walk.cuh"
 
 struct ShortAdjoint {
+  static constexpr bool SUMS_STORED = SHORT_TAPS && WARPS > 8 && (MODAL || BLOCKS > 2);  // no registers are left for them
   static constexpr int TAPS = HALO + 1;
   static constexpr int REACH = HALO <= 2 ? 2 : 4;  // the halo as a whole vector
+
+  static constexpr int SUMS = SHORT_TAPS ? TAPS + SHORT_BIAS : 0;  // of a stream: the weights' gradients, then the bias's
 
   struct alignas(VECTOR_BYTES) Scratch {
     float weight[STREAMS][PIECE];  // the current token last
     float later[STREAMS][PIECE];   // each stream's gradient in the first steps of the tile after
     T zeros[PIECE];
     float bias[STREAMS];
+    float sums[STREAMS * SUMS * SUMS_STORED + 1][SUMS_STORED ? WARP : 1];
   };
 
   const Gradients& p;
   const i64 channel;
   Scratch& scratch;
-  float weight_sums[STREAMS][TAPS] = {}, bias_sums[STREAMS] = {};
+  float held_sums[STREAMS * SUMS + 1];
+
+  DEVICE float& sum(int slot, int i) { return SUMS_STORED ? scratch.sums[slot * SUMS + i][lane_id()] : held_sums[slot * SUMS + i]; }
 
   DEVICE void prepare() {
+#pragma unroll
+    for (int i = 0; i < STREAMS * SUMS; ++i) sum(0, i) = 0.f;
     const int slot = lane_id() / PIECE, tap = lane_id() % PIECE;
     if (SHORT_TAPS == 0 || slot >= STREAMS) return;
     const i64 column = column_of(p, slot, channel);
@@ -57,10 +65,10 @@ struct ShortAdjoint {
 #pragma unroll
       for (int i = 0; i < PIECE; ++i) {
         const float* taken = window + REACH - HALO + i;
-        float sum = SHORT_BIAS ? scratch.bias[slot] + weight[0] * taken[0] : weight[0] * taken[0];
+        float value = SHORT_BIAS ? scratch.bias[slot] + weight[0] * taken[0] : weight[0] * taken[0];
 #pragma unroll
-        for (int tap = 1; tap < TAPS; ++tap) sum += weight[tap] * taken[tap];
-        stream[half * PIECE + i] = sum;
+        for (int tap = 1; tap < TAPS; ++tap) value += weight[tap] * taken[tap];
+        stream[half * PIECE + i] = value;
       }
     }
   }
@@ -72,20 +80,24 @@ struct ShortAdjoint {
     gather(stop, gradient, slot, window);
     if (stop.role != OWN) return;
 
-    float column[HELD];
+    float column[HELD], sums[SUMS + 1];
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) sums[i] = sum(slot, i);
     load_held(column, tile);
     load_vector<PIECE>(weight, scratch.weight[slot]);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const float* given = window[i / PIECE] + i % PIECE;
-      if (SHORT_BIAS) bias_sums[slot] += given[0];
+      if (SHORT_BIAS) sums[TAPS] += given[0];
       gradient[i] = weight[HALO] * given[0];
 #pragma unroll
       for (int lag = 0; lag < TAPS; ++lag) {
         if (lag > 0) gradient[i] += weight[HALO - lag] * given[lag];
-        weight_sums[slot][HALO - lag] += given[lag] * column[i];
+        sums[HALO - lag] += given[lag] * column[i];
       }
     }
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) sum(slot, i) = sums[i];
     if (HALO > 0 && (p.short_in || p.short_out) && (stop.start < 0 || stop.remaining < 2 * TILE))
       pass_states(stop, slot, gradient);
 #pragma unroll
@@ -93,15 +105,15 @@ struct ShortAdjoint {
     store_held(tile, gradient);
   }
 
-  DEVICE void finish(const Walk& walk) const {
+  DEVICE void finish(const Walk& walk) {
 #pragma unroll
     for (int slot = 0; slot < (SHORT_TAPS && !STATES_ONLY ? STREAMS : 0); ++slot) {
       const i64 part = column_of(p, slot, channel) * p.segments + walk.worker;
 #pragma unroll
-      for (int tap = 0; tap < TAPS + SHORT_BIAS; ++tap) {
-        const float sum = sum_over_warp(tap < TAPS ? weight_sums[slot][tap % TAPS] : bias_sums[slot]);
+      for (int tap = 0; tap < SUMS; ++tap) {
+        const float total = sum_over_warp(sum(slot, tap));
         float* target = tap < TAPS ? p.short_weight_parts.at<f32>(part, 0, tap) : p.short_bias_parts.at<f32>(part);
-        if (lane_id() == 0) *target = sum;
+        if (lane_id() == 0) *target = total;
       }
     }
   }

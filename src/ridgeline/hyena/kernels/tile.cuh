@@ -37,10 +37,17 @@ struct Place {
   DEVICE bool is_inside() const { return start >= 0 && remaining >= TILE; }
 };
 
+// Of all tiles that are not their sequence's first, no two begin closer than this.
+constexpr int CHECKPOINT_STEPS = TILE - LINE_BYTES / 2;
+
+DEVICE float* checkpoint(const Params& p, i64 batch, i64 time, i64 channel) {
+  return p.checkpoints.at<f32>(batch, u32(time / WARP) / (CHECKPOINT_STEPS / WARP)) + channel * p.size;
+}
+
 // Where a step lies in a tile in shared memory. Swapping chunks in every other 128 bytes avoids bank conflicts.
 template <class Element>
 DEVICE int swizzle(int step) {
-  return step ^ (step * int(sizeof(Element)) / 128 % 2 * CHUNK);
+  return step ^ (u32(step) * u32(sizeof(Element)) / LINE_BYTES % 2 * CHUNK);
 }
 
 template <class Element>

@@ -30,11 +30,13 @@ enum Role : int {
 struct alignas(VECTOR_BYTES) Stop {
   int start, remaining;  // as in `Place`
   Role role;
-  bool opens, closes;  // its sequence
-  bool is_edge;        // some of its steps may be padding, or lie outside the sequence
-  bool is_plain;       // `plain` can stand for it, and for the tile before
-  i64 batch, time;     // of its first step
-  i64 sequence, offset, end;
+  int is_plain;       // `plain` can stand for it, and for the tile before
+  i64 batch, time;    // of its first step
+  const float* kept;  // the band's checkpoints, if it has any
+  int opens, closes;  // its sequence
+  i64 offset, end;    // of its sequence
+  i64 sequence;
+  int is_edge;  // some of its steps may be padding, or lie outside the sequence
 
   static DEVICE Stop plain() { return {2 * TILE, 2 * TILE, OWN}; }
   DEVICE Place place() const { return {start, remaining, false}; }
@@ -60,7 +62,7 @@ struct Walk {
 
   DEVICE Stop next(Stop stop) const {
     if (stop.role >= HISTORY || (stop.opens && stop.sequence == 0)) {
-      stop.role = NONE;
+      stop.role = NONE, stop.kept = nullptr;
       return stop;
     }
     if (stop.opens) return classified(enter(stop.sequence - 1));
@@ -100,6 +102,8 @@ struct Walk {
     const bool near_start = stop.start < (MODAL ? 1 : TILE);
     const bool near_end = stop.closes || (stop.remaining < 2 * TILE && (p.state_out || p.short_out));
     stop.is_plain = stop.role == OWN && !stop.is_edge && !near_start && !near_end;
+    const bool has_checkpoint = MODAL && !STATES_ONLY && stop.role < HISTORY && stop.start > 0;
+    stop.kept = has_checkpoint ? checkpoint(p, stop.batch, stop.time, channel) : nullptr;
     return stop;
   }
 };

@@ -44,22 +44,28 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
     terms, blocks = routes.TERMS[features.element], route.blocks
     tiles = _INPUTS * TILE * (4 if features.element == "f32" else 2)
     if features.modal:
-        inner = 4 * CHUNK * (19 * blocks + 2) + 16 + 512 * (terms + 2 * blocks * (terms + max(terms, 2)))
+        inner = 4 * CHUNK * (17 * blocks + 2) + 16 + 512 * (terms + 2 * blocks * (terms + max(terms, 2)))
     else:
         inner = terms * (2 * 1280 + 8 * CHUNK * (blocks + 1)) + 16
-    mover = route.stages * tiles if route.name == "rows" else 3 * route.warps * tiles + 2816
-    short = 144 + 128 * 3 * (features.short_taps + 2) * (route.warps > 8)
-    return 128 * ceil_div(mover + 640 + route.warps * (inner + short), 128)
+    mover = route.stages * tiles
+    if route.name == "columns":
+        mover = route.warps * (mover + tiles) + 1024 * route.stages + 640
+    crowded = route.warps > 8 and (features.modal or blocks > 5)
+    stored_sums = max(3 * (features.short_taps + features.short_bias) - 1, 0) * crowded
+    return 128 * ceil_div(mover + 656 + route.warps * (inner + 128 + 128 * stored_sums + 16), 128)
 
 
 def kernel_routes(card: Card, features: Features, blocks: int, channel_last: bool) -> list[BackwardRoute]:
     """Return the routes that a card can hold, the widest first. The rows kernel takes any strides."""
     tuned = routes.is_tuned(card, features, blocks)
-    bands = (8, 4) if features.element == "f32" else (16, 8) if tuned else (8,)
-    found = [BackwardRoute("columns", blocks, warps) for warps in bands if channel_last]
-    found = [route for route in found if shared_bytes(route, features) <= card.shared_bytes]
+    found: dict[int, BackwardRoute] = {}
+    for warps in (8, 4) if features.element == "f32" else (16, 8) if tuned else (8,):
+        for route in (BackwardRoute("columns", blocks, warps, stages) for stages in (3, 2)):
+            if channel_last and shared_bytes(route, features) <= card.shared_bytes:
+                found.setdefault(warps, route)
     stages = 3 if features.element == "f32" or features.modal else 4
-    return found or [BackwardRoute("rows", blocks, stages=stages, resident_blocks=16 if tuned and not channel_last else 8)]
+    resident = 16 if tuned and not channel_last else 8
+    return list(found.values()) or [BackwardRoute("rows", blocks, stages=stages, resident_blocks=resident)]
 
 
 def divided(route: BackwardRoute, modal: bool, shape: Shape, workers: int) -> BackwardRoute:

@@ -11,11 +11,12 @@
 #include "fir_adjoint.cuh"
 #endif
 
-using Kept = Choose<SAME<T, bf16> && (MODAL || BLOCKS > 2), bf16, f32>::Type;  // x1 and v while the filter runs
+constexpr int SCHEDULERS = 4;
 
 struct Shared {
   Mover::Scratch mover;
   Stops stops;
+  u32 worker;  // registers are scarce
   struct Warp {
     Adjoint::Scratch inner;
     ShortAdjoint::Scratch streams;
@@ -28,9 +29,8 @@ struct Worker {
   const int member;  // of the band
   Adjoint inner;
   ShortAdjoint streams;
-  Offsets offsets{};
 
-  DEVICE T* tile(int index, int slot) const { return mover.stage(index) + offsets.of[slot]; }
+  DEVICE T* tile(int index, int slot) const { return mover.stage(index) + mover.offset(member, slot); }
 
   // Returns a bit for each held step that is padding or lies outside the sequence.
   DEVICE u32 dropped_steps(const Stop& stop) const {
@@ -64,7 +64,6 @@ struct Worker {
   }
 
   DEVICE void approach(int index, const Stop& stop) {
-    offsets = mover.offsets(member);
     if (stop.role == NONE || !(MASKS_INPUT || (HALO > 0 && stop.start < 0))) return;
 #pragma unroll
     for (int slot = 0; slot < STREAMS; ++slot) streams.mend(stop, slot, tile(index, slot));
@@ -94,60 +93,68 @@ struct Worker {
     const u32 dropped = stop.is_edge ? dropped_steps(stop) : 0;
     multiply(u, x1, v), multiply(g, dy, x2);
     if (stop.is_edge) drop(u, dropped), drop(g, dropped);
-    const Vector<Kept, HELD> kept[2] = {to_vector<Kept, HELD>(x1), to_vector<Kept, HELD>(v)};
     inner.apply(index, stop, u, g, y, du);
     if (STATES_ONLY) return;
 
-    // Registers are scarce, so what is still in shared memory is read again.
+    // What is cheap to get again, or has no room, holds no registers while the filter runs.
     load_held(dy, tile(index, OUTPUT_SLOT));
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) x1[i] = kept[0][i], v[i] = kept[1][i];
-    if (SHORT_TAPS == 0) form(x1, index, KEY_SLOT, false), form(v, index, VALUE_SLOT, false);
+    if (SHORT_TAPS == 0 || IS_CROWDED) form(x1, index, KEY_SLOT, !stop.opens);
+    if (SHORT_TAPS == 0 || (IS_CROWDED && MODAL)) form(v, index, VALUE_SLOT, !stop.opens);
     multiply(x2, dy, y), multiply(g, du, v), multiply(u, du, x1);
     if (stop.is_edge) drop(x2, dropped), drop(g, dropped), drop(u, dropped);
     if (GATED) streams.pull_back(stop, dropped, x2, GATE_SLOT, tile(index, GATE_SLOT));
     streams.pull_back(stop, dropped, g, KEY_SLOT, tile(index, KEY_SLOT));
     if (VALUED) streams.pull_back(stop, dropped, u, VALUE_SLOT, tile(index, VALUE_SLOT));
   }
+
+  DEVICE void take(int index, Stops& stops) {
+    if (index >= -1) approach(index + 1, stops[index + 1]);
+    if (index < 0) return;
+    if (stops[index].is_plain) differentiate(index, Stop::plain(), Stop::plain());  // compiled without the checks
+    else if (stops[index].role < HISTORY) differentiate(index, stops[index], stops[index + 1]);
+  }
 };
 
 KERNEL(THREADS, RESIDENT_BLOCKS, Gradients) {
   // Bands vary fastest, so that the blocks in flight read whole rows of channel-last input between them.
   const u32 bands = ceil_div(p.channels, BAND);
-  const i64 band = i64(blockIdx.x % bands) * BAND;
-  const Walk walk{p, band, blockIdx.x / bands};
-  if (p.summarise && walk.worker == 0) return;
+  const int band = blockIdx.x % bands * BAND;
+  if (p.summarise && blockIdx.x < bands) return;
 
   Shared& shared = shared_memory<Shared>();
   Stops& stops = shared.stops;
   // After a shuffle the compiler knows that it is the same in all lanes.
   const int member = WARPS == 1 ? 0 : __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP, 0);
-  const i64 channel = band + member;
-  const bool exists = channel < p.channels;
+  const int channel = band + member;
+  const bool exists = channel < int(p.channels);
   Mover mover{p, band, shared.mover};
   Shared::Warp& own = WARPS == 1 ? shared.warps[0] : *pinned_shared(shared.warps + member);
   Worker worker{p, mover, member, {p, channel, own.inner}, {p, channel, own.streams}};
+  const auto walk = [&] { return Walk{p, band, shared.worker}; };
   mover.prepare();
-  if (threadIdx.x == 0) stops[0] = walk.first();
+  if (threadIdx.x == 0) shared.worker = blockIdx.x / bands, stops[0] = walk().first();
   __syncthreads();
-  if (exists) worker.inner.prepare(walk, stops[0]), worker.streams.prepare();
+  if (exists) worker.inner.prepare(walk(), stops[0]), worker.streams.prepare();
 
+  // Where moving and computing touch different tiles, half of each scheduler's warps move last. Neither then stalls all.
+  const int moving_phase = Mover::IS_INDEPENDENT ? (member & SCHEDULERS) != 0 : 0;
 #pragma unroll 1
-  for (int index = -Mover::AHEAD;; ++index) {
-    mover.advance(index, stops);
-    if (exists && stops.is_fetched(index + Mover::AHEAD)) worker.inner.fetch(index + Mover::AHEAD, stops[index + Mover::AHEAD]);
-    commit_copies();
-    await_copies<Mover::AHEAD - 1>();
-    __syncthreads();
-    if (index >= 0 && stops[index].role >= HISTORY) break;
-    if (threadIdx.x == 0) stops[index + Mover::AHEAD + 1] = walk.next(stops[index + Mover::AHEAD]);
-    if (exists && index >= -1) worker.approach(index + 1, stops[index + 1]);
-    if (exists && index >= 0) {
-      if (stops[index].is_plain) worker.differentiate(index, Stop::plain(), Stop::plain());  // compiled without the checks
-      else worker.differentiate(index, stops[index], stops[index + 1]);
+  for (int turn = -2 * Mover::AHEAD;; ++turn) {
+    const int index = turn >> 1, phase = turn & 1;
+    if (phase == moving_phase) {
+      mover.advance(index, stops);
+      const int coming = index + Mover::AHEAD;
+      if (exists && stops.is_fetched(coming)) worker.inner.fetch(coming, stops[coming]);
+      commit_copies();
+      await_copies<Mover::AHEAD - 1>();
+    } else {
+      if (threadIdx.x == 0) stops[index + Mover::AHEAD + 1] = walk().next(stops[index + Mover::AHEAD]);
+      if (exists) worker.take(index, stops);
     }
+    if (phase == 0 && Mover::IS_INDEPENDENT) continue;
     __syncthreads();
+    if (phase == 1 && index >= 0 && stops[index].role >= HISTORY) break;
   }
   await_copies<0>();
-  if (exists) worker.inner.finish(walk), worker.streams.finish(walk);
+  if (exists) worker.inner.finish(walk()), worker.streams.finish(walk());
 }

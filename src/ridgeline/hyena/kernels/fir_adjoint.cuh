@@ -61,11 +61,11 @@ struct Adjoint {
     };
     Plane g;                         // this tile, and the one after
     u32 pairs[2][DATA_TERMS][LAGS];  // each lag's tap with the one before it, and with the one after
-    float skip, bias;
+    float bias;
   };
 
   const Gradients& p;
-  const i64 channel;
+  const int channel;
   Scratch& scratch;
   // Entry (m, n) of block d belongs to lag 16 d + n - m.
   float products[BLOCKS][4] = {};
@@ -73,7 +73,11 @@ struct Adjoint {
 
   DEVICE void prepare(const Walk&, const Stop&) {
     const u32 group = u32(channel) / u32(p.group_size);
-    const auto tap = [&](int lag) { return lag >= 0 && lag < p.size ? p.weights.load(group, lag) : 0.f; };
+    const float skip = p.skip.load_or(0.f, channel);
+    const auto tap = [&](int lag) {
+      const float value = p.weights.load(group, min(max(lag, 0), int(p.size) - 1));
+      return lag == 0 ? value + skip : lag > 0 && lag < p.size ? value : 0.f;
+    };
 #pragma unroll 1
     for (int slot = lane_id(); slot < LAGS; slot += WARP) {
       const int lag = slot - CHUNK;
@@ -83,7 +87,7 @@ struct Adjoint {
 #pragma unroll
       for (int i = 0; i < 2 * DATA_TERMS; ++i) scratch.pairs[i % 2][i / 2][slot] = piece.pair[i / 2][i % 2];
     }
-    if (lane_id() == 0) scratch.skip = p.skip.load_or(0.f, channel), scratch.bias = p.bias.load_or(0.f, channel);
+    if (lane_id() == 0) scratch.bias = p.bias.load_or(0.f, channel);
     scratch.g.store_tile(0, {});
   }
 
@@ -106,7 +110,7 @@ struct Adjoint {
       scratch.g.store(TILE_CHUNKS + half, stop.closes ? Piece<DATA_TERMS>{} : scratch.g.load(half));
     scratch.g.store_tile(0, g);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i] + scratch.bias, du[i] = scratch.skip * g[i];
+    for (int i = 0; i < HELD; ++i) y[i] = SHORT_TAPS ? 0.f : scratch.bias, du[i] = 0.f;
     __syncwarp();
 
     if (GATED) filter<false>(y, scratch.u, TILE_CHUNKS);

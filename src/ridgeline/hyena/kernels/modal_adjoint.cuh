@@ -67,7 +67,6 @@ struct Adjoint {
   struct Scratch : Modes {
     alignas(VECTOR_BYTES) float states[STATES_KEPT][MODES];  // before the tiles that are staged
     float adjoint[MODES];                      // the gradient of the state after it
-    float residue_gradient[MODES], pole_gradient[MODES];
     StoredMatrix<DATA_TERMS> toeplitz;
     // Powers of the poles, from a step to its chunk's end and from the chunk's start to a step; and their derivatives.
     StoredMatrix<STATE_TERMS> gather[BLOCKS], read_out[BLOCKS];
@@ -75,7 +74,7 @@ struct Adjoint {
   };
 
   const Gradients& p;
-  const i64 channel;
+  const int channel;
   Scratch& scratch;
   float products[HELD] = {};  // of the steps of u with those of g
   float residue_sums[BLOCKS][PIECE] = {}, pole_sums[BLOCKS][PIECE] = {};
@@ -89,11 +88,10 @@ struct Adjoint {
       for (int i = 0; i < later && walk.worker + 1 + i < p.segments && mode < p.size; ++i)
         adjoint += *p.carries.at<f32>(channel, walk.worker + 1 + i, mode) * expf(scratch.log_pole[mode] * p.range * i);
       scratch.adjoint[mode] = adjoint;
-      scratch.residue_gradient[mode] = scratch.pole_gradient[mode] = 0.f;
     }
     __syncwarp();
 
-    scratch.toeplitz.fill([&](int in, int out) { return scratch.response[CHUNK + out - in]; });
+    scratch.toeplitz.fill([&](int in, int out) { return scratch.response[CHUNK + out - in] + (in == out ? scratch.skip : 0.f); });
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block) {
       const auto power = [&](int mode, int lag) { return expf(scratch.log_pole[block * CHUNK + mode] * lag); };
@@ -118,38 +116,38 @@ struct Adjoint {
   DEVICE void apply(int index, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
     const bool counts = stop.role == OWN;
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = scratch.skip * u[i], du[i] = scratch.skip * g[i];
+    for (int i = 0; i < HELD; ++i) y[i] = du[i] = 0.f;
     if (stop.closes) {
       for (int mode = lane_id(); mode < MODES; mode += WARP) scratch.adjoint[mode] = 0.f;
     }
     __syncwarp();
-    if (p.state_in && stop.start <= 0 && stop.start > -TILE) enter_initial_state(stop, g, y);
-    if (!STATES_ONLY && p.state_out && stop.closes) enter_final_gradient(stop, state_before(index), u, du);
+    const bool starts = p.state_in && stop.start <= 0 && stop.start > -TILE, ends = p.state_out && stop.closes;
+    if (starts) differentiate_initial_state(stop, g);
+    if (!STATES_ONLY && ends && counts) differentiate_final_state(stop, state_before(index), u);
 
     const Operand<DATA_TERMS> input(u), gradient(g);
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) {
-      float residue[PIECE], seen[HELD] = {}, adjoints[HELD];  // seen: how much of g each chunk's state meets
+      // `adjoints` is at first how much of g each chunk's state meets.
+      float states[HELD] = {}, adjoints[HELD] = {}, residue[PIECE], decay[PIECE], slope[HELD];
+      if (!STATES_ONLY) input.add_product(states, scratch.gather[block].load<false>());
+      gradient.add_product(adjoints, scratch.read_out[block].load<true>());
+      if (!STATES_ONLY) scratch.scan<false, false>(state_before(index), block, states);
+      if (!STATES_ONLY && counts) add_up(residue_sums[block], states, adjoints);
       load_vector<PIECE>(residue, scratch.residue + block * CHUNK + piece_start());
-      gradient.add_product(seen, scratch.read_out[block].load<true>());
 #pragma unroll
-      for (int i = 0; i < HELD; ++i) adjoints[i] = residue[i % PIECE] * seen[i];
+      for (int i = 0; i < HELD; ++i) adjoints[i] *= residue[i % PIECE];
       scratch.scan<true>(scratch.adjoint, block, adjoints);
       if (STATES_ONLY) continue;
 
-      Operand<STATE_TERMS>(adjoints).add_product(du, scratch.gather[block].load<true>());
-
-      float states[HELD] = {}, decay[PIECE], slope[HELD];
-      input.add_product(states, scratch.gather[block].load<false>());
-      scratch.scan<false, false>(state_before(index), block, states);
       load_vector<PIECE>(decay, scratch.chunk_decay + block * CHUNK + piece_start());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) slope[i] = CHUNK * decay[i % PIECE] * states[i];
       if (counts) {
-        add_up(residue_sums[block], states, seen);
         input.add_product(slope, scratch.gather_slope[block].load<false>());
         add_up(pole_sums[block], adjoints, slope);
       }
+      Operand<STATE_TERMS>(adjoints).add_product(du, scratch.gather[block].load<true>());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) states[i] *= residue[i % PIECE], slope[i] = 0.f;
       if (counts) {
@@ -162,8 +160,10 @@ struct Adjoint {
       input.add_product(y, scratch.toeplitz.load<false>());
       gradient.add_product(du, scratch.toeplitz.load<true>());
       if (counts) correlate(input, gradient);
+      if (starts) add_decayed<false>(y, stop, p.state_in);
+      if (ends) add_decayed<true>(du, stop, p.state_out);
     }
-    if (!p.state_out || !stop.closes) return;
+    if (!ends) return;
     __syncwarp();
     for (int mode = lane_id(); mode < p.size; mode += WARP)
       scratch.adjoint[mode] += p.state_out.load(stop.sequence, opaque(channel), mode) * expf(scratch.log_pole[mode] * stop.remaining);
@@ -176,7 +176,8 @@ struct Adjoint {
     }
     if (STATES_ONLY) return;
 
-    float* diagonals = scratch.response;
+    __syncwarp();
+    float *diagonals = scratch.response, *residue_totals = scratch.states[0], *pole_totals = scratch.states[1];
 #pragma unroll 1
     for (int lag = 0; lag < CHUNK; ++lag) {
       float sum = 0.f;
@@ -195,7 +196,7 @@ struct Adjoint {
         pole_sum += __shfl_xor_sync(ALL_LANES, pole_sum, lanes);
       }
       const int mode = i / PIECE * CHUNK + piece_start() + i % PIECE;
-      if (quad_id() == 0) scratch.residue_gradient[mode] += residue_sum, scratch.pole_gradient[mode] += pole_sum;
+      if (quad_id() == 0) residue_totals[mode] = residue_sum, pole_totals[mode] = pole_sum;
     }
     __syncwarp();
 
@@ -207,8 +208,8 @@ struct Adjoint {
         const float term = diagonals[lag] * expf(scratch.log_pole[mode] * lag);
         sum += term, slope += lag * term;
       }
-      *p.weight_parts.at<f32>(part, 0, mode) = scratch.residue_gradient[mode] + sum;
-      *p.pole_parts.at<f32>(part, 0, mode) = scratch.pole_gradient[mode] + scratch.residue[mode] * slope;
+      *p.weight_parts.at<f32>(part, 0, mode) = residue_totals[mode] + sum;
+      *p.pole_parts.at<f32>(part, 0, mode) = pole_totals[mode] + scratch.residue[mode] * slope;
     }
     if (p.skip && lane_id() == 0) *p.skip_parts.at<f32>(part) = diagonals[0];
   }
@@ -221,6 +222,12 @@ struct Adjoint {
     for (int i = 0; i < HELD; ++i) sums[i % PIECE] += a[i] * b[i];
   }
 
+  static DEVICE void add_to_mode(float (&sums)[BLOCKS][PIECE], int mode, float value) {
+    const int own = quad_id() == 0 ? mode - piece_start() : -1;
+#pragma unroll
+    for (int i = 0; i < BLOCKS * PIECE; ++i) sums[i / PIECE][i % PIECE] += own == i / PIECE * CHUNK + i % PIECE ? value : 0.f;
+  }
+
   DEVICE void correlate(const Operand<DATA_TERMS>& input, const Operand<DATA_TERMS>& gradient) {
     const Matrix<DATA_TERMS> rows = input.transposed();
     float fresh[HELD] = {};  // tensor cores truncate, which over a long walk would show in fp32
@@ -230,9 +237,21 @@ struct Adjoint {
   }
 
   // Both ends of a sequence may lie inside a tile, so the states there are taken one mode at a time.
-  DEVICE void enter_initial_state(const Stop& stop, const float (&g)[HELD], float (&y)[HELD]) {
-    const int first_age = opaque(stop.start + held_step(0) + 1), length = stop.start + min(stop.remaining, TILE);
-    const i64 own = opaque(channel);
+  template <bool FINAL>
+  DEVICE void add_decayed(float (&sum)[HELD], const Stop& stop, const Array& states) const {
+    const int first_age = FINAL ? opaque(stop.remaining - 1) - held_step(0) : opaque(stop.start + 1) + held_step(0);
+#pragma unroll 1
+    for (int mode = 0; mode < p.size; ++mode) {
+      const float weight = states.load(stop.sequence, opaque(channel), mode) * (FINAL ? 1.f : scratch.residue[mode]);
+#pragma unroll
+      for (int i = 0; i < HELD; ++i)
+        sum[i] += weight * expf(scratch.log_pole[mode] * max(first_age + (FINAL ? -1 : 1) * held_offset(i), 0));
+    }
+  }
+
+  DEVICE void differentiate_initial_state(const Stop& stop, const float (&g)[HELD]) {
+    const int first_age = opaque(stop.start + 1) + held_step(0), length = stop.start + min(stop.remaining, TILE);
+    const int own = opaque(channel);
 #pragma unroll 1
     for (int mode = 0; mode < p.size; ++mode) {
       const float state = p.state_in.load(stop.sequence, own, mode);
@@ -242,22 +261,20 @@ struct Adjoint {
       for (int i = 0; i < HELD; ++i) {
         const int age = max(first_age + held_offset(i), 0);
         const float power = expf(log_pole * age);
-        y[i] += residue * state * power, seen += g[i] * power, slope += g[i] * power * age;
+        seen += g[i] * power, slope += g[i] * power * age;
       }
       seen = sum_over_warp(seen), slope = sum_over_warp(slope);
-      if (lane_id() > 0) continue;
       const float after = stop.closes ? p.state_out.load_or(0.f, stop.sequence, own, mode) : scratch.adjoint[mode];
       const float passed = after * expf(log_pole * length);
-      if (p.dstate && !p.summarise) p.dstate.store(residue * seen + passed, stop.sequence, own, mode);
-      scratch.residue_gradient[mode] += state * seen;
-      scratch.pole_gradient[mode] += state * (residue * slope + passed * length);
+      if (p.dstate && !p.summarise && lane_id() == 0) p.dstate.store(residue * seen + passed, stop.sequence, own, mode);
+      add_to_mode(residue_sums, mode, state * seen);
+      add_to_mode(pole_sums, mode, state * (residue * slope + passed * length));
     }
-    __syncwarp();
   }
 
-  DEVICE void enter_final_gradient(const Stop& stop, const float* state, const float (&u)[HELD], float (&du)[HELD]) {
-    const int first_age = opaque(stop.remaining - 1 - held_step(0));
-    const i64 own = opaque(channel);
+  DEVICE void differentiate_final_state(const Stop& stop, const float* state, const float (&u)[HELD]) {
+    const int first_age = opaque(stop.remaining - 1) - held_step(0);
+    const int own = opaque(channel);
 #pragma unroll 1
     for (int mode = 0; mode < p.size; ++mode) {
       const float gradient = p.state_out.load(stop.sequence, own, mode), log_pole = scratch.log_pole[mode];
@@ -265,12 +282,10 @@ struct Adjoint {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const int age = max(first_age - held_offset(i), 0);
-        const float term = gradient * expf(log_pole * age);
-        du[i] += term, slope += u[i] * term * age;
+        slope += u[i] * expf(log_pole * age) * age;
       }
-      slope = sum_over_warp(slope);
-      if (lane_id() > 0 || stop.role != OWN) continue;
-      scratch.pole_gradient[mode] += slope + gradient * expf(log_pole * stop.remaining) * stop.remaining * state[mode];
+      slope = sum_over_warp(slope) + expf(log_pole * stop.remaining) * stop.remaining * state[mode];
+      add_to_mode(pole_sums, mode, gradient * slope);
     }
   }
 };

@@ -16,11 +16,6 @@ DEVICE constexpr bool is_read(int slot) {
 
 DEVICE constexpr bool is_written(int slot) { return slot != OUTPUT_SLOT && !STATES_ONLY && is_read(slot); }
 
-// Where a channel's tiles lie in a stage.
-struct alignas(VECTOR_BYTES) Offsets {
-  u32 of[INPUTS];
-};
-
 struct Stops {
   static constexpr int KEPT = 8;
   Stop ring[KEPT];
@@ -35,17 +30,18 @@ struct Stops {
 // One warp, and a ring of tiles. It takes any strides.
 struct Mover {
   static constexpr int AHEAD = STAGES - 1;
+  static constexpr bool IS_INDEPENDENT = false;
 
   struct Scratch {
     alignas(LINE_BYTES) T tiles[STAGES][INPUTS][TILE];
   };
 
   const Gradients& p;
-  const i64 band;
+  const int band;
   Scratch& scratch;
 
   DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0]; }
-  DEVICE Offsets offsets(int) const { return {0, TILE, 2 * TILE, 3 * TILE}; }
+  DEVICE u32 offset(int, int slot) const { return slot * TILE; }
 
   DEVICE void prepare() {
 #pragma unroll
@@ -108,9 +104,10 @@ struct Mover {
 #else
 
 // A thread owns one vector of the band over a run of steps. It copies them to a place of its own, and from there
-// transposes them into one of two tiles. The gradients leave through the same cells, so that this needs no barrier.
+// transposes them into one of the stages. The gradients leave through the same cells, so that this needs no barrier.
 struct Mover {
-  static constexpr int AHEAD = 2;
+  static constexpr int AHEAD = STAGES;
+  static constexpr bool IS_INDEPENDENT = STAGES > 2;  // of the two tiles in use, which are visible a call sooner
   static constexpr int VECTORS = INPUTS * BAND / VECTOR;  // of a step
   static constexpr int RUN = TILE * VECTORS / THREADS;
   static constexpr int PITCH = TILE + LINE_BYTES / VECTORS / sizeof(T);  // spreads a warp over all banks
@@ -118,108 +115,117 @@ struct Mover {
   using Across = Vector<T, VECTOR>;
   using Along = Vector<T, RUN>;
 
-  // Where a vector lies at the start of the first sequence.
-  struct alignas(VECTOR_BYTES) Location {
-    T* origin;  // null unless it is one aligned run of bytes at every step
-    i64 batch_stride, step_stride;
+  // Where the vectors lie at the start of the first sequence.
+  struct Locations {
+    T* origin[VECTORS];  // null unless it is one aligned run of bytes at every step
+    i64 batch_stride[VECTORS], step_stride[VECTORS];
+  };
 
-    DEVICE T* at(const Stop& stop) const { return origin + stop.batch * batch_stride + (stop.time + first_step()) * step_stride; }
+  // A thread's share. Worked out anew on each call, it holds no registers in between.
+  struct Share {
+    const u32 thread = opaque(int(threadIdx.x));
+    const int vector = thread % VECTORS, step = thread / VECTORS * RUN;
   };
 
   struct Scratch {
     alignas(LINE_BYTES) Across fetched[RUN][THREADS];
-    T tiles[2][VECTOR][VECTORS][PITCH];
-    Location sources[VECTORS], targets[VECTORS];
-    Offsets offsets[BAND];
+    T tiles[STAGES][VECTOR][VECTORS][PITCH];
+    Locations sources, targets;
+    alignas(VECTOR_BYTES) u32 offsets[BAND][INPUTS];  // of each channel's tiles in a stage
   };
 
   const Gradients& p;
-  const i64 band;
+  const int band;
   Scratch& scratch;
 
-  DEVICE T* stage(int index) const { return scratch.tiles[index % 2u][0][0]; }
-  DEVICE Offsets offsets(int channel) const { return scratch.offsets[channel]; }
+  DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0][0]; }
+  DEVICE u32 offset(int channel, int slot) const { return scratch.offsets[channel][slot]; }
 
   DEVICE void prepare() {
-    if (threadIdx.x < VECTORS) scratch.sources[vector()] = locate<false>(), scratch.targets[vector()] = locate<true>();
+    if (threadIdx.x < VECTORS) locate<false>(scratch.sources), locate<true>(scratch.targets);
     const int channel = threadIdx.x / INPUTS, slot = threadIdx.x % INPUTS;
     const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
-    if (channel < BAND) scratch.offsets[channel].of[slot] = (position % VECTOR * VECTORS + position / VECTOR) * PITCH;
+    if (channel < BAND) scratch.offsets[channel][slot] = (position % VECTOR * VECTORS + position / VECTOR) * PITCH;
   }
 
   DEVICE void advance(int index, Stops& stops) const {
-    if (!is_moved<false>()) return;
-    if (is_moved<true>() && stops.is_owned(index - 1)) write(index - 1, stops[index - 1]);
+    const Share own;
+    const int slot = TRIPLES ? (own.vector < STREAM_VECTORS * STREAMS ? KEY_SLOT : OUTPUT_SLOT) : own.vector / STREAM_VECTORS;
+    if (!TRIPLES && !(GATED && VALUED && !STATES_ONLY) && !is_read(slot)) return;
+    const bool writes = is_written(slot) && stops.is_owned(index - 1), arrives = stops.is_fetched(index + AHEAD - 1);
+    const bool fetches = stops.is_fetched(index + AHEAD);
+    T* cells = scratch.tiles[u32(index + AHEAD - 1) % STAGES][0][own.vector] + swizzle<T>(own.step);
+    if (writes) write(own, stops[index - 1], cells);
     await_copies<0>();
-    if (stops.is_fetched(index + 1)) transpose(index + 1);
-    if (stops.is_fetched(index + AHEAD)) fetch(stops[index + AHEAD]);
+    if (arrives) transpose(own, cells);
+    if (fetches) fetch(own, stops[index + AHEAD]);
   }
 
  private:
-  static DEVICE int vector() { return threadIdx.x % VECTORS; }
-  static DEVICE int first_step() { return threadIdx.x / VECTORS * RUN; }
-  static DEVICE int slot_of(int position) { return position >= STREAMS * BAND ? OUTPUT_SLOT : slot_at(position); }
+  static constexpr int STREAM_VECTORS = VECTORS / INPUTS;
 
+  static DEVICE Along& cell(T* cells, int element) { return *reinterpret_cast<Along*>(cells + element * VECTORS * PITCH); }
+
+  // Returns the array of a position in the band, and its column, which is negative past the last channel.
   template <bool OUT>
-  static DEVICE bool is_moved() {
-    const int slot = TRIPLES ? (vector() < VECTORS / INPUTS * STREAMS ? KEY_SLOT : OUTPUT_SLOT) : vector() / (VECTORS / INPUTS);
-    return OUT ? is_written(slot) : TRIPLES || (GATED && VALUED && !STATES_ONLY) || is_read(slot);
-  }
-
-  DEVICE Along& cell(int index, int element) const {
-    return *reinterpret_cast<Along*>(scratch.tiles[index % 2u][element][vector()] + swizzle<T>(first_step()));
-  }
-
-  // Returns the array of one of the vector's elements, and its column, which is negative past the last channel.
-  template <bool OUT>
-  DEVICE const Array& find(int element, i64& column) const {
-    const int position = vector() * VECTOR + element, slot = slot_of(position);
+  DEVICE const Array& find(int position, i64& column) const {
+    const int slot = position >= STREAMS * BAND ? OUTPUT_SLOT : slot_at(position);
     const i64 channel = band + (slot == OUTPUT_SLOT ? position % BAND : channel_at(position));
     column = channel >= p.channels ? -1 : slot == OUTPUT_SLOT ? channel : column_of(p, slot, channel);
     return slot == OUTPUT_SLOT ? p.y : OUT ? p.gradient(slot) : p.stream(slot);
   }
 
   template <bool OUT>
-  DEVICE Location locate() const {
+  DEVICE void locate(Locations& found) const {
+    const int vector = threadIdx.x;
     i64 first, last;
-    find<OUT>(VECTOR - 1, last);
-    const Array& array = find<OUT>(0, first);
+    find<OUT>(vector * VECTOR + VECTOR - 1, last);
+    const Array& array = find<OUT>(vector * VECTOR, first);
     T* origin = array.at<T>(0, first);
     const bool is_run = last >= 0 && array.stride[1] == 1 && (&array == &p.y || has_adjacent_columns(p));
     const bool aligned = is_aligned(origin, VECTOR_BYTES) && array.stride[2] % VECTOR == 0 &&
                          (array.stride[0] % VECTOR == 0 || p.sequences == 1 || p.cu_seqlens);
-    return {is_run && aligned ? origin : nullptr, array.stride[0], array.stride[2]};
+    found.origin[vector] = is_run && aligned ? origin : nullptr;
+    found.batch_stride[vector] = array.stride[0], found.step_stride[vector] = array.stride[2];
   }
 
-  // Calls `visit(element, step, pointer)` for each value of the thread that exists.
+  // Calls `visit(i, pointer, exists)` for each step of the thread's vector, or returns false if it is no aligned run.
+  template <class Visit>
+  static DEVICE bool for_vectors(const Share& own, const Stop& stop, const Locations& locations, Visit visit) {
+    T* origin = locations.origin[own.vector];
+    const i64 stride = locations.step_stride[own.vector];
+    T* pointer = origin + stop.batch * locations.batch_stride[own.vector] + (stop.time + own.step) * stride;
+    const int steps = stop.start < 0 ? 0 : stop.remaining - own.step;
+#pragma unroll
+    for (int i = 0; i < RUN; ++i, pointer += stride) visit(i, pointer, origin && i < steps);
+    return origin;
+  }
+
+  // Calls `visit(element, i, pointer)` for each of the thread's values that exists.
   template <bool OUT, class Visit>
-  DEVICE void for_elements(const Stop& stop, Visit visit) const {
+  DEVICE void for_elements(const Share& own, const Stop& stop, Visit visit) const {
 #pragma unroll 1
     for (int element = 0; element < VECTOR; ++element) {
       i64 column;
-      const Array& array = find<OUT>(opaque(element), column);
-      const int step = opaque(first_step());
-      T* first = array.at<T>(stop.batch, column, stop.time + step);
+      const Array& array = find<OUT>(own.vector * VECTOR + element, column);
+      T* first = array.at<T>(stop.batch, column, stop.time + own.step);
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
-        if (column >= 0 && stop.place().holds(step + i)) visit(element, i, first + i * array.stride[2]);
+        if (column >= 0 && stop.place().holds(own.step + i)) visit(element, i, first + i * array.stride[2]);
     }
   }
 
-  DEVICE void fetch(const Stop& stop) const {
-    const Location location = scratch.sources[vector()];
-    if (location.origin) {
-      const T* source = location.at(stop);
-      const int steps = stop.start < 0 ? 0 : stop.remaining - first_step();
+  DEVICE void fetch(const Share& own, const Stop stop) const {
+    Across* first = &scratch.fetched[0][own.thread];
+    const bool is_run = scratch.sources.origin[own.vector];
+    for_vectors(own, stop, scratch.sources, [&](int i, const T* source, bool exists) {
+      if (is_run) copy_async(first + i * THREADS, source, exists);
+    });
+    if (is_run) return;
 #pragma unroll
-      for (int i = 0; i < RUN; ++i, source += location.step_stride)
-        copy_async(&scratch.fetched[i][threadIdx.x], source, i < steps);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) scratch.fetched[i][threadIdx.x] = {};
-    for_elements<false>(stop, [&](int element, int i, const T* source) {
-      reinterpret_cast<T*>(&scratch.fetched[i][threadIdx.x])[element] = *source;
+    for (int i = 0; i < RUN; ++i) first[i * THREADS] = {};
+    for_elements<false>(own, stop, [&](int element, int i, const T* source) {
+      reinterpret_cast<T*>(first + i * THREADS)[element] = *source;
     });
   }
 
@@ -230,37 +236,31 @@ struct Mover {
     else return __byte_perm(rows[2 * word].word[row / 2], rows[2 * word + 1].word[row / 2], row % 2 ? HIGH_HALVES : LOW_HALVES);
   }
 
-  DEVICE void transpose(int index) const {
+  DEVICE void transpose(const Share& own, T* cells) const {
     Across steps[RUN];
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) steps[i] = scratch.fetched[i][threadIdx.x];
+    for (int i = 0; i < RUN; ++i) steps[i] = scratch.fetched[i][own.thread];
 #pragma unroll
     for (int element = 0; element < VECTOR; ++element) {
       Along run;
 #pragma unroll
       for (int word = 0; word < sizeof(run) / 4; ++word) run.word[word] = transposed(steps, element, word);
-      cell(index, element) = run;
+      cell(cells, element) = run;
     }
   }
 
-  DEVICE void write(int index, const Stop& stop) const {
-    const Location location = scratch.targets[vector()];
-    if (!location.origin) {
-      return for_elements<true>(
-          stop, [&](int element, int i, T* target) { *target = reinterpret_cast<T*>(&cell(index, element))[i]; });
-    }
+  DEVICE void write(const Share& own, const Stop stop, T* cells) const {
     Along runs[VECTOR];
 #pragma unroll
-    for (int element = 0; element < VECTOR; ++element) runs[element] = cell(index, element);
-    T* target = location.at(stop);
-    const int steps = stop.start < 0 ? 0 : stop.remaining - first_step();
-#pragma unroll
-    for (int i = 0; i < RUN; ++i, target += location.step_stride) {
+    for (int element = 0; element < VECTOR; ++element) runs[element] = cell(cells, element);
+    const bool is_run = for_vectors(own, stop, scratch.targets, [&](int i, T* target, bool exists) {
       u32 words[4];
 #pragma unroll
       for (int word = 0; word < 4; ++word) words[word] = transposed(runs, i, word);
-      if (i < steps) store_words<4>(target, words);
-    }
+      if (exists) store_words<4>(target, words);
+    });
+    if (is_run) return;
+    for_elements<true>(own, stop, [&](int element, int i, T* target) { *target = cells[element * VECTORS * PITCH + i]; });
   }
 };
 

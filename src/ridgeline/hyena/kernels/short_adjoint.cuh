@@ -3,27 +3,30 @@
 #include "streams.cuh"
 #include "walk.cuh"
 
+constexpr bool IS_CROWDED = WARPS > 8 && (MODAL || BLOCKS > 5);  // the inner filter leaves few registers
+
 struct ShortAdjoint {
-  static constexpr bool SUMS_STORED = SHORT_TAPS && WARPS > 8 && (MODAL || BLOCKS > 2);  // no registers are left for them
   static constexpr int TAPS = HALO + 1;
   static constexpr int REACH = HALO <= 2 ? 2 : 4;  // the halo as a whole vector
 
   static constexpr int SUMS = SHORT_TAPS ? TAPS + SHORT_BIAS : 0;  // of a stream: the weights' gradients, then the bias's
+  // Those for which no registers are left.
+  static constexpr int STORED = SHORT_TAPS && IS_CROWDED ? STREAMS * SUMS - 1 : 0;
 
   struct alignas(VECTOR_BYTES) Scratch {
     float weight[STREAMS][PIECE];  // the current token last
     float later[STREAMS][PIECE];   // each stream's gradient in the first steps of the tile after
     T zeros[PIECE];
     float bias[STREAMS];
-    float sums[STREAMS * SUMS * SUMS_STORED + 1][SUMS_STORED ? WARP : 1];
+    float sums[STORED * WARP + 1];
   };
 
   const Gradients& p;
-  const i64 channel;
+  const int channel;
   Scratch& scratch;
   float held_sums[STREAMS * SUMS + 1];
 
-  DEVICE float& sum(int slot, int i) { return SUMS_STORED ? scratch.sums[slot * SUMS + i][lane_id()] : held_sums[slot * SUMS + i]; }
+  DEVICE float& sum(int slot, int i) { return slot * SUMS + i < STORED ? scratch.sums[(slot * SUMS + i) * WARP + lane_id()] : held_sums[slot * SUMS + i]; }
 
   DEVICE void prepare() {
 #pragma unroll

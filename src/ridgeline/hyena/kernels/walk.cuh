@@ -44,7 +44,7 @@ struct alignas(VECTOR_BYTES) Stop {
 
 struct Walk {
   const Gradients& p;
-  const i64 channel;
+  const int channel;
   const u32 worker;
 
   DEVICE i64 low() const { return worker * p.range; }

@@ -57,7 +57,7 @@ def nan_filled():
     torch.use_deterministic_algorithms(False)
 
 
-def _back_end(name, monkeypatch):
+def back_end(name, monkeypatch):
     if name == "emulated":
         if emulator.COMPILER is None:
             pytest.skip("emulating the kernels needs g++ on Linux")
@@ -70,18 +70,18 @@ def _back_end(name, monkeypatch):
 
 @pytest.fixture(params=["portable", "emulated", GPU])
 def device(request, monkeypatch, nan_filled):
-    return _back_end(request.param, monkeypatch)
+    return back_end(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["emulated", GPU])
 def kernel_device(request, monkeypatch, nan_filled):
-    return _back_end(request.param, monkeypatch)
+    return back_end(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["portable", GPU])
 def real_device(request, monkeypatch):
     """For what the emulator is too slow for, or adds nothing to."""
-    return _back_end(request.param, monkeypatch)
+    return back_end(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import ridgeline
 
 MAMBA_STATE = "*, initial_state=None, return_final_state=False, cu_seqlens=None"
 STATE = f"{MAMBA_STATE}, padding_mask=None"
+SHARD = "*, group=None, initial_state=None, return_final_state=False"
 SCAN = "u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False"
 SIGNATURES = {
     "hyena_fir": f"(x1, x2, v, taps, skip=None, {STATE})",
@@ -55,6 +56,11 @@ SIGNATURES = {
     "compat.fast_hadamard_transform.hadamard_transform_12N": "(x, scale=1.0)",
     "compat.fast_hadamard_transform.hadamard_transform_20N": "(x, scale=1.0)",
     "compat.fast_hadamard_transform.hadamard_transform_28N": "(x, scale=1.0)",
+    "distributed.hyena_fir": f"(x1, x2, v, taps, skip=None, {SHARD}, padding_mask=None)",
+    "distributed.hyena_modal": f"(x1, x2, v, residues, log_poles, skip=None, {SHARD}, padding_mask=None)",
+    "distributed.causal_conv1d": f"(x, weight, bias=None, activation=None, {SHARD})",
+    "distributed.selective_scan": f"({SCAN}, {SHARD})",
+    "distributed.context_parallel": "(model, group=None)",
     "accelerate": "(model, *, recompute=False)",
     "restore": "(model)",
     "Report": "(replaced=<factory>, restored=<factory>, left=<factory>)",
@@ -124,10 +130,10 @@ def test_what_pickled_models_name_stays_in_place(name):
 
 
 def test_every_exported_name_is_listed():
-    modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4}
+    modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4, "distributed.": ridgeline.distributed}
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
-    assert exported - set(SIGNATURES) == {"FallbackError", "FallbackWarning", "compat", "nn", "nvfp4"}
+    assert exported - set(SIGNATURES) == {"FallbackError", "FallbackWarning", "compat", "distributed", "nn", "nvfp4"}
 
 
 def test_import_needs_no_context_no_triton_and_no_compiler():

@@ -1,10 +1,10 @@
 """GPU kernels for long-context and 4-bit models.
 
-The public names are those in `__all__` here, in `ridgeline.nn`, in `ridgeline.nvfp4` and in the modules
-of `ridgeline.compat`.
+The public names are those in `__all__` here, in `ridgeline.nn`, in `ridgeline.nvfp4`, in
+`ridgeline.distributed` and in the modules of `ridgeline.compat`.
 """
 
-from ridgeline import compat, nn, nvfp4
+from ridgeline import compat, distributed, nn, nvfp4
 from ridgeline.hadamards.ops import hadamard
 from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
 from ridgeline.integrations.patching import Report, accelerate, restore
@@ -22,6 +22,7 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_step",
     "compat",
+    "distributed",
     "fft_conv",
     "gated_mlp",
     "hadamard",

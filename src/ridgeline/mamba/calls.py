@@ -11,6 +11,8 @@ from ridgeline.runtime import autograd
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, working_dtype
 
 INTERVAL_BYTES = 256  # of one channel's input between two checkpoints
+_SUMMARY_ROWS = 2**16
+_LEAST_SUMMARY_STEPS = 1024
 
 
 class ScanCall(NamedTuple):
@@ -70,6 +72,19 @@ def scan_results(call: ScanCall) -> dict[str, Tensor]:
         batch, boundaries, size = checkpoint_shape(call)
         results["kept"] = u.new_empty(batch * boundaries * size, dtype=dtype)
     return results
+
+
+def summary_parts(call: ScanCall) -> int:
+    """Into how many parts a summary cuts time, so that enough rows are summed up at once."""
+    batch, channels, length = call.u.shape
+    wanted = _SUMMARY_ROWS // torch.sym_max(batch * channels, 1)
+    return torch.sym_max(torch.sym_min(wanted, length // _LEAST_SUMMARY_STEPS), 1)
+
+
+def summaries(call: ScanCall) -> dict[str, Tensor]:
+    """See scan_summary.cu. They are reverse ones if the call has `dy`."""
+    shape = (call.u.shape[0], summary_parts(call), call.A.shape[0], call.A.shape[1] + 1)
+    return {"summaries": call.u.new_empty(shape, dtype=working_dtype(call.u))}
 
 
 def conv_results(call: ConvCall) -> dict[str, Tensor]:

@@ -35,6 +35,14 @@ SCAN = Operation(
     why_no_kernel=_too_many_states,
     backward=SCAN_BACKWARD,
 )
+SCAN_SUMMARIES = Operation(
+    "selective_scan_summaries",
+    ScanCall,
+    plan=lambda call, _: scan.plan_summaries(call),
+    portable=portable.scan_summaries,
+    allocate=listed(calls.summaries),
+    why_no_kernel=_too_many_states,
+)
 CONV_BACKWARD = Operation(
     "causal_conv1d_backward",
     ConvCall,

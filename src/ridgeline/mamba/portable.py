@@ -8,6 +8,7 @@ time, from that interval's checkpoint, so no more than one interval's states eve
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -73,14 +74,17 @@ def _recur(call: ScanCall, decays: Tensor, inputs: Tensor, h: Tensor, packing: P
     return inputs if in_place or not history else torch.stack(history)
 
 
+def _steps(call: ScanCall, dtype: torch.dtype) -> Tensor:
+    dt = _time_first(call.delta, dtype)
+    if call.delta_bias is not None:
+        dt = dt + call.delta_bias.to(dtype)
+    return softplus(dt, threshold=_LINEAR_SOFTPLUS) if call.softplus else dt
+
+
 def _interval(call: ScanCall, h: Tensor, final: Tensor, packing: Packing | None, time: int) -> list[Tensor]:
     """Scan from `time` on. States are (rows, N, channels); `final` is updated only if sequences are packed."""
     dtype, steps = h.dtype, max((_CPU_PIECE if h.is_cpu else _GPU_PIECE) // max(h.numel(), 1), 1)
-    u, dt, A = _time_first(call.u, dtype), _time_first(call.delta, dtype), call.A.T.to(dtype).contiguous()
-    if call.delta_bias is not None:
-        dt = dt + call.delta_bias.to(dtype)
-    if call.softplus:
-        dt = softplus(dt, threshold=_LINEAR_SOFTPLUS)
+    u, dt, A = _time_first(call.u, dtype), _steps(call, dtype), call.A.T.to(dtype).contiguous()
 
     ys = []
     pieces = (dt[:, :, None].split(steps), (dt * u)[:, :, None].split(steps))
@@ -124,6 +128,23 @@ def scan(call: ScanCall) -> list[Tensor]:
         ys.append(y)
     results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 1 + call.want_state]
     return results if kept is None else [*results, kept.flatten()]
+
+
+def scan_summaries(call: ScanCall) -> list[Tensor]:
+    """The first part is the whole sequence, and the others are empty."""
+    found, h = calls.summaries(call)["summaries"].zero_(), _initial_states(call, None)
+    steps, zeros = calls.checkpoint_interval(call.u.dtype), h
+    parts = _split(call, steps)
+    if call.dy is None:
+        for part in parts:
+            h = _interval(part, h, h, None, 0)[1]
+    else:
+        for part, dy in reversed(list(zip(parts, call.dy.split(steps, -1), strict=True))):
+            (h,) = autograd.pull_back(partial(_interval, part, final=zeros, packing=None, time=0), [zeros], [dy.movedim(-1, 0), h])
+    found[:, 0, :, :-1] = h.mT
+    for part in parts:
+        found[:, 0, :, -1] += _steps(part, h.dtype).sum(0)
+    return [found]
 
 
 def scan_backward(call: Any) -> list[Tensor]:

@@ -152,6 +152,10 @@ def _general(card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, 
     raise ValueError(f"a block of the scan needs more than the card's {card.shared_bytes} bytes of shared memory")
 
 
+def summary_tiling(card: Card, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:
+    return _general(card, features, shape, "reverse_summary" if reverse else "summary", _LONG_STEPS)
+
+
 def _windows(features: ScanFeatures, shape: ScanShape, tiling: Tiling) -> tuple[int, int]:
     """Return how many launches keep the bands' parts of dB and dC within their budget, and the bytes of all parts."""
     per_step = sum(kind.layout != "CONSTANT" for kind in (features.B, features.C))
@@ -175,7 +179,7 @@ def _fastest(
 ) -> ScanRoute:
     """The last candidate is the general one. Each is tried whole, and split in time so as to fill the card."""
     backward, is_measured = kernel == "backward", card.architecture == MEASURED_ARCHITECTURE
-    summary = _general(card, features, shape, "reverse_summary" if backward else "summary", _LONG_STEPS)
+    summary = summary_tiling(card, features, shape, backward)
     estimates: dict[ScanRoute, float] = {}
     for candidate in candidates if is_measured and features.max_states <= _MOST_TUNED_STATES else candidates[-1:]:
         tiling = candidate.tiling

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,10 @@ from ridgeline.runtime.dispatch import autocast
 
 _PARAMETERS = ("short_weight", "short_bias", "taps", "residues", "log_poles", "skip")
 _SLOWEST_RATE, _FASTEST_RATE = 1e-4, 1.0  # of the initial poles, in 1 / steps
+
+
+def _run(call: BlockCall) -> list[Tensor]:
+    return BLOCK(call, checks.block_sequence)
 
 
 class HyenaState(NamedTuple):
@@ -123,9 +128,20 @@ class HyenaMixer(nn.Module):
 
         Where `padding_mask` (batch, length) is zero, the input is ignored and the output is zero.
         """
+        return self._mix(_run, z, initial_state, return_final_state, cu_seqlens, padding_mask)
+
+    def _mix(
+        self,
+        run: Callable[[BlockCall], list[Tensor]],
+        z: Tensor,
+        initial_state: tuple[Tensor, Tensor] | None = None,
+        return_final_state: bool = False,
+        cu_seqlens: Tensor | None = None,
+        padding_mask: Tensor | None = None,
+    ) -> Any:
         states = (None, None) if initial_state is None else pair("initial_state", initial_state, HyenaState)
         options = (bool(return_final_state), cu_seqlens, as_mask(padding_mask))
-        y, *final = BLOCK(self._call(z, *states, *options), checks.block_sequence)
+        y, *final = run(self._call(z, *states, *options))
         return (y, HyenaState(*final)) if return_final_state else y
 
     def step(self, z: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:

@@ -128,6 +128,18 @@ class MambaMixer(nn.Module):
 
         Where `padding_mask` (batch, length) is zero the input is ignored, so padding on the left changes nothing.
         """
+        return self._mix(ops, {"cu_seqlens": cu_seqlens}, hidden_states, initial_state, return_final_state, padding_mask)
+
+    def _mix(
+        self,
+        functions: Any,
+        keywords: dict[str, Any],
+        hidden_states: Tensor,
+        initial_state: tuple[Tensor, Tensor] | None = None,
+        return_final_state: bool = False,
+        padding_mask: Tensor | None = None,
+    ) -> Any:
+        """`functions` holds the convolution and the scan, which both get `keywords`."""
         self._check(hidden_states, "batch", "length")
         conv: Any
         conv, scan = (None, None) if initial_state is None else checks.pair("initial_state", initial_state, MambaState)
@@ -136,11 +148,11 @@ class MambaMixer(nn.Module):
         def masked(x: Tensor) -> Tensor:
             return x if padding_mask is None else x.masked_fill(padding_mask[..., None] == 0, 0)
 
-        options: dict[str, Any] = {"return_final_state": return_final_state, "cu_seqlens": cu_seqlens}
+        options: dict[str, Any] = {"return_final_state": return_final_state, **keywords}
         x, z = self.in_proj(masked(hidden_states)).chunk(2, -1)
-        x = ops.causal_conv1d(masked(x).mT, *conv_filter(self), "silu", initial_state=conv, **options)
+        x = functions.causal_conv1d(masked(x).mT, *conv_filter(self), "silu", initial_state=conv, **options)
         x, conv = x if return_final_state else (x, None)
-        y = ops.selective_scan(*scan_arguments(self, masked(x.mT), z), initial_state=scan, **options)
+        y = functions.selective_scan(*scan_arguments(self, masked(x.mT), z), initial_state=scan, **options)
         return (self.out_proj(y[0].mT), MambaState(conv, y[1])) if return_final_state else self.out_proj(y.mT)
 
     def step(self, hidden_states: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:

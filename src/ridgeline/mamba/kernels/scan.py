@@ -95,12 +95,13 @@ def route_of(call: ScanCall) -> ScanRoute:
 class _Launcher:
     """Launches the kernels of one pass, window by window."""
 
-    def __init__(self, call: ScanCall) -> None:
-        self.call, self.route, self.features, self.shape = call, route_of(call), _features(call), _shape(call)
-        route = self.route
+    def __init__(self, call: ScanCall, route: ScanRoute) -> None:
+        self.call, self.route, self.features, self.shape = call, route, _features(call), _shape(call)
+        self.summarises_only = route.name == "summary"
         grid = max(route.tiling.chunk, route.summary.chunk if route.summary else 1)
         self.segment_steps = max(ceil_div(self.shape.length, grid * route.segments * route.windows), 1) * grid
         self.segments = max(min(route.segments, ceil_div(self.shape.length, self.segment_steps)), 1)
+        self.segments = route.segments if self.summarises_only else self.segments
         self.window_steps = self.segment_steps * self.segments
         self.parts = self.shape.sequences * self.segments
 
@@ -120,27 +121,35 @@ class _Launcher:
             integers(*(_reach(getattr(call, name, None)) for name in streams)),
             *map(planner.array, ("A", "D", "delta_bias", "state", incoming, outgoing)),
             planner.array("kept", lambda flat: flat.view(calls.checkpoint_shape(call))),
-            *map(planner.array, ("summaries", *_PARTS, "cu_seqlens")),
+            planner.array("summaries", lambda parts: parts.flatten(0, -3)),
+            *map(planner.array, (*_PARTS, "cu_seqlens")),
             integers(shape.sequences, shape.length, shape.channels, shape.states, shape.members),
             *(integers(m.stride(1) if m.dim() == 4 else 0, shape.channels // _groups(m)) for m in (call.B, call.C)),
-            integers(start, self.segment_steps, self.segments, call.softplus, adds),
+            integers(start, self.segment_steps, self.segments, call.softplus, adds, self.summarises_only),
         ]
-        passes = [("forward" if forward else "backward", self.route.tiling)]
-        if self.route.summary and self.segments > 1:
+        passes = [] if self.summarises_only else [("forward" if forward else "backward", self.route.tiling)]
+        if self.route.summary and (self.segments > 1 or self.summarises_only):
             passes.insert(0, ("summary" if forward else "reverse_summary", self.route.summary))
         for kind, tiling in passes:
             planner.launch(kernel_for(kind, tiling, self.features), self.parts * tiling.bands(shape), *fields)
 
 
 def plan_forward(call: ScanCall) -> Implementation:
-    launcher = _Launcher(call)
+    launcher = _Launcher(call, route_of(call))
     planner = launcher.planner(calls.scan_results(call), {})
     launcher.launch(planner, "state", "final")
     return planner.plan()
 
 
+def plan_summaries(call: ScanCall) -> Implementation:
+    tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), call.dy is not None)
+    planner = Planner(call, calls.summaries(call))
+    _Launcher(call, ScanRoute("summary", tiling, calls.summary_parts(call), 1, tiling)).launch(planner, "state", "final")
+    return planner.plan()
+
+
 def plan_backward(call: ScanCall) -> Implementation:
-    launcher = _Launcher(call)
+    launcher = _Launcher(call, route_of(call))
     shape, parts, window_steps = launcher.shape, launcher.parts, launcher.window_steps
     bands, starts = launcher.route.tiling.bands(shape), range(0, max(shape.length, 1), window_steps)
     per_state = ["A", *(name for name in "BC" if getattr(call, name).dim() == 2)]

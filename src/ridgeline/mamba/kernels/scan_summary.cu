@@ -20,7 +20,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   Shared& shared = shared_memory<Shared>();
   const Work& work = shared.work;
   shared.work.find(p);
-  if (work.segment == (REVERSE ? 0 : p.segments - 1)) return;  // it has no neighbour on that side
+  if (!p.goes_on && work.segment == (REVERSE ? 0 : p.segments - 1)) return;  // it has no neighbour on that side
 
   const int chunks = work.end_chunk - work.first_chunk;
   const auto chunk_at = [&](int i) {

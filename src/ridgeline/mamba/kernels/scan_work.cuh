@@ -33,6 +33,7 @@ struct Params {
   i64 segments;
   i64 softplus;
   i64 adds_to_parts;  // an earlier launch has covered a later window
+  i64 goes_on;        // the sequence does, on other devices, so every segment has neighbours
 };
 
 // A band of channels, over the part of one sequence that lies in one segment. Chunks lie on the row's own grid

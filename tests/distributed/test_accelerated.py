@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ridgeline
 from ridgeline.mlp import ops
+from tests.distributed.common import spawn
 from tests.nvfp4.models import TOKENS, make
 
 
@@ -23,11 +24,9 @@ def train(model, tokens):
     return [(p.full_tensor() if hasattr(p, "full_tensor") else p).detach() for p in model.parameters()]
 
 
-def rank_main(rank, ranks, device, file):
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, f"file://{file}", rank=rank, world_size=ranks)
+def main(device):
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
     mesh, tokens = init_device_mesh(device.type, (ranks,)), TOKENS.to(device)
-    torch.manual_seed(0)
     original = make().to(device).train()
     right = train(copy.deepcopy(original), tokens)
     calls, run = [], ops.run
@@ -52,13 +51,10 @@ def rank_main(rank, ranks, device, file):
         calls.clear()
         torch.testing.assert_close(train(wrap(copy.deepcopy(original)), tokens.chunk(ranks)[rank]), right)
         assert len(calls) == 4
-    distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 trains even a plain model wrongly on a CPU")
 @pytest.mark.skipif(not distributed.is_available(), reason="needs torch.distributed")
-def test_training_equals_one_process(real_device, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    ranks = 1 if real_device.type == "cuda" else 2  # NCCL takes a GPU for each
-    torch.multiprocessing.spawn(rank_main, (ranks, real_device, tmp_path / "store"), ranks)
+def test_training_equals_one_process(real_device, tmp_path):
+    backend, ranks = ("nccl", 1) if real_device.type == "cuda" else ("gloo", 2)  # NCCL takes a GPU for each
+    spawn(main, ranks, tmp_path, real_device, backend=backend)

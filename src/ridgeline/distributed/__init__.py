@@ -1,0 +1,10 @@
+"""Context parallelism: one sequence split over the ranks of a process group, which exchange only halos and states.
+
+Each rank passes its own shard, and the ranks' shards follow each other in time. Their lengths may differ, and may be
+0. All ranks must make the same calls, forward and backward.
+"""
+
+from ridgeline.distributed.mixers import context_parallel
+from ridgeline.distributed.ops import causal_conv1d, hyena_fir, hyena_modal, selective_scan
+
+__all__ = ["causal_conv1d", "context_parallel", "hyena_fir", "hyena_modal", "selective_scan"]

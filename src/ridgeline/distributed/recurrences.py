@@ -1,0 +1,45 @@
+"""The operations that carry a state from shard to shard."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ridgeline.distributed.states import Recurrence
+from ridgeline.hyena import calls
+from ridgeline.hyena import operations as hyena
+from ridgeline.mamba import operations as mamba
+from ridgeline.runtime.dispatch import Operation, unchecked
+from ridgeline.runtime.layouts import working_dtype
+
+
+def _modal(operation: Operation, forward: Operation, reverse: Operation) -> Recurrence:
+    def timed(call: Any, state: Tensor) -> Tensor:
+        return pad(state, (0, 1), value=calls.extents(call)[1])[None]
+
+    def reverse_summaries(call: Any, dy: Tensor) -> Tensor:
+        from_zero = call._replace(state=calls.summary(call)[0].zero_())
+        return timed(call, reverse(reverse.call_type(*from_zero, dy), unchecked)[0])
+
+    def rates(call: Any) -> Tensor:
+        groups, modes = call.log_poles.shape
+        channels = calls.extents(call)[0]
+        members = call.log_poles.to(working_dtype(call[0]))[:, None].expand(groups, channels // max(groups, 1), modes)
+        return members.flatten(0, 1)
+
+    return Recurrence(
+        partial(operation, check=unchecked), lambda call: timed(call, forward(call, unchecked)[0]), reverse_summaries, rates
+    )
+
+
+MODAL_FILTER = _modal(hyena.FILTER, *hyena.FILTER_SUMMARIES)
+MODAL_BLOCK = _modal(hyena.BLOCK, *hyena.BLOCK_SUMMARIES)
+SCAN = Recurrence(
+    partial(mamba.SCAN, check=unchecked),
+    lambda call: mamba.SCAN_SUMMARIES(call, unchecked)[0].movedim(1, 0),
+    lambda call, dy: mamba.SCAN_SUMMARIES(call._replace(dy=dy), unchecked)[0].movedim(1, 0),
+    lambda call: call.A.to(working_dtype(call.u)),
+)

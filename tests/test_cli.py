@@ -15,7 +15,7 @@ from ridgeline.runtime import device as devices
 
 @pytest.fixture
 def small_cases(monkeypatch, real_device):
-    settings = [hyena._Setting(taps, 32, 700, with_peers=real_device.type == "cpu") for taps in (7, 128, None)]
+    settings = [hyena.Setting(taps, 32, 700, with_peers=real_device.type == "cpu") for taps in (7, 128, None)]
     cases = [make(s) for make in (hyena._filter_case, hyena._block_case, hyena._fft_case) for s in settings]
     monkeypatch.setitem(run.FAMILIES, "hyena", lambda device, quick: cases)
     monkeypatch.setattr(devices, "best_device", lambda: real_device)
@@ -53,10 +53,10 @@ def test_a_wrong_result_fails_the_command(small_cases, monkeypatch, capsys, tmp_
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_mamba_cases_check_every_gradient(small_cases, monkeypatch, capsys, wrong):
-    setting = mamba._Setting(2, 8, 40)
+    setting = mamba.Setting(2, 8, 40)
     cases = [mamba._scan_case(setting, passes) for passes in ("forward", "backward", "both passes")]
     cases += [mamba._conv_case(setting, passes) for passes in ("forward", "backward")]
-    cases += mamba._step_cases(mamba._Setting(2, 8, 1))
+    cases += mamba._step_cases(mamba.Setting(2, 8, 1))
     monkeypatch.setitem(run.FAMILIES, "mamba", lambda device, quick: cases)
     monkeypatch.setattr(mamba, "_REFERENCE_SLAB", 3 * 2 * 40 * 16)
     if wrong:

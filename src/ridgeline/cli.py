@@ -19,8 +19,6 @@ from ridgeline.integrations.nvfp4 import command as quantize_command
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import nvrtc
 
-_FORWARD_ONLY = ("hyena",)
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ridgeline", description="GPU kernels for long-context and 4-bit models.")
@@ -56,8 +54,7 @@ def _info() -> int:
     if reason is None:
         lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
     for family in run.FAMILIES:
-        kernels = "CUDA kernels" + "; the portable path when gradients are needed" * (family in _FORWARD_ONLY)
-        lines[family] = f"portable path ({reason})" if reason else kernels
+        lines[family] = f"portable path ({reason})" if reason else "CUDA kernels"
     for name, value in lines.items():
         print(f"{name:<15}{value}")
     return 0

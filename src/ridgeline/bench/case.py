@@ -44,3 +44,4 @@ class Case:
     exponentials: int = 0  # that must be computed, which can take longer than the bytes
     interleaved: bool = False  # time it in turns with its peers, since matrix products slow down as the card warms
     rounds: int = ROUNDS
+    peer_target: float | None = None  # the least that a peer's time over Ridgeline's should be on an H200

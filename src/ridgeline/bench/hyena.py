@@ -27,7 +27,7 @@ _BLOCK_TARGETS = {_LONG: 2.0, _SHORT: 2.5}
 
 
 @dataclass(frozen=True)
-class _Setting:
+class Setting:
     taps: int | None  # None for the modal filter
     channels: int
     length: int
@@ -55,6 +55,11 @@ class _Setting:
         if self.channel_last:
             return torch.randn(1, self.length, self.channels, device=device, dtype=self.dtype).mT
         return torch.randn(1, self.channels, self.length, device=device, dtype=self.dtype)
+
+    def fft_inputs(self, device: torch.device) -> list[Tensor]:
+        u, gate, taps = self.activation(device), self.activation(device), self.taps or self.length
+        h = torch.randn(self.groups, taps, device=device) / taps**0.5
+        return [u, h, torch.randn(self.channels, device=device), gate]
 
     def peers(self, prepare: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         return {"vtx": partial(prepare, *arguments)} if self.with_peers and peers.vortex() else {}
@@ -89,13 +94,13 @@ def _route(call: FilterCall | BlockCall) -> str:
     return route.name if route else "portable"
 
 
-def _weights(mixer: Any) -> list[Tensor]:
+def weights_of(mixer: Any) -> list[Tensor]:
     return [mixer.residues, mixer.log_poles] if mixer.taps is None else [mixer.taps]
 
 
-def _filter(setting: _Setting, device: torch.device) -> Instance:
+def _filter(setting: Setting, device: torch.device) -> Instance:
     mixer, streams = setting.mixer(device), [setting.activation(device) for _ in range(3)]
-    weights = _weights(mixer)
+    weights = weights_of(mixer)
     function: Any = ops.hyena_modal if setting.taps is None else ops.hyena_fir
     definition: Any = reference.hyena_modal if setting.taps is None else reference.hyena_fir
     tensors = [*((x, 1) for x in streams), *((w, 0) for w in weights), (mixer.skip, 0)]
@@ -107,10 +112,10 @@ def _filter(setting: _Setting, device: torch.device) -> Instance:
     )
 
 
-def _block(setting: _Setting, device: torch.device) -> Instance:
+def _block(setting: Setting, device: torch.device) -> Instance:
     mixer = setting.mixer(device)
     z = torch.randn(1, setting.length, 3 * setting.channels, device=device, dtype=setting.dtype)
-    weights = (mixer.short_weight, None, _weights(mixer)[0], mixer.log_poles, mixer.skip)
+    weights = (mixer.short_weight, None, weights_of(mixer)[0], mixer.log_poles, mixer.skip)
     tensors = [(z, 2), *((w, 0) for w in weights)]
 
     def exact(dtype: torch.dtype) -> Tensor:
@@ -122,9 +127,8 @@ def _block(setting: _Setting, device: torch.device) -> Instance:
     return Instance(partial(mixer, z), exact, route, setting.peers(hyena_peers.block, mixer, z))
 
 
-def _fft(setting: _Setting, device: torch.device) -> Instance:
-    u, gate, taps = setting.activation(device), setting.activation(device), setting.taps or setting.length
-    h, skip = torch.randn(setting.groups, taps, device=device) / taps**0.5, torch.randn(setting.channels, device=device)
+def _fft(setting: Setting, device: torch.device) -> Instance:
+    u, h, skip, gate = setting.fft_inputs(device)
     return Instance(
         partial(ops.fft_conv, u, h, skip, gate=gate),
         lambda dtype: setting.in_slabs(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
@@ -133,30 +137,30 @@ def _fft(setting: _Setting, device: torch.device) -> Instance:
     )
 
 
-def _modal_filter(setting: _Setting, device: torch.device) -> Instance:
+def _modal_filter(setting: Setting, device: torch.device) -> Instance:
     mixer, definition = setting.mixer(device), partial(reference.modal_filter, length=setting.length)
     return Instance(
         partial(ops.modal_filter, mixer.residues, mixer.log_poles, setting.length),
-        lambda dtype: setting.in_slabs(definition, *((w, 0) for w in _weights(mixer)), out_axis=0).to(dtype),
+        lambda dtype: setting.in_slabs(definition, *((w, 0) for w in weights_of(mixer)), out_axis=0).to(dtype),
         "portable" if why_no_kernels(device) else "powers",
         setting.peers(hyena_peers.modal_filter, mixer, setting.length),
     )
 
 
-def _filter_case(setting: _Setting, target: float | None = None) -> Case:
+def _filter_case(setting: Setting, target: float | None = None) -> Case:
     return setting.case(setting.label, _filter, 4 * setting.activation_bytes, target)
 
 
-def _block_case(setting: _Setting, target: float | None = None) -> Case:
+def _block_case(setting: Setting, target: float | None = None) -> Case:
     return setting.case(f"block, {setting.label}", _block, 4 * setting.activation_bytes, target)
 
 
-def _step_case(setting: _Setting) -> Case:
+def _step_case(setting: Setting) -> Case:
     size = 4 * _MODES if setting.taps is None else 2 * (setting.taps - 1)
     return setting.case(f"step, {setting.label}", _block, 4 * setting.activation_bytes + 2 * setting.channels * size)
 
 
-def _fft_case(setting: _Setting) -> Case:
+def _fft_case(setting: Setting) -> Case:
     name = "fft_conv, full length" if setting.taps is None else f"fft_conv, {setting.label}"
     return setting.case(
         name, _fft, 3 * setting.activation_bytes + 4 * setting.groups * (setting.taps or setting.length)
@@ -167,17 +171,17 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     channels, lengths = (4096, [_SHORT, _LONG]) if on_gpu else (256, [4096, 16384])
     for length in lengths[:1] if quick else lengths:
-        settings = [_Setting(taps, channels, length, with_peers=True) for taps in _TARGETS]
+        settings = [Setting(taps, channels, length, with_peers=True) for taps in _TARGETS]
         yield from (_filter_case(s, _TARGETS[s.taps][length] if on_gpu else None) for s in settings)
         yield from (_block_case(s, _BLOCK_TARGETS[length] if on_gpu else None) for s in settings)
         yield from map(_fft_case, settings[1:])
         modal = replace(settings[2], dtype=torch.float32)
         yield modal.case("modal_filter", _modal_filter, modal.activation_bytes)
-    yield from (_step_case(_Setting(taps, channels, 1)) for taps in _TARGETS)
+    yield from (_step_case(Setting(taps, channels, 1)) for taps in _TARGETS)
     if quick:
         return
 
-    settings = [_Setting(taps, channels, lengths[-1]) for taps in _TARGETS]
+    settings = [Setting(taps, channels, lengths[-1]) for taps in _TARGETS]
     neighbours: list[dict[str, Any]] = [
         {"length": lengths[0] - 1},
         {"length": lengths[-1] - 1},

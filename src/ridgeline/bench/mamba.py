@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import mamba_peers
+from ridgeline.bench import mamba_peers, peers
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.mamba import operations, ops, reference
 from ridgeline.mamba.calls import ConvCall, ScanCall
@@ -25,7 +25,7 @@ _CONV_TARGETS = {"forward": 1.15, "backward": 1.5}
 
 
 @dataclass(frozen=True)
-class _Setting:
+class Setting:
     batch: int
     channels: int
     length: int
@@ -59,8 +59,8 @@ class _Setting:
         )
 
 
-_SCAN_AXES = (1, 1, 0, None, None, 0, 1, 0)  # of the channels, in each input
-_CONV_AXES = (1, 0, 0)
+SCAN_AXES = (1, 1, 0, None, None, 0, 1, 0)  # of the channels, in each input
+CONV_AXES = (1, 0, 0)
 
 
 def _in_slabs(
@@ -98,7 +98,7 @@ def _route(kernels: Any, *calls: ScanCall | ConvCall) -> str:
     return "/".join(dict.fromkeys(kernels.route_of(call).name for call in calls))
 
 
-def _scan(passes: str, setting: _Setting, device: torch.device) -> Instance:
+def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
     inputs: list[Any] = setting.scan_inputs(device)
     dy = None if passes == "forward" else setting.sequence(device)
     forward = ScanCall(*inputs)._replace(softplus=True)
@@ -109,81 +109,81 @@ def _scan(passes: str, setting: _Setting, device: torch.device) -> Instance:
         backward = backward._replace(kept=operations.SCAN(forward._replace(keep=True), unchecked)[-1])
         run, route = partial(operations.SCAN_BACKWARD, backward, unchecked), _route(scan, backward)
     else:
-        run, route = partial(mamba_peers.both_passes, function, inputs, dy), _route(scan, forward, backward)
+        run, route = partial(peers.both_passes, function, inputs, dy), _route(scan, forward, backward)
     definition = partial(reference.selective_scan, delta_softplus=True)
-    exact = partial(_in_slabs, definition, inputs, _SCAN_AXES, dy, setting.states)
+    exact = partial(_in_slabs, definition, inputs, SCAN_AXES, dy, setting.states)
     return Instance(run, exact, route, mamba_peers.scan(passes, inputs, dy))
 
 
-def _conv(passes: str, setting: _Setting, device: torch.device) -> Instance:
+def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
     x, weight, bias = inputs = setting.conv_inputs(device)
     call = ConvCall(x, weight, bias, True, dy=None if passes == "forward" else setting.sequence(device))
     run = partial(ops.causal_conv1d, x, weight, bias, "silu")
     return Instance(
         run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
-        partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, _CONV_AXES, call.dy, 1),
+        partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, call.dy, 1),
         _route(conv, call),
         mamba_peers.conv(inputs, call.dy),
     )
 
 
-def _scan_step(setting: _Setting, device: torch.device) -> Instance:
+def _scan_step(setting: Setting, device: torch.device) -> Instance:
     inputs, state = setting.scan_inputs(device), torch.zeros(setting.batch, setting.channels, setting.states).to(device)
     token: list[Any] = [x[..., 0] if x.dim() == 3 else x for x in inputs] + [True]
     definition = partial(reference.selective_scan, delta_softplus=True)
     return Instance(
         partial(ops.selective_scan_step, *token, state=state),
-        lambda dtype: _in_slabs(definition, inputs, _SCAN_AXES, None, 1, dtype)[0][..., 0],
+        lambda dtype: _in_slabs(definition, inputs, SCAN_AXES, None, 1, dtype)[0][..., 0],
         "portable" if why_no_kernels(device) else "step",
     )
 
 
-def _conv_step(setting: _Setting, device: torch.device) -> Instance:
+def _conv_step(setting: Setting, device: torch.device) -> Instance:
     x, weight, bias = inputs = setting.conv_inputs(device)
     state = x.new_zeros(setting.batch, setting.channels, _TAPS - 1)
     definition = partial(reference.causal_conv1d, activation="silu")
     return Instance(
         partial(ops.causal_conv1d_step, x[..., 0], weight, bias, "silu", state=state),
-        lambda dtype: _in_slabs(definition, inputs, _CONV_AXES, None, 1, dtype)[0][..., 0],
+        lambda dtype: _in_slabs(definition, inputs, CONV_AXES, None, 1, dtype)[0][..., 0],
         "portable" if why_no_kernels(device) else "step",
     )
 
 
-def _scan_case(setting: _Setting, passes: str) -> Case:
+def _scan_case(setting: Setting, passes: str) -> Case:
     activations, sweeps = {"forward": (4, 1), "backward": (7, 1), "both passes": (11, 2)}[passes]
     exponentials = sweeps * setting.batch * setting.channels * setting.length * setting.states
     return setting.case(f"scan {passes}", partial(_scan, passes), activations, exponentials=exponentials)
 
 
-def _conv_case(setting: _Setting, passes: str, has_target: bool = False) -> Case:
+def _conv_case(setting: Setting, passes: str, has_target: bool = False) -> Case:
     target = _CONV_TARGETS[passes] if has_target else None
     return setting.case(f"conv {passes}", partial(_conv, passes), 2 if passes == "forward" else 3, target=target)
 
 
-def _step_cases(setting: _Setting) -> Iterator[Case]:
+def _step_cases(setting: Setting) -> Iterator[Case]:
     yield setting.case("scan step", _scan_step, 4 + 2 * 4 * setting.states // setting.dtype.itemsize)
     yield setting.case("conv step", _conv_step, 2 * _TAPS)
 
 
 _MAIN = [
-    _Setting(8, 768, 33),
-    _Setting(8, 768, 256),
-    _Setting(4, 768, 1024),
-    _Setting(8, 768, 4096),
-    _Setting(8, 768, 4096, dtype=torch.float32),
-    _Setting(8, 4096, 2048),
-    _Setting(1, 1536, 65536),
-    _Setting(8, 1536, 2048, states=64),
+    Setting(8, 768, 33),
+    Setting(8, 768, 256),
+    Setting(4, 768, 1024),
+    Setting(8, 768, 4096),
+    Setting(8, 768, 4096, dtype=torch.float32),
+    Setting(8, 4096, 2048),
+    Setting(1, 1536, 65536),
+    Setting(8, 1536, 2048, states=64),
 ]
 _NEIGHBOURS = [
-    _Setting(8, 768, 4096, channel_last=True),
-    _Setting(1, 1536, 65536, channel_last=True),
-    _Setting(8, 768, 4095),
-    _Setting(8, 768, 4096, dtype=torch.float16),
-    _Setting(8, 768, 4096, states=8),
-    _Setting(1, 256, 65536),
+    Setting(8, 768, 4096, channel_last=True),
+    Setting(1, 1536, 65536, channel_last=True),
+    Setting(8, 768, 4095),
+    Setting(8, 768, 4096, dtype=torch.float16),
+    Setting(8, 768, 4096, states=8),
+    Setting(1, 256, 65536),
 ]
-_OFF_GPU = [_Setting(1, 768, 256, dtype=torch.float32), _Setting(2, 768, 512, dtype=torch.float32)]
+_OFF_GPU = [Setting(1, 768, 256, dtype=torch.float32), Setting(2, 768, 512, dtype=torch.float32)]
 _LEAST_CONV_ELEMENTS = 2**24  # below this, the launch takes longer than the floor allows for
 
 
@@ -192,7 +192,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         for setting in _OFF_GPU[:1] if quick else _OFF_GPU:
             yield from (_scan_case(setting, passes) for passes in ("forward", "both passes"))
             yield from (_conv_case(setting, passes) for passes in _CONV_TARGETS)
-        yield from _step_cases(_Setting(1, 768, 1, dtype=torch.float32))
+        yield from _step_cases(Setting(1, 768, 1, dtype=torch.float32))
         return
 
     for setting in [_MAIN[1], _MAIN[3]] if quick else _MAIN:
@@ -201,7 +201,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         for each in (setting, replace(setting, channel_last=True)):
             yield from (_conv_case(each, passes, is_large) for passes in _CONV_TARGETS)
     for batch in (1, 64):
-        yield from _step_cases(_Setting(batch, 4096, 1))
+        yield from _step_cases(Setting(batch, 4096, 1))
     for setting in [] if quick else _NEIGHBOURS:
         for passes in _CONV_TARGETS:
             case = _scan_case(setting, passes)

@@ -10,13 +10,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench.case import Peers
-from ridgeline.bench.peers import optional
-
-
-def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Any) -> Sequence[Tensor]:
-    with torch.enable_grad():
-        leaves = [x.detach().requires_grad_() for x in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, dy)
+from ridgeline.bench.peers import both_passes, optional
 
 
 def _extension_scan(extension: Any, passes: str, inputs: Sequence[Tensor], dy: Any) -> Callable[[], Any]:

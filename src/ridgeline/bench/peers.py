@@ -1,4 +1,4 @@
-"""Load the optional packages that Ridgeline is timed against."""
+"""Load the optional packages that Ridgeline is timed against, and run them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ import importlib.util
 import logging
 import sys
 import types
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 from unittest import mock
+
+import torch
+from torch import Tensor
 
 
 @cache
@@ -34,3 +38,9 @@ def optional(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         return None
+
+
+def both_passes(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Any) -> Sequence[Tensor]:
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, dy)

@@ -53,9 +53,10 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
         if "failed" in peer:
             rows.append([f"  {name}: failed"])
         else:
-            times = (_number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", "")
-            label = f"  {name}: {peer['time_us'] / case['time_us']:.2f}x"
-            rows.append([label, "", "", *times, _number(peer["peak_bytes"], _MIB)])
+            relative, least = peer["time_us"] / case["time_us"], case.get("peer_target")
+            goal = "" if least is None else f"{least:.2f}x" if relative >= least else f"[yellow]under {least:.2f}x[/]"
+            times = (_number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", goal)
+            rows.append([f"  {name}: {relative:.2f}x", "", "", *times, _number(peer["peak_bytes"], _MIB)])
     return rows
 
 

@@ -14,6 +14,8 @@ _INPUTS = 4
 _START_TILES = 3  # what starting and finishing a worker costs
 _SUMMARY_COST = 1.4  # of a modal filter whose sequences are cut
 _TILE_COST = {16: 1.0, 8: 0.65, 4: 0.5}  # by band
+# By element and whether it is modal: the most blocks with which 16 warps do not spill.
+_WIDE_BLOCKS = {("bf16", False): 9, ("bf16", True): 1, ("f16", False): 3}
 
 
 class Shape(NamedTuple):
@@ -58,8 +60,9 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
 def kernel_routes(card: Card, features: Features, blocks: int, channel_last: bool) -> list[BackwardRoute]:
     """Return the routes that a card can hold, the widest first. The rows kernel takes any strides."""
     tuned = routes.is_tuned(card, features, blocks)
+    wide = card.architecture == routes.MEASURED_ARCHITECTURE and blocks <= _WIDE_BLOCKS.get(features[:2], 0)
     found: dict[int, BackwardRoute] = {}
-    for warps in (8, 4) if features.element == "f32" else (16, 8) if tuned else (8,):
+    for warps in (8, 4) if features.element == "f32" else (16, 8) if wide else (8,):
         for route in (BackwardRoute("columns", blocks, warps, stages) for stages in (3, 2)):
             if channel_last and shared_bytes(route, features) <= card.shared_bytes:
                 found.setdefault(warps, route)

@@ -20,7 +20,7 @@ FIR_BLOCKS = (2, 3, 5, 9, 17)
 MODAL_BLOCKS = (1, 2, 4)
 MAX_MODES = CHUNK * MODAL_BLOCKS[-1]
 
-_MEASURED_ARCHITECTURE = 90
+MEASURED_ARCHITECTURE = 90
 _TUNED = {(False, 2), (False, 9), (True, 1)}  # (modal, blocks): 7 taps, 128 taps and 16 modes
 _OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
 _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
@@ -115,7 +115,7 @@ def _has_costly_options(features: Features) -> bool:
 
 def is_tuned(card: Card, features: Features, blocks: int) -> bool:
     """Whether this is one of Evo 2's filters on the measured card, where 16 warps fit without spilling."""
-    measured = card.architecture == _MEASURED_ARCHITECTURE and features.element == "bf16"
+    measured = card.architecture == MEASURED_ARCHITECTURE and features.element == "bf16"
     return measured and (features.modal, blocks) in _TUNED and not _has_costly_options(features)
 
 

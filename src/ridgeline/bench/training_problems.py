@@ -1,0 +1,166 @@
+"""Each operation that the training cases time, on random inputs, with its definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline import distributed
+from ridgeline.bench import hyena, hyena_peers, mamba
+from ridgeline.distributed.ops import block as sharded_block
+from ridgeline.hyena import calls, checks, operations, ops, reference
+from ridgeline.hyena.calls import BlockCall, FilterCall
+from ridgeline.hyena.kernels import backward
+from ridgeline.mamba import ops as mamba_ops
+from ridgeline.mamba import reference as mamba_reference
+from ridgeline.runtime.device import why_no_kernels
+from ridgeline.runtime.dispatch import unchecked
+
+_FORGETTING = 20  # a state decays by at least e to this power over the length
+# The activations that each pass must read or write.
+_MOVED = {"filter": (4, 7), "block": (4, 7), "fft_conv": (3, 5), "modal_filter": (1, 1), "conv": (2, 3), "scan": (4, 7)}
+
+
+@dataclass(frozen=True)
+class Setting:
+    kind: str  # a key of _MOVED
+    taps: int | None  # None for modes, or for a filter as long as the sequence
+    channels: int
+    length: int
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def filters(self) -> hyena.Setting:
+        return hyena.Setting(self.taps, self.channels, self.length, dtype=self.dtype)
+
+    @property
+    def label(self) -> str:
+        if self.kind == "fft_conv":
+            return "fft_conv, full length" if self.taps is None else f"fft_conv, {self.taps} taps"
+        return {"filter": self.filters.label, "block": f"block, {self.filters.label}"}.get(self.kind, self.kind)
+
+    @property
+    def shape(self) -> dict[str, int]:
+        return {"batch": 1, "channels": self.channels, "length": self.length}
+
+    @property
+    def moved_bytes(self) -> list[int]:
+        long_filter = 4 * self.channels * self.length * (self.kind == "fft_conv" and self.taps is None)
+        return [count * self.filters.activation_bytes + (i + 1) * long_filter for i, count in enumerate(_MOVED[self.kind])]
+
+
+@dataclass(frozen=True)
+class Problem:
+    inputs: list[Tensor]
+    axes: list[int | None]  # of each input's channels or groups
+    groups: int
+    dy: Tensor
+    output_axis: int  # of the channels
+    function: Callable[..., Tensor]
+    definition: Callable[..., Tensor]
+    route: str  # of the backward pass
+    backward: Any = None  # returns that pass's operation, and its call
+    on_shard: Any = None
+    vortex: Any = None  # prepares both passes on vortex's PyTorch path
+    checked_share: int = 128  # one in this many groups is checked, at each end
+
+    @property
+    def own_gradients(self) -> list[int]:
+        """Return the inputs whose gradients need no other channels."""
+        return [i for i, axis in enumerate(self.axes) if axis is not None]
+
+
+def _route(call: Any, otherwise: str = "composed") -> str:
+    if why_no_kernels(call[0].device):
+        return "portable"
+    route = backward.route_of(call) if hasattr(call, "weights") else None
+    return route.name if route else otherwise
+
+
+def _output(definition: Callable[..., Any]) -> Callable[..., Tensor]:
+    return lambda *inputs, dtype: definition(*inputs, dtype=dtype)[0]
+
+
+def _filter(setting: Setting, device: torch.device) -> Problem:
+    mixer, (x1, x2, v, dy) = setting.filters.mixer(device), (setting.filters.activation(device) for _ in range(4))
+    weights, name = hyena.weights_of(mixer), "hyena_modal" if setting.taps is None else "hyena_fir"
+    inputs = [x1, x2, v, *weights, *([] if mixer.skip is None else [mixer.skip])]
+    call = calls.FilterGradients(*FilterCall(x1, x2, v, weights[0], mixer.log_poles, mixer.skip), dy)
+    return Problem(
+        *(inputs, [x.dim() // 3 for x in inputs], mixer.groups, dy, 1),
+        *(getattr(ops, name), _output(getattr(reference, name)), _route(call)),
+        backward=lambda: (operations.FILTER.backward, call),
+        on_shard=getattr(distributed, name),
+        vortex=partial(hyena_peers.training, mixer, dy, x1, x2, v),
+    )
+
+
+def _block(setting: Setting, device: torch.device) -> Problem:
+    mixer = setting.filters.mixer(device)
+    if mixer.log_poles is not None:  # mirrored ranks differ from real ones in what reaches over a whole shard
+        mixer.log_poles.clamp_(max=-_FORGETTING / setting.length)
+    z, dy = (torch.randn(1, setting.length, n * setting.channels, device=device, dtype=setting.dtype) for n in (3, 1))
+    fields = [z, mixer.short_weight, None, hyena.weights_of(mixer)[0], mixer.log_poles, mixer.skip]
+    inputs = [x for x in fields if x is not None]
+
+    def filled(*given: Tensor) -> list[Any]:
+        values = iter(given)
+        return [None if field is None else next(values) for field in fields]
+
+    def call(*given: Tensor, **options: Any) -> BlockCall:
+        return BlockCall._make([*filled(*given), setting.channels, True, *BlockCall._field_defaults.values()])._replace(**options)
+
+    def gradients() -> tuple[Any, Any]:
+        keeping = calls.KeepingBlockCall(*call(*inputs))
+        kept = operations.KEEPING_BLOCK(keeping, unchecked)[-1] if setting.taps is None else None
+        return operations.BLOCK.backward, calls.BlockGradients(*keeping, dy, checkpoints=kept)
+
+    return Problem(
+        *(inputs, [2, *[0] * (len(inputs) - 1)], mixer.groups, dy, 2),
+        lambda *given, **options: operations.BLOCK(call(*given, **options), checks.block_sequence)[0],
+        lambda *given, dtype: partial(reference.block, dtype=dtype)(*filled(*given)),
+        _route(call(*inputs)),
+        backward=gradients,
+        on_shard=lambda *given, group: sharded_block(call(*given), group)[0],
+        vortex=partial(hyena_peers.training, mixer, dy, z),
+    )
+
+
+def _fft_conv(setting: Setting, device: torch.device) -> Problem:
+    u, h, skip, gate = inputs = setting.filters.fft_inputs(device)
+    call = calls.FftGradients(*inputs, setting.filters.activation(device))
+    route = _route(FilterCall(u, gate, None, h, skip=skip), "fft")
+    return Problem(
+        *(inputs, [1, 0, 0, 1], len(h), call.dy, 1, ops.fft_conv, reference.fft_conv, route),
+        backward=lambda: (operations.FFT_CONV.backward, call),
+    )
+
+
+def _modal_filter(setting: Setting, device: torch.device) -> Problem:
+    inputs = hyena.weights_of(hyena.Setting(None, setting.channels, setting.length).mixer(device))
+    call = calls.ModalFilterGradients(*inputs, setting.length, None, setting.filters.activation(device)[0])
+    return Problem(
+        *(inputs, [0, 0], setting.channels, call.dy, 0, ops.modal_filter),
+        lambda *weights, dtype: partial(reference.modal_filter, length=setting.length)(*weights).to(dtype),
+        _route(call, "powers"),
+        backward=lambda: (operations.MODAL_FILTER.backward, call),
+    )
+
+
+def _mamba(setting: Setting, device: torch.device) -> Problem:
+    shape, is_scan = mamba.Setting(1, setting.channels, setting.length, dtype=setting.dtype), setting.kind == "scan"
+    inputs, axes = (shape.scan_inputs(device), mamba.SCAN_AXES) if is_scan else (shape.conv_inputs(device), mamba.CONV_AXES)
+    name, options = ("selective_scan", {"delta_softplus": True}) if is_scan else ("causal_conv1d", {"activation": "silu"})
+    function, definition, on_shard = (partial(getattr(m, name), **options) for m in (mamba_ops, mamba_reference, distributed))
+    route = "portable" if why_no_kernels(device) else setting.kind
+    return Problem(inputs, list(axes), setting.channels, shape.sequence(device), 1, function, _output(definition), route, on_shard=on_shard, checked_share=1024 if is_scan else 128)
+
+
+def build(setting: Setting, device: torch.device) -> Problem:
+    builders = {"filter": _filter, "block": _block, "fft_conv": _fft_conv, "modal_filter": _modal_filter}
+    return builders.get(setting.kind, _mamba)(setting, device)

@@ -104,14 +104,20 @@ def summed_loss(model: Any, batch: Sequence[Tensor], bf16: bool) -> Tensor:
     cu_seqlens = torch.tensor([0, *accumulate(map(len, batch))], device=device)
     with torch.autocast(device.type, torch.bfloat16, bf16):
         logits = model(inputs, cu_seqlens)
-    return cross_entropy(logits.float(), torch.cat(list(batch)).to(device).long(), ignore_index=UNKNOWN, reduction="sum")
+    return cross_entropy(
+        logits.float(), torch.cat(list(batch)).to(device).long(), ignore_index=UNKNOWN, reduction="sum"
+    )
 
 
 def base_counts(sequences: Sequence[Tensor]) -> Tensor:
-    return sum((torch.bincount(s, minlength=UNKNOWN)[:UNKNOWN] for s in sequences), torch.zeros(UNKNOWN, dtype=torch.float64))
+    return sum(
+        (torch.bincount(s, minlength=UNKNOWN)[:UNKNOWN] for s in sequences), torch.zeros(UNKNOWN, dtype=torch.float64)
+    )
 
 
-def train(name: str, model: Any, training: list[Tensor], held_out: list[list[Tensor]], arguments: Any) -> dict[str, Any]:
+def train(
+    name: str, model: Any, training: list[Tensor], held_out: list[list[Tensor]], arguments: Any
+) -> dict[str, Any]:
     """Return the training loss of every step, and the held-out loss by step."""
     steps, losses, held_out_losses = arguments.steps, [], {}
     optimiser = torch.optim.AdamW(model.parameters(), arguments.learning_rate, weight_decay=0)
@@ -135,7 +141,10 @@ def train(name: str, model: Any, training: list[Tensor], held_out: list[list[Ten
                 with torch.no_grad():
                     total = sum(summed_loss(model, batch, arguments.bf16).item() for batch in held_out)
                 held_out_losses[step] = total / held_out_bases
-                print(f"{name}, step {step}/{steps}: training {losses[-1]:.4f}, held out {held_out_losses[step]:.4f}", flush=True)
+                print(
+                    f"{name}, step {step}/{steps}: training {losses[-1]:.4f}, held out {held_out_losses[step]:.4f}",
+                    flush=True,
+                )
     return {"training": losses, "held_out": held_out_losses}
 
 
@@ -143,7 +152,9 @@ def plot(runs: dict[str, Any], baseline: float, path: Path) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     for (name, run), colour, line in zip(runs.items(), ("C0", "C1"), ("o-", "x--"), strict=False):
-        axes.plot(range(1, len(run["training"]) + 1), run["training"], color=colour, alpha=0.35, label=f"{name}, training")
+        axes.plot(
+            range(1, len(run["training"]) + 1), run["training"], color=colour, alpha=0.35, label=f"{name}, training"
+        )
         axes.plot(*zip(*run["held_out"].items(), strict=True), line, color=colour, label=f"{name}, held out")
     axes.axhline(baseline, color="grey", linestyle=":", label="base frequencies, held out")
     axes.set(xlabel="step", ylabel="loss (nats a base)")
@@ -169,7 +180,9 @@ def main() -> None:
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
     models = {"Ridgeline": dna_model.Model(arguments.width).to(device)}
     if arguments.compare:  # the references need float64, which MPS lacks
-        models["reference"] = dna_model.reference_twin(models["Ridgeline"]).to("cpu" if device.type == "mps" else device)
+        models["reference"] = dna_model.reference_twin(models["Ridgeline"]).to(
+            "cpu" if device.type == "mps" else device
+        )
     size = sum(parameter.numel() for parameter in models["Ridgeline"].parameters())
     print(f"{size:,} parameters on {device}; {seen.sum():,.0f} bases to train on and {unseen.sum():,.0f} held out")
     runs = {name: train(name, model, training, held_out, arguments) for name, model in models.items()}

@@ -49,7 +49,14 @@ class Problem:
             self.inputs = {next(iter(self.timed)): x, "initial_state": state}
         elif name.startswith("hyena"):
             inner = Filter.make("fir128" if name == "hyena_fir" else "modal16", channels, 2, device)
-            names = ["x1", "x2", "v", *(["residues", "log_poles"] if inner.modal else ["taps"]), "skip", "initial_state"]
+            names = [
+                "x1",
+                "x2",
+                "v",
+                *(["residues", "log_poles"] if inner.modal else ["taps"]),
+                "skip",
+                "initial_state",
+            ]
             values = [*streams(shape, device, layout=layout), *inner.weights, inner.skip, inner.state(2)]
             self.inputs, self.timed = dict(zip(names, values, strict=True)), dict.fromkeys(names[:3], 2)
         else:
@@ -62,8 +69,12 @@ class Problem:
 
     def _shard(self, rank, state, run, mixer):
         """Return a shard's loss, its results, its own leaves, and those that all ranks share."""
-        inputs = self.inputs | {key: self.inputs[key].split(self.lengths, axis)[rank] for key, axis in self.timed.items()}
-        inputs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs)
+        inputs = self.inputs | {
+            key: self.inputs[key].split(self.lengths, axis)[rank] for key, axis in self.timed.items()
+        }
+        inputs = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), inputs
+        )
         y, final = run(**inputs | state, return_final_state=True)
         results, generator = torch.utils._pytree.tree_leaves((y, final)), torch.Generator().manual_seed(rank)
         loss = sum((x * torch.randn(x.shape, generator=generator).to(x.device)).sum() for x in results)
@@ -82,7 +93,9 @@ class Problem:
         leaves = {id(x): x for shard in shards for x in (*shard[3], *shard[4])}
         found = torch.autograd.grad(sum(shard[0] for shard in shards), list(leaves.values()), materialize_grads=True)
         found = dict(zip(leaves, found, strict=True))
-        shared = [sum(found[key] for key in {id(x) for x in copies}) for copies in zip(*(s[4] for s in shards), strict=True)]
+        shared = [
+            sum(found[key] for key in {id(x) for x in copies}) for copies in zip(*(s[4] for s in shards), strict=True)
+        ]
         return [[*shard[1], *(found[id(x)] for x in shard[3])] for shard in shards], shared
 
     def on_rank(self, rank, group, wrap=lambda run: run):

@@ -98,7 +98,9 @@ def tensor_parallelism(device, mesh):
     assert model.state_dict().keys() == original.state_dict().keys()
 
     plan = {name: ColwiseParallel(input_layouts=Shard(1)) for name in ("gate_proj", "up_proj")}
-    model = parallelize_module(copy.deepcopy(original), mesh, plan | {"down_proj": RowwiseParallel(output_layouts=Shard(1))})
+    model = parallelize_module(
+        copy.deepcopy(original), mesh, plan | {"down_proj": RowwiseParallel(output_layouts=Shard(1))}
+    )
     torch.testing.assert_close(model(x.chunk(mesh.size(), 1)[rank]), original(x).chunk(mesh.size(), 1)[rank])
 
 

@@ -57,7 +57,9 @@ def on_threads(problem):
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(main, own) for own in ranks]
-    futures_by_blame = sorted(futures, key=lambda f: f.exception() is None or isinstance(f.exception(), threading.BrokenBarrierError))
+    futures_by_blame = sorted(
+        futures, key=lambda f: f.exception() is None or isinstance(f.exception(), threading.BrokenBarrierError)
+    )
     futures_by_blame[0].result()
     return [future.result() for future in futures], ranks
 

@@ -98,7 +98,9 @@ def test_every_compiled_size(kind, layout, dtype):
     inner = Filter.make(kind, 24, 12, "cuda")
     check_filter(inner, streams((2, 24, 1500), "cuda", dtype, layout), inner.state(2, dtype))
     if layout == "columns":
-        check_mixer(make_mixer(kind, 24, "cuda", dtype, groups=12), torch.randn(2, 1500, 72, device="cuda", dtype=dtype))
+        check_mixer(
+            make_mixer(kind, 24, "cuda", dtype, groups=12), torch.randn(2, 1500, 72, device="cuda", dtype=dtype)
+        )
 
 
 @kinds
@@ -119,7 +121,10 @@ def test_any_shape_strides_and_mask(kernel_device, workers, kind, data):
     workers(data.draw(st.sampled_from([1, 2, 5])))
     batch, groups, members = (data.draw(st.integers(1, n)) for n in (3, 2, 3))
     shape = (batch, groups * members, data.draw(st.integers(1, 700)))
-    inner, inputs = Filter.make(kind, shape[1], groups, kernel_device), [data.draw(views(shape, kernel_device)) for _ in range(3)]
+    inner, inputs = (
+        Filter.make(kind, shape[1], groups, kernel_device),
+        [data.draw(views(shape, kernel_device)) for _ in range(3)],
+    )
     mask = torch.rand(batch, shape[2]).to(kernel_device) > 0.2 if data.draw(st.booleans()) else None
     if mask is not None:
         for x in inputs:
@@ -202,7 +207,9 @@ def test_only_the_final_state_has_a_gradient(device, kind):
 
 @pytest.mark.parametrize("kind", ["fir7", "modal16"])
 def test_the_rows_kernel_takes_a_block_that_no_band_fits(kernel_device, monkeypatch, kind):
-    monkeypatch.setattr(backward_routes, "kernel_routes", lambda _, __, blocks, ___: [BackwardRoute("rows", blocks, stages=3)])
+    monkeypatch.setattr(
+        backward_routes, "kernel_routes", lambda _, __, blocks, ___: [BackwardRoute("rows", blocks, stages=3)]
+    )
     check_mixer(make_mixer(kind, 5, kernel_device), torch.randn(2, 600, 15).to(kernel_device))
 
 

@@ -81,7 +81,9 @@ def test_modal_filter(device, modes, length):
 def test_gradients_of_modal_filter(device, modes, length):
     weights, times = Filter.make(f"modal{modes}", 2, 2, device).weights, 100 * torch.rand(length).to(device)
     assert_gradients(
-        lambda: [ridgeline.modal_filter(*weights, length)], lambda _: [reference.modal_filter(*weights, length)], weights
+        lambda: [ridgeline.modal_filter(*weights, length)],
+        lambda _: [reference.modal_filter(*weights, length)],
+        weights,
     )
     assert_gradients(
         lambda: [vortex.hcl_compute_filter(*weights, times)],

@@ -5,8 +5,8 @@ from itertools import product
 from ridgeline.mamba import conv_routes, routes
 from ridgeline.mamba.conv_routes import ConvFeatures
 from ridgeline.mamba.kernels import conv, scan, steps
-from ridgeline.runtime import fold
 from ridgeline.mamba.routes import MatrixKind, ScanFeatures, ScanShape
+from ridgeline.runtime import fold
 
 CONSTANT = MatrixKind("f32", "CONSTANT")
 
@@ -33,7 +33,7 @@ def scan_kernels(card, features):
 def conv_kernels(card, element, taps, packed, weight=None):
     for channel_last, backward in product((False, True), repeat=2):
         features = ConvFeatures(
-            element, weight or element, weight or element, taps, True, channel_last, packed, backward
+            element, weight or element, weight or element, taps, True, channel_last, packed and backward, backward
         )
         yield conv.kernel_for(conv_routes.patch_for(card, features), features)
 

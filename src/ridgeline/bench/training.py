@@ -48,7 +48,11 @@ def _ends(tensor: Tensor, axis: int | None, problem: Problem) -> Tensor:
 
 
 def _instance(
-    problem: Problem, run: Callable[[], Any], define: Callable[..., Tensor], checked: Sequence[int] | None, **others: Any
+    problem: Problem,
+    run: Callable[[], Any],
+    define: Callable[..., Tensor],
+    checked: Sequence[int] | None,
+    **others: Any,
 ) -> Instance:
     """`run` returns the output, or the gradients of all inputs, of which those in `checked` are compared."""
     axes = [problem.output_axis] if checked is None else [problem.axes[i] for i in checked]
@@ -92,7 +96,9 @@ def _packed(count: int, both: bool, problem: Problem) -> Instance:
     bounds = [0, *cuts.tolist(), length]
 
     def define(*inputs: Tensor, dtype: torch.dtype) -> Tensor:
-        parts = [[x.narrow(axis, a, b - a) if x.dim() == 3 else x for x in inputs] for a, b in pairwise(bounds) if a < b]
+        parts = [
+            [x.narrow(axis, a, b - a) if x.dim() == 3 else x for x in inputs] for a, b in pairwise(bounds) if a < b
+        ]
         return torch.cat([problem.definition(*part, dtype=dtype) for part in parts], axis)
 
     run = _passes(problem, both, problem.function, cu_seqlens=torch.tensor(bounds, device=problem.dy.device))
@@ -115,7 +121,9 @@ def _shard(both: bool, problem: Problem) -> Instance:
     return _instance(problem, run, define, timed if both else None, **plain)
 
 
-def _case(setting: Setting, name: str, build: Callable[[Problem], Instance], passes: Sequence[int], **facts: Any) -> Case:
+def _case(
+    setting: Setting, name: str, build: Callable[[Problem], Instance], passes: Sequence[int], **facts: Any
+) -> Case:
     """`passes` holds 0 for the forward pass and 1 for the backward one."""
     moved = sum(setting.moved_bytes[i] for i in passes)
     return Case(
@@ -131,7 +139,11 @@ def _case(setting: Setting, name: str, build: Callable[[Problem], Instance], pas
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     has_targets = on_gpu and not quick
-    base = Setting("filter", 7, 4096, 8192 if quick else 65536) if on_gpu else Setting("filter", 7, 64, 2048, torch.float32)
+    base = (
+        Setting("filter", 7, 4096, 8192 if quick else 65536)
+        if on_gpu
+        else Setting("filter", 7, 64, 2048, torch.float32)
+    )
     hyena = [replace(base, kind=kind, taps=taps) for kind in ("filter", "block") for taps in (7, 128, None)]
     mamba = [replace(base, kind=kind) for kind in ("conv", "scan")]
     others = [replace(base, kind="fft_conv", taps=128), replace(base, kind="modal_filter", dtype=torch.float32)]
@@ -153,10 +165,22 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             packed, shard = partial(_packed, _SEQUENCES, both), partial(_shard, both)
             facts = {"interleaved": True, "peer_target": target(1 / _PACKED_TARGET)}
             yield _case(setting, f"{_SEQUENCES} packed, {name}", packed, passes, **facts)
-            yield _case(setting, f"a shard, {name}", shard, passes, **facts | {"peer_target": target(1 / _SHARD_TARGET)})
+            yield _case(
+                setting, f"a shard, {name}", shard, passes, **facts | {"peer_target": target(1 / _SHARD_TARGET)}
+            )
         for setting in hyena:
-            yield _case(setting, f"{_MANY_SEQUENCES} packed, {name}", partial(_packed, _MANY_SEQUENCES, both), passes, interleaved=True)
+            yield _case(
+                setting,
+                f"{_MANY_SEQUENCES} packed, {name}",
+                partial(_packed, _MANY_SEQUENCES, both),
+                passes,
+                interleaved=True,
+            )
 
-    neighbours: list[dict[str, Any]] = [{"length": base.length // 8 - 1}, {"dtype": torch.float16}, {"dtype": torch.float32}]
+    neighbours: list[dict[str, Any]] = [
+        {"length": base.length // 8 - 1},
+        {"dtype": torch.float16},
+        {"dtype": torch.float32},
+    ]
     for changes in neighbours if on_gpu else []:
         yield from (_case(replace(setting, **changes), "backward", _backward, [1]) for setting in hyena)

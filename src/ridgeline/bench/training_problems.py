@@ -51,7 +51,9 @@ class Setting:
     @property
     def moved_bytes(self) -> list[int]:
         long_filter = 4 * self.channels * self.length * (self.kind == "fft_conv" and self.taps is None)
-        return [count * self.filters.activation_bytes + (i + 1) * long_filter for i, count in enumerate(_MOVED[self.kind])]
+        return [
+            count * self.filters.activation_bytes + (i + 1) * long_filter for i, count in enumerate(_MOVED[self.kind])
+        ]
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,9 @@ def _block(setting: Setting, device: torch.device) -> Problem:
         return [None if field is None else next(values) for field in fields]
 
     def call(*given: Tensor, **options: Any) -> BlockCall:
-        return BlockCall._make([*filled(*given), setting.channels, True, *BlockCall._field_defaults.values()])._replace(**options)
+        return BlockCall._make([*filled(*given), setting.channels, True, *BlockCall._field_defaults.values()])._replace(
+            **options
+        )
 
     def gradients() -> tuple[Any, Any]:
         keeping = calls.KeepingBlockCall(*call(*inputs))
@@ -153,12 +157,33 @@ def _modal_filter(setting: Setting, device: torch.device) -> Problem:
 
 
 def _mamba(setting: Setting, device: torch.device) -> Problem:
-    shape, is_scan = mamba.Setting(1, setting.channels, setting.length, dtype=setting.dtype), setting.kind == "scan"
-    inputs, axes = (shape.scan_inputs(device), mamba.SCAN_AXES) if is_scan else (shape.conv_inputs(device), mamba.CONV_AXES)
-    name, options = ("selective_scan", {"delta_softplus": True}) if is_scan else ("causal_conv1d", {"activation": "silu"})
-    function, definition, on_shard = (partial(getattr(m, name), **options) for m in (mamba_ops, mamba_reference, distributed))
+    """On channel-last input, as in a `MambaMixer`."""
+    shape, is_scan = (
+        mamba.Setting(1, setting.channels, setting.length, dtype=setting.dtype, channel_last=True),
+        setting.kind == "scan",
+    )
+    inputs, axes = (
+        (shape.scan_inputs(device), mamba.SCAN_AXES) if is_scan else (shape.conv_inputs(device), mamba.CONV_AXES)
+    )
+    name, options = (
+        ("selective_scan", {"delta_softplus": True}) if is_scan else ("causal_conv1d", {"activation": "silu"})
+    )
+    function, definition, on_shard = (
+        partial(getattr(m, name), **options) for m in (mamba_ops, mamba_reference, distributed)
+    )
     route = "portable" if why_no_kernels(device) else setting.kind
-    return Problem(inputs, list(axes), setting.channels, shape.sequence(device), 1, function, _output(definition), route, on_shard=on_shard, checked_share=1024 if is_scan else 128)
+    return Problem(
+        inputs,
+        list(axes),
+        setting.channels,
+        shape.sequence(device),
+        1,
+        function,
+        _output(definition),
+        route,
+        on_shard=on_shard,
+        checked_share=1024 if is_scan else 128,
+    )
 
 
 def build(setting: Setting, device: torch.device) -> Problem:

@@ -29,7 +29,9 @@ def _hyena_forward(ranks: Ranks, mixer: HyenaMixer, z: Tensor, *, cu_seqlens: An
     return mixer._mix(run, z, **options)
 
 
-def _mamba_forward(ranks: Ranks, mixer: MambaMixer, hidden_states: Tensor, *, cu_seqlens: Any = None, **options: Any) -> Any:
+def _mamba_forward(
+    ranks: Ranks, mixer: MambaMixer, hidden_states: Tensor, *, cu_seqlens: Any = None, **options: Any
+) -> Any:
     _refuse_packing(cu_seqlens)
     return mixer._mix(ops, {"group": ranks}, hidden_states, **options)
 
@@ -49,7 +51,9 @@ def context_parallel(model: Any, group: Any = None) -> Report:
     for name, module in patching.named_modules(model):
         label, (slot, current) = name or "the model", patching.innermost_forward(module)
         if vortex.inspect(module) or transformers.inspect(module):
-            raise ValueError(f"{label} is a {type(module).__name__}, which cannot take a shard; use ridgeline.nn's mixers")
+            raise ValueError(
+                f"{label} is a {type(module).__name__}, which cannot take a shard; use ridgeline.nn's mixers"
+            )
         for kind, function in ((HyenaMixer, _hyena_forward), (MambaMixer, _mamba_forward)):
             if not isinstance(module, kind):
                 continue

@@ -76,7 +76,10 @@ def hyena_modal(
     padding_mask: Tensor | None = None,
 ) -> Any:
     """Run `ridgeline.hyena_modal` on a shard. Each rank sends one state."""
-    streams, weights = (autocast(x1), autocast(x2), autocast(v)), (residues, require_tensor("log_poles", log_poles), skip)
+    streams, weights = (
+        (autocast(x1), autocast(x2), autocast(v)),
+        (residues, require_tensor("log_poles", log_poles), skip),
+    )
     call = FilterCall(*streams, *weights, initial_state, bool(return_final_state), mask=as_mask(padding_mask))
     hyena_checks.filter_sequence(call)
     return _returned(states.run(recurrences.MODAL_FILTER, call, ranks_of(group)), call)
@@ -107,7 +110,9 @@ def causal_conv1d(
     return_final_state: bool = False,
 ) -> Any:
     """Run `ridgeline.causal_conv1d` on a shard. Each rank sends its last K - 1 inputs."""
-    call = ConvCall(autocast(x), weight, bias, mamba_checks.is_silu(activation), initial_state, bool(return_final_state))
+    call = ConvCall(
+        autocast(x), weight, bias, mamba_checks.is_silu(activation), initial_state, bool(return_final_state)
+    )
     mamba_checks.conv_sequence(call)
     ranks, steps = ranks_of(group), weight.shape[1] - 1
     x, tail = halos.with_tail(call.x, 2, steps)

@@ -31,7 +31,10 @@ def _modal(operation: Operation, forward: Operation, reverse: Operation) -> Recu
         return members.flatten(0, 1)
 
     return Recurrence(
-        partial(operation, check=unchecked), lambda call: timed(call, forward(call, unchecked)[0]), reverse_summaries, rates
+        partial(operation, check=unchecked),
+        lambda call: timed(call, forward(call, unchecked)[0]),
+        reverse_summaries,
+        rates,
     )
 
 

@@ -72,7 +72,9 @@ def run(recurrence: Recurrence, call: Any, ranks: Ranks) -> list[Tensor]:
         given = initial if ranks.rank == 0 else None
         entering = _entering(recurrence.summaries(bare), recurrence.rates(bare), given, ranks, False)
     trains = needs_gradients(call)
-    results = recurrence.run(call._replace(state=entering if ranks.rank else initial, want_state=call.want_state or trains))
+    results = recurrence.run(
+        call._replace(state=entering if ranks.rank else initial, want_state=call.want_state or trains)
+    )
     if not trains:
         return results
     constants = type(bare)(*[None if isinstance(a, Tensor) else a for a in bare])

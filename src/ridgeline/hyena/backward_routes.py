@@ -13,7 +13,9 @@ from ridgeline.runtime.launch import ceil_div
 _INPUTS = 4
 _START_TILES = 3  # what starting and finishing a worker costs
 _SUMMARY_COST = 1.4  # of a modal filter whose sequences are cut
-_TILE_COST = {16: 1.0, 8: 0.65, 4: 0.5}  # by band
+_TILE_COST = {16: 1.0, 8: 0.6, 4: 0.5}  # by band
+# Neighbouring bands of 8 share sectors of memory. With a light filter they drift apart, and take twice the time.
+_LIGHT_BLOCKS, _LONGEST_SHARED_WALK = 3, 4096
 # By element and whether it is modal: the most blocks with which 16 warps do not spill.
 _WIDE_BLOCKS = {("bf16", False): 9, ("bf16", True): 1, ("f16", False): 3}
 
@@ -49,9 +51,9 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
         inner = 4 * CHUNK * (17 * blocks + 2) + 16 + 512 * (terms + 2 * blocks * (terms + max(terms, 2)))
     else:
         inner = terms * (2 * 1280 + 8 * CHUNK * (blocks + 1)) + 16
-    mover = route.stages * tiles
+    mover = route.stages * tiles + 128
     if route.name == "columns":
-        mover = route.warps * (mover + tiles) + 1024 * route.stages + 640
+        mover = route.warps * (route.stages + 1) * tiles + 1024 * route.stages + 384
     crowded = route.warps > 8 and (features.modal or blocks > 5)
     stored_sums = max(3 * (features.short_taps + features.short_bias) - 1, 0) * crowded
     return 128 * ceil_div(mover + 656 + route.warps * (inner + 128 + 128 * stored_sums + 16), 128)
@@ -96,5 +98,7 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
         slots = card.multiprocessors * route.resident_blocks
         counts = {1, shape.batch} if shape.batch <= slots else {1}
         counts |= {max(waves * slots // route.grid(shape.channels), 1) for waves in (1, 2, 3, 4)}
+        if route.warps == 8 and features.element != "f32" and not features.modal and blocks <= _LIGHT_BLOCKS:
+            counts = {max(count, shape.batch * shape.length // _LONGEST_SHARED_WALK) for count in counts}
         candidates += [divided(route, features.modal, shape, count) for count in sorted(counts)]
     return min(candidates, key=lambda route: _cost(route, card, shape))

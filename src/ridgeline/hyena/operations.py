@@ -23,7 +23,9 @@ def _why_no_kernel(call: Any) -> str | None:
     return None
 
 
-def _composed(run: Implementation, allocate: Callable[[Any], list[Tensor]], updates: tuple[str, ...] = ()) -> Implementation:
+def _composed(
+    run: Implementation, allocate: Callable[[Any], list[Tensor]], updates: tuple[str, ...] = ()
+) -> Implementation:
     """Serve a call that no single kernel takes by the portable path's steps, with kernels doing the filtering."""
 
     def deliver(call: Any) -> list[Tensor]:
@@ -49,7 +51,13 @@ def _with_checkpoints(run: Implementation) -> Implementation:
 
 
 def _filters(
-    name: str, call_type: Any, gradients_type: Any, run: Implementation, steps: Implementation, allocate: Implementation, **options: Any
+    name: str,
+    call_type: Any,
+    gradients_type: Any,
+    run: Implementation,
+    steps: Implementation,
+    allocate: Implementation,
+    **options: Any,
 ) -> Operation:
     """Return the operation of a gated filter or a block. `steps` is its portable path `run`, on kernels."""
 

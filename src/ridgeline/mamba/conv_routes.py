@@ -25,7 +25,7 @@ class ConvFeatures(NamedTuple):
     taps: int
     silu: bool
     channel_last: bool
-    packed: bool
+    packed: bool  # only backward
     backward: bool
 
 
@@ -71,7 +71,7 @@ def patch_for(card: Card, features: ConvFeatures) -> Patch:
     patch = _tuned(features)[0]
     if features.taps > _TUNED_TAPS:
         return Patch(patch.rows, 8, 2 if features.backward else 3)
-    if card.architecture != MEASURED_ARCHITECTURE or features.packed:
+    if card.architecture != MEASURED_ARCHITECTURE or (features.packed and features.element != "bf16"):
         return replace(patch, resident_blocks=patch.resident_blocks * 2 // 3)
     if features.element == "f16" and features.channel_last and not features.backward:  # unpacking needs more of them
         return replace(patch, resident_blocks=patch.resident_blocks - 1)

@@ -140,7 +140,9 @@ def scan_summaries(call: ScanCall) -> list[Tensor]:
             h = _interval(part, h, h, None, 0)[1]
     else:
         for part, dy in reversed(list(zip(parts, call.dy.split(steps, -1), strict=True))):
-            (h,) = autograd.pull_back(partial(_interval, part, final=zeros, packing=None, time=0), [zeros], [dy.movedim(-1, 0), h])
+            (h,) = autograd.pull_back(
+                partial(_interval, part, final=zeros, packing=None, time=0), [zeros], [dy.movedim(-1, 0), h]
+            )
     found[:, 0, :, :-1] = h.mT
     for part in parts:
         found[:, 0, :, -1] += _steps(part, h.dtype).sum(0)

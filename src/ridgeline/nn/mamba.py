@@ -128,7 +128,9 @@ class MambaMixer(nn.Module):
 
         Where `padding_mask` (batch, length) is zero the input is ignored, so padding on the left changes nothing.
         """
-        return self._mix(ops, {"cu_seqlens": cu_seqlens}, hidden_states, initial_state, return_final_state, padding_mask)
+        return self._mix(
+            ops, {"cu_seqlens": cu_seqlens}, hidden_states, initial_state, return_final_state, padding_mask
+        )
 
     def _mix(
         self,

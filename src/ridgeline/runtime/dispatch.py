@@ -168,7 +168,9 @@ class Operation:
         training = needs_gradients(call)
         eager = eager and _are_plain(call)
         transformed = not torch.compiler.is_compiling() and is_transformed()
-        records = training and self._has_gradients and not transformed and not (eager and self._is_left_to_autograd(call))
+        records = (
+            training and self._has_gradients and not transformed and not (eager and self._is_left_to_autograd(call))
+        )
         if records and eager and not updates:
             return self._cached(call, check, updates, lambda *_: self._record)(call)
         if eager and self._why_portable(call, training) is None:

@@ -20,17 +20,19 @@ struct Shared {
   struct Warp {
     Adjoint::Scratch inner;
     ShortAdjoint::Scratch streams;
+    u32 offsets[INPUTS];  // of its tiles in a stage
   } warps[WARPS];
 };
 
 struct Worker {
   const Gradients& p;
   const Mover& mover;
-  const int member;  // of the band
-  Adjoint inner;
-  ShortAdjoint streams;
+  Shared::Warp* own;
+  const int channel;
+  Adjoint inner{p, channel, &own->inner};
+  ShortAdjoint streams{p, channel, &own->streams};
 
-  DEVICE T* tile(int index, int slot) const { return mover.stage(index) + mover.offset(member, slot); }
+  DEVICE T* tile(int index, int slot) const { return mover.stage(index) + (CHANNEL_LAST ? own->offsets[slot] : Mover::offset(0, slot)); }
 
   // Returns a bit for each held step that is padding or lies outside the sequence.
   DEVICE u32 dropped_steps(const Stop& stop) const {
@@ -58,12 +60,14 @@ struct Worker {
 
   // A stream that is absent is 1.
   DEVICE void form(float (&stream)[HELD], int index, int slot, bool continues) const {
-    if (is_read(slot)) return streams.apply(stream, slot, tile(index, slot), continues ? tile(index + 1, slot) : nullptr);
+    if (is_read(slot)) return streams.apply(stream, slot, tile(index, slot), tile(index + 1, slot), continues);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) stream[i] = 1.f;
   }
 
+  // Makes a tile zero outside its sequence, which is all that a plain one needs.
   DEVICE void approach(int index, const Stop& stop) {
+    if (stop.role != NONE && stop.is_edge) mover.trim(index, stop);
     if (stop.role == NONE || !(MASKS_INPUT || (HALO > 0 && stop.start < 0))) return;
 #pragma unroll
     for (int slot = 0; slot < STREAMS; ++slot) streams.mend(stop, slot, tile(index, slot));
@@ -108,9 +112,11 @@ struct Worker {
   }
 
   DEVICE void take(int index, Stops& stops) {
+    // Pinned anew for each tile, or every address that comes from it would hold a register for good.
+    if (WARPS > 1) own = pinned_shared(own), inner.scratch = &own->inner, streams.scratch = &own->streams;
     if (index >= -1) approach(index + 1, stops[index + 1]);
     if (index < 0) return;
-    if (stops[index].is_plain) differentiate(index, Stop::plain(), Stop::plain());  // compiled without the checks
+    if (stops[index].is_plain) differentiate(index, stops[index].as_plain(), Stop{2 * TILE});  // compiled without the checks
     else if (stops[index].role < HISTORY) differentiate(index, stops[index], stops[index + 1]);
   }
 };
@@ -128,10 +134,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Gradients) {
   const int channel = band + member;
   const bool exists = channel < int(p.channels);
   Mover mover{p, band, shared.mover};
-  Shared::Warp& own = WARPS == 1 ? shared.warps[0] : *pinned_shared(shared.warps + member);
-  Worker worker{p, mover, member, {p, channel, own.inner}, {p, channel, own.streams}};
+  Worker worker{p, mover, shared.warps + member, channel};
   const auto walk = [&] { return Walk{p, band, shared.worker}; };
   mover.prepare();
+  if (lane_id() < INPUTS) worker.own->offsets[lane_id()] = Mover::offset(member, lane_id());
   if (threadIdx.x == 0) shared.worker = blockIdx.x / bands, stops[0] = walk().first();
   __syncthreads();
   if (exists) worker.inner.prepare(walk(), stops[0]), worker.streams.prepare();

@@ -67,7 +67,10 @@ def _adjoints(call: Any, route: BackwardRoute) -> dict[str, Tensor]:
 
 def _launch(planner: Planner, call: Any, route: BackwardRoute, states_only: bool) -> None:
     names = ("dx2", "dx1", "dv", "dstate", "dshort_state", *(f"{name}_parts" for name in _WEIGHTS))
-    own = [*(arguments.array(planner, call, name) for name in names), integers(route.steps, not arguments.takes_columns(call))]
+    own = [
+        *(arguments.array(planner, call, name) for name in names),
+        integers(route.steps, not arguments.takes_columns(call)),
+    ]
     compiled = replace(route, workers=1, steps=0, summarises=False)
     for summarise in (True, False) if route.summarises else (False,):
         kernel = kernel_for(compiled, arguments.features_of(call), states_only or summarise)
@@ -100,19 +103,25 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
 
     (channels, length), scratch = calls.extents(call), _adjoints(call, route)
     # Each weight as (rows, columns). All workers of all the channels that share a row have a part in it.
-    weights = {name: w.view(len(w), -1) if w.dim() == 1 else w for name in _WEIGHTS if (w := getattr(call, name, None)) is not None}
+    weights = {
+        name: w.view(len(w), -1) if w.dim() == 1 else w
+        for name in _WEIGHTS
+        if (w := getattr(call, name, None)) is not None
+    }
     for name, weight in weights.items():
         parts = route.workers * max(channels, len(weight))
         scratch[f"{name}_parts"] = _floats(call, parts, 1, fold.padded(weight.shape[1]))
     is_kept = getattr(call, "checkpoints", None) is not None
-    forward = filters.tiled_route(call) if call.log_poles is not None and length > CHECKPOINT_STEPS and not is_kept else None
+    forward = (
+        filters.tiled_route(call) if call.log_poles is not None and length > CHECKPOINT_STEPS and not is_kept else None
+    )
     if forward is not None:
         scratch["checkpoints"] = calls.checkpoints(call)
         scratch |= filters.scratch_for(call, forward)
 
     planner = Planner(call, calls.gradients(call), scratch)
     if forward is not None:
-        filters.launch(planner, call, forward, {}, states_only=True)
+        filters.launch(planner, call, forward, {}, states_only=True, keeps=True)
     _launch(planner, call, route, states_only)
     jobs = []
     for name, weight in weights.items():

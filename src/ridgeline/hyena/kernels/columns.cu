@@ -79,9 +79,7 @@ struct Walker {
 
   DEVICE void filter_channels(int tile, Place place) {
 #if KEEPS
-#pragma unroll
-    for (int i = 0; i < WARP_CHANNELS; ++i)
-      if (own + i < band_channels) Filter::keep(p, span, tile, band + own + i, shared.scratch[own + i]);
+    Filter::keep(p, span, tile, band + own, min(band_channels - own, WARP_CHANNELS), shared.scratch + own);
 #endif
     if (place.start > 0 && place.remaining >= 2 * TILE && !place.warm_up) {
 #pragma unroll
@@ -127,7 +125,7 @@ struct Walker {
   DEVICE void finish() {
 #pragma unroll
     for (int i = 0; i < WARP_CHANNELS; ++i)
-      if (own + i < band_channels) filter.finish(p, span, band + own + i, shared.scratch[own + i]);
+      if (own + i < band_channels) filter.finish(i, p, span, band + own + i, shared.scratch[own + i]);
   }
 };
 

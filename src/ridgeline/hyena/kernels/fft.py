@@ -21,7 +21,10 @@ _WINDOW_ELEMENTS = 8 * _THREADS  # that a block of fft_window.cu moves
 _CHANNEL_LAST_BAND = 16
 _PRODUCT_OWN = 2
 
-CONVOLVE, CORRELATE = (Kernel(_FOLDER / "fft_product.cu", _THREADS, THREADS=_THREADS, OWN=_PRODUCT_OWN, CORRELATE=way) for way in (False, True))
+CONVOLVE, CORRELATE = (
+    Kernel(_FOLDER / "fft_product.cu", _THREADS, THREADS=_THREADS, OWN=_PRODUCT_OWN, CORRELATE=way)
+    for way in (False, True)
+)
 
 
 @cache

@@ -35,7 +35,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, keep
         "STAGES": route.stages,
         "RESIDENT_BLOCKS": route.resident_blocks,
         "STATES_ONLY": states_only,
-        "KEEPS": states_only or keeps,
+        "KEEPS": keeps,
     }
     if route.name == "rows":
         parameters["BURST"] = route.burst
@@ -65,10 +65,17 @@ def scratch_for(call: Any, route: Route) -> dict[str, Tensor]:
     return {"carries": call[0].new_empty((sequences, channels, route.segments * size), dtype=torch.float32)}
 
 
-def launch(planner: Planner, call: Any, route: Route, aliases: Mapping[str, str], states_only: bool = False) -> None:
+def launch(
+    planner: Planner,
+    call: Any,
+    route: Route,
+    aliases: Mapping[str, str],
+    states_only: bool = False,
+    keeps: bool = False,
+) -> None:
     features, shape = arguments.features_of(call), arguments.shape_of(call)
     for summarise in (True, False) if features.modal and route.segments > 1 else (False,):
-        kernel = kernel_for(replace(route, segments=1), features, states_only or summarise, isinstance(call, calls.KeepingBlockCall) and not summarise)
+        kernel = kernel_for(replace(route, segments=1), features, states_only or summarise, keeps and not summarise)
         fields = arguments.params(planner, call, aliases, route.segments, summarise)
         planner.launch(kernel, route.grid(shape.sequences, shape.channels), *fields)
 
@@ -86,7 +93,7 @@ def plan(call: Any, updates: tuple[str, ...]) -> Implementation | None:
     for field in updates:
         del allocated[f"new_{field}"]
     planner = Planner(call, allocated, scratch_for(call, route))
-    launch(planner, call, route, {f"new_{field}": field for field in updates})
+    launch(planner, call, route, {f"new_{field}": field for field in updates}, keeps="checkpoints" in allocated)
     return planner.plan()
 
 

@@ -71,7 +71,7 @@ struct Filter {
     previous[member][1] = current[1];
   }
 
-  DEVICE void finish(const Params&, const Span&, i64, Scratch&) {}
+  DEVICE void finish(int, const Params&, const Span&, i64, Scratch&) {}
 
  private:
   DEVICE void load_blocks(const Scratch& scratch) {

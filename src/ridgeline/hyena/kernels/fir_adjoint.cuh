@@ -66,7 +66,7 @@ struct Adjoint {
 
   const Gradients& p;
   const int channel;
-  Scratch& scratch;
+  Scratch* scratch;
   // Entry (m, n) of block d belongs to lag 16 d + n - m.
   float products[BLOCKS][4] = {};
   float bias_gradient = 0.f;
@@ -85,10 +85,10 @@ struct Adjoint {
       Piece<DATA_TERMS> piece;
       piece.split(values);
 #pragma unroll
-      for (int i = 0; i < 2 * DATA_TERMS; ++i) scratch.pairs[i % 2][i / 2][slot] = piece.pair[i / 2][i % 2];
+      for (int i = 0; i < 2 * DATA_TERMS; ++i) scratch->pairs[i % 2][i / 2][slot] = piece.pair[i / 2][i % 2];
     }
-    if (lane_id() == 0) scratch.bias = p.bias.load_or(0.f, channel);
-    scratch.g.store_tile(0, {});
+    if (lane_id() == 0) scratch->bias = p.bias.load_or(0.f, channel);
+    scratch->g.store_tile(0, {});
   }
 
   DEVICE void fetch(int, const Stop&) {}
@@ -96,25 +96,25 @@ struct Adjoint {
   // Takes u of the tile before the next one to be differentiated.
   DEVICE void remember(const Stop& stop, float (&u)[HELD]) {
     read_state(stop, u);
-    scratch.u.store_tile(0, u);
+    scratch->u.store_tile(0, u);
   }
 
-  DEVICE void forget() { scratch.u.store_tile(0, {}); }
+  DEVICE void forget() { scratch->u.store_tile(0, {}); }
 
   // u and g are zero outside the sequence.
   DEVICE void apply(int, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
     read_state(stop, u);
-    scratch.u.store_tile(1, u);
+    scratch->u.store_tile(1, u);
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      scratch.g.store(TILE_CHUNKS + half, stop.closes ? Piece<DATA_TERMS>{} : scratch.g.load(half));
-    scratch.g.store_tile(0, g);
+      scratch->g.store(TILE_CHUNKS + half, stop.closes ? Piece<DATA_TERMS>{} : scratch->g.load(half));
+    scratch->g.store_tile(0, g);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = SHORT_TAPS ? 0.f : scratch.bias, du[i] = 0.f;
+    for (int i = 0; i < HELD; ++i) y[i] = SHORT_TAPS ? 0.f : scratch->bias, du[i] = 0.f;
     __syncwarp();
 
-    if (GATED) filter<false>(y, scratch.u, TILE_CHUNKS);
-    filter<true>(du, scratch.g, 0);
+    if (GATED) filter<false>(y, scratch->u, TILE_CHUNKS);
+    filter<true>(du, scratch->g, 0);
     if (stop.role == OWN) {
       correlate();
 #pragma unroll
@@ -125,21 +125,21 @@ struct Adjoint {
   }
 
   DEVICE void finish(const Walk& walk) {
-    for (int slot = lane_id(); slot < LAGS; slot += WARP) scratch.sums[slot] = 0.f;
+    for (int slot = lane_id(); slot < LAGS; slot += WARP) scratch->sums[slot] = 0.f;
 #pragma unroll 1
     for (int quarter = 0; quarter < QUAD; ++quarter)
 #pragma unroll
       for (int parity = 0; parity < 2; ++parity) {  // one column at a time, whose lags all differ
         __syncwarp();
-        float* sums = scratch.sums + CHUNK + 2 * quarter + parity - quad_id();
+        float* sums = scratch->sums + CHUNK + 2 * quarter + parity - quad_id();
 #pragma unroll
         for (int i = 0; i < 2 * BLOCKS; ++i)
           if (lane_id() % QUAD == quarter) sums[i / 2 * CHUNK - i % 2 * QUADS] += products[i / 2][i % 2 * 2 + parity];
       }
     __syncwarp();
     const i64 part = channel * p.segments + walk.worker;
-    for (int lag = lane_id(); lag < p.size; lag += WARP) *p.weight_parts.at<f32>(part, 0, lag) = scratch.sums[CHUNK + lag];
-    if (p.skip && lane_id() == 0) *p.skip_parts.at<f32>(part) = scratch.sums[CHUNK];
+    for (int lag = lane_id(); lag < p.size; lag += WARP) *p.weight_parts.at<f32>(part, 0, lag) = scratch->sums[CHUNK + lag];
+    if (p.skip && lane_id() == 0) *p.skip_parts.at<f32>(part) = scratch->sums[CHUNK];
     const float bias_sum = sum_over_warp(bias_gradient);
     if (p.bias && lane_id() == 0) *p.bias_parts.at<f32>(part) = bias_sum;
   }
@@ -148,7 +148,7 @@ struct Adjoint {
   template <bool REVERSE>
   DEVICE void filter(float (&sum)[HELD], Plane& plane, int first_chunk) {
     constexpr int FURTHER = REVERSE ? 1 : -1;
-    const u32* own = scratch.pairs[REVERSE][0] + opaque(CHUNK + FURTHER * (piece_start() - matrix_output(0)));
+    const u32* own = scratch->pairs[REVERSE][0] + opaque(CHUNK + FURTHER * (piece_start() - matrix_output(0)));
     Piece<DATA_TERMS> near = plane.load(first_chunk + !REVERSE);
 #pragma unroll
     for (int d = 0; d < BLOCKS; ++d) {
@@ -169,11 +169,11 @@ struct Adjoint {
   DEVICE void correlate() {
     const int matrix = lane_id() / 8;
     u32 g[DATA_TERMS][4], u[2][DATA_TERMS][4];
-    scratch.g.load_across(g, 0, matrix);
-    scratch.u.load_across(u[1], TILE_CHUNKS + 1, (matrix + 1) / 2);
+    scratch->g.load_across(g, 0, matrix);
+    scratch->u.load_across(u[1], TILE_CHUNKS + 1, (matrix + 1) / 2);
 #pragma unroll
     for (int d = 0; d < BLOCKS; ++d) {
-      scratch.u.load_across(u[d % 2], TILE_CHUNKS - d, (matrix + 1) / 2);
+      scratch->u.load_across(u[d % 2], TILE_CHUNKS - d, (matrix + 1) / 2);
       // Tensor cores truncate, which over a long walk would show in fp32.
       float fresh[4] = {}, *sum = SAME<T, f32> ? fresh : products[d];
 #pragma unroll

@@ -2,13 +2,15 @@
 // gives its response to itself, one product gives what it adds to the state, an fp32 scan carries the state
 // over the tile's chunks, and one product reads the state out. Modes come in BLOCKS blocks of 16.
 //
-// With STATES_ONLY it only carries the state.
+// With STATES_ONLY it only carries the state, and with KEEPS it stores the state before each tile. Where neither outputs
+// nor those are needed, each chunk of a tile has a state of its own, and the scan waits until the end.
 #pragma once
 #include "modes.cuh"
 #include "span.cuh"
 
 struct Filter {
   static constexpr bool HAS_HISTORY = false;
+  static constexpr bool DEFERS = STATES_ONLY && !KEEPS;
 
   struct Scratch : Modes {
     alignas(VECTOR_BYTES) float carry[MODES];  // the state before the tile
@@ -16,12 +18,13 @@ struct Filter {
 
   Matrix<DATA_TERMS> toeplitz[WARP_CHANNELS];
   Matrix<STATE_TERMS> gather[WARP_CHANNELS][BLOCKS], read_out[WARP_CHANNELS][BLOCKS];
+  float deferred[WARP_CHANNELS][BLOCKS][HELD] = {};
 
   DEVICE void prepare(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch) {
     scratch.prepare(p, channel);
 #pragma unroll 1
     for (int mode = lane_id(); mode < MODES; mode += WARP) {
-      const bool continues = mode < p.size && !p.summarise;
+      const bool continues = mode < p.size && !(DEFERS && p.summarise);
       scratch.carry[mode] = continues ? earlier_segments(p, span, channel, mode, scratch.log_pole[mode]) : 0.f;
     }
     __syncwarp();
@@ -40,7 +43,10 @@ struct Filter {
   // u is zero before the sequence and finite after it. The warp must synchronise between two calls.
   DEVICE void apply(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch, Place place,
                     float (&u)[HELD], float (&y)[HELD]) {
-    if (place.remaining <= TILE && p.state_out) write_state(p, span, opaque(channel), scratch, place, u);
+    if (place.remaining <= TILE && p.state_out) {
+      settle(member, scratch, span.tiles - 1);
+      write_state(p, span, opaque(channel), scratch, place, u);
+    }
 
     Piece<DATA_TERMS> even, odd;
     even.split(u);
@@ -53,7 +59,8 @@ struct Filter {
     for (int block = 0; block < BLOCKS; ++block) {
       float states[HELD] = {};
       multiply_add(states, even, odd, gather[member][block]);
-      scratch.scan<false>(scratch.carry, block, states);
+      if (DEFERS) defer(deferred[member][block], scratch, block, states);
+      else scratch.scan<false>(scratch.carry, block, states);
       if (STATES_ONLY) continue;
       Piece<STATE_TERMS> before_even, before_odd;
       before_even.split(states);
@@ -61,24 +68,47 @@ struct Filter {
       multiply_add(y, before_even, before_odd, read_out[member][block]);
     }
 
-    if (place.start <= 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
+    if (!DEFERS && place.start <= 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
   }
 
-  // Call it before `apply`.
-  static DEVICE void keep(const Params& p, const Span& span, int tile, i64 channel, const Scratch& scratch) {
-    if (!p.checkpoints || p.summarise || span.time(tile) <= 0) return;
+  // Stores the states of `count` channels, before `apply`.
+  static DEVICE void keep(const Params& p, const Span& span, int tile, i64 channel, int count, const Scratch* scratch) {
     float* kept = checkpoint(p, span.batch, span.offset + span.time(tile), channel);
-    for (int mode = lane_id(); mode < p.size; mode += WARP) kept[mode] = scratch.carry[mode];
+#pragma unroll
+    for (int base = 0; base < WARP_CHANNELS * MODES; base += WARP) {
+      const u32 member = (base + lane_id()) / MODES, mode = (base + lane_id()) % MODES, size = p.size;
+      const bool exists = int(member) < count && mode < size && (tile > 0 || span.segment > 0);
+      if (exists) kept[member * size + mode] = scratch[member].carry[mode];
+    }
   }
 
-  DEVICE void finish(const Params& p, const Span& span, i64 channel, Scratch& scratch) {
-    if (!p.summarise) return;
-    __syncwarp();
+  DEVICE void finish(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch) {
+    if (!DEFERS || !p.summarise) return;
+    settle(member, scratch, span.tiles);
+    const bool has_initial = span.segment == 0 && p.state_in;
     for (int mode = lane_id(); mode < p.size; mode += WARP)
-      carries(p, span, channel)[span.segment * p.size + mode] = scratch.carry[mode];
+      carries(p, span, channel)[span.segment * p.size + mode] = scratch.carry[mode] + (has_initial ? p.state_in.load(span.sequence, channel, mode) * expf(scratch.log_pole[mode] * span.time(span.tiles)) : 0.f);
   }
 
  private:
+  static DEVICE void defer(float (&sums)[HELD], const Scratch& scratch, int block, const float (&added)[HELD]) {
+    float change[PIECE];
+    load_vector<PIECE>(change, scratch.tile_change + block * CHUNK + piece_start());
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) sums[i] += change[i % PIECE] * sums[i] + added[i];
+  }
+
+  // Brings `carry` up to date, `tiles` after the span's start. The scan itself moves it over one tile.
+  DEVICE void settle(int member, Scratch& scratch, int tiles) {
+    if (!DEFERS || tiles == 0) return;
+    for (int mode = lane_id(); mode < MODES; mode += WARP)
+      scratch.carry[mode] *= expf(scratch.log_pole[mode] * TILE * (tiles - 1));
+    __syncwarp();
+#pragma unroll
+    for (int block = 0; block < BLOCKS; ++block) scratch.scan<false>(scratch.carry, block, deferred[member][block]);
+    __syncwarp();
+  }
+
   static DEVICE float* carries(const Params& p, const Span& span, i64 channel) {
     return p.carries.at<f32>(span.sequence, channel);
   }
@@ -124,6 +154,8 @@ struct Filter {
       else
         state +=
             p.state_in.load_or(0.f, span.sequence, channel, mode) * expf(log_pole * (place.start + place.remaining));
+      if (DEFERS && place.start > 0 && span.segment == 0)
+        state += p.state_in.load_or(0.f, span.sequence, channel, mode) * expf(log_pole * span.length);
       if (lane_id() == 0) p.state_out.store(state, span.sequence, channel, mode);
     }
   }

@@ -75,31 +75,31 @@ struct Adjoint {
 
   const Gradients& p;
   const int channel;
-  Scratch& scratch;
+  Scratch* scratch;
   float products[HELD] = {};  // of the steps of u with those of g
   float residue_sums[BLOCKS][PIECE] = {}, pole_sums[BLOCKS][PIECE] = {};
 
   DEVICE void prepare(const Walk& walk, const Stop& first) {
-    scratch.prepare(p, channel);
+    scratch->prepare(p, channel);
     const int later = first.role == WARM_UP && !p.summarise ? walk.later_workers(first) : 0;
 #pragma unroll 1
     for (int mode = lane_id(); mode < MODES; mode += WARP) {
       float adjoint = 0.f;
       for (int i = 0; i < later && walk.worker + 1 + i < p.segments && mode < p.size; ++i)
-        adjoint += *p.carries.at<f32>(channel, walk.worker + 1 + i, mode) * expf(scratch.log_pole[mode] * p.range * i);
-      scratch.adjoint[mode] = adjoint;
+        adjoint += *p.carries.at<f32>(channel, walk.worker + 1 + i, mode) * expf(scratch->log_pole[mode] * p.range * i);
+      scratch->adjoint[mode] = adjoint;
     }
     __syncwarp();
 
-    scratch.toeplitz.fill([&](int in, int out) { return scratch.response[CHUNK + out - in] + (in == out ? scratch.skip : 0.f); });
+    scratch->toeplitz.fill([&](int in, int out) { return scratch->response[CHUNK + out - in] + (in == out ? scratch->skip : 0.f); });
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block) {
-      const auto power = [&](int mode, int lag) { return expf(scratch.log_pole[block * CHUNK + mode] * lag); };
-      scratch.read_out[block].fill([&](int mode, int step) { return power(mode, step + 1); });
+      const auto power = [&](int mode, int lag) { return expf(scratch->log_pole[block * CHUNK + mode] * lag); };
+      scratch->read_out[block].fill([&](int mode, int step) { return power(mode, step + 1); });
       if (STATES_ONLY) continue;
-      scratch.read_out_slope[block].fill([&](int step, int mode) { return (step + 1) * power(mode, step + 1); });
-      scratch.gather[block].fill([&](int step, int mode) { return power(mode, CHUNK - 1 - step); });
-      scratch.gather_slope[block].fill(
+      scratch->read_out_slope[block].fill([&](int step, int mode) { return (step + 1) * power(mode, step + 1); });
+      scratch->gather[block].fill([&](int step, int mode) { return power(mode, CHUNK - 1 - step); });
+      scratch->gather_slope[block].fill(
           [&](int step, int mode) { return (CHUNK - 1 - step) * power(mode, CHUNK - 1 - step); });
     }
   }
@@ -117,11 +117,11 @@ struct Adjoint {
     const bool counts = stop.role == OWN;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) y[i] = du[i] = 0.f;
-    if (stop.closes) {
-      for (int mode = lane_id(); mode < MODES; mode += WARP) scratch.adjoint[mode] = 0.f;
-    }
+#pragma unroll
+    for (int base = 0; base < MODES; base += WARP)
+      if (stop.closes && base + lane_id() < MODES) scratch->adjoint[base + lane_id()] = 0.f;
     __syncwarp();
-    const bool starts = p.state_in && stop.start <= 0 && stop.start > -TILE, ends = p.state_out && stop.closes;
+    const bool starts = p.state_in && stop.start <= 0 && stop.start > -TILE, ends = p.state_out && stop.closes && !stop.is_plain;
     if (starts) differentiate_initial_state(stop, g);
     if (!STATES_ONLY && ends && counts) differentiate_final_state(stop, state_before(index), u);
 
@@ -130,35 +130,35 @@ struct Adjoint {
     for (int block = 0; block < BLOCKS; ++block) {
       // `adjoints` is at first how much of g each chunk's state meets.
       float states[HELD] = {}, adjoints[HELD] = {}, residue[PIECE], decay[PIECE], slope[HELD];
-      if (!STATES_ONLY) input.add_product(states, scratch.gather[block].load<false>());
-      gradient.add_product(adjoints, scratch.read_out[block].load<true>());
-      if (!STATES_ONLY) scratch.scan<false, false>(state_before(index), block, states);
+      if (!STATES_ONLY) input.add_product(states, scratch->gather[block].load<false>());
+      gradient.add_product(adjoints, scratch->read_out[block].load<true>());
+      if (!STATES_ONLY) scratch->scan<false, false>(state_before(index), block, states);
       if (!STATES_ONLY && counts) add_up(residue_sums[block], states, adjoints);
-      load_vector<PIECE>(residue, scratch.residue + block * CHUNK + piece_start());
+      load_vector<PIECE>(residue, scratch->residue + block * CHUNK + piece_start());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) adjoints[i] *= residue[i % PIECE];
-      scratch.scan<true>(scratch.adjoint, block, adjoints);
+      scratch->scan<true>(scratch->adjoint, block, adjoints);
       if (STATES_ONLY) continue;
 
-      load_vector<PIECE>(decay, scratch.chunk_decay + block * CHUNK + piece_start());
+      load_vector<PIECE>(decay, scratch->chunk_decay + block * CHUNK + piece_start());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) slope[i] = CHUNK * decay[i % PIECE] * states[i];
       if (counts) {
-        input.add_product(slope, scratch.gather_slope[block].load<false>());
+        input.add_product(slope, scratch->gather_slope[block].load<false>());
         add_up(pole_sums[block], adjoints, slope);
       }
-      Operand<STATE_TERMS>(adjoints).add_product(du, scratch.gather[block].load<true>());
+      Operand<STATE_TERMS>(adjoints).add_product(du, scratch->gather[block].load<true>());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) states[i] *= residue[i % PIECE], slope[i] = 0.f;
       if (counts) {
-        gradient.add_product(slope, scratch.read_out_slope[block].load<false>());
+        gradient.add_product(slope, scratch->read_out_slope[block].load<false>());
         add_up(pole_sums[block], states, slope);
       }
-      Operand<STATE_TERMS>(states).add_product(y, scratch.read_out[block].load<false>());
+      Operand<STATE_TERMS>(states).add_product(y, scratch->read_out[block].load<false>());
     }
     if (!STATES_ONLY) {
-      input.add_product(y, scratch.toeplitz.load<false>());
-      gradient.add_product(du, scratch.toeplitz.load<true>());
+      input.add_product(y, scratch->toeplitz.load<false>());
+      gradient.add_product(du, scratch->toeplitz.load<true>());
       if (counts) correlate(input, gradient);
       if (starts) add_decayed<false>(y, stop, p.state_in);
       if (ends) add_decayed<true>(du, stop, p.state_out);
@@ -166,18 +166,18 @@ struct Adjoint {
     if (!ends) return;
     __syncwarp();
     for (int mode = lane_id(); mode < p.size; mode += WARP)
-      scratch.adjoint[mode] += p.state_out.load(stop.sequence, opaque(channel), mode) * expf(scratch.log_pole[mode] * stop.remaining);
+      scratch->adjoint[mode] += p.state_out.load(stop.sequence, opaque(channel), mode) * expf(scratch->log_pole[mode] * stop.remaining);
   }
 
   DEVICE void finish(const Walk& walk) {
     if (p.summarise) {
       for (int mode = lane_id(); mode < p.size; mode += WARP)
-        *p.carries.at<f32>(channel, walk.worker, mode) = scratch.adjoint[mode];
+        *p.carries.at<f32>(channel, walk.worker, mode) = scratch->adjoint[mode];
     }
     if (STATES_ONLY) return;
 
     __syncwarp();
-    float *diagonals = scratch.response, *residue_totals = scratch.states[0], *pole_totals = scratch.states[1];
+    float *diagonals = scratch->response, *residue_totals = scratch->states[0], *pole_totals = scratch->states[1];
 #pragma unroll 1
     for (int lag = 0; lag < CHUNK; ++lag) {
       float sum = 0.f;
@@ -205,17 +205,17 @@ struct Adjoint {
       float sum = 0.f, slope = 0.f;
 #pragma unroll 4
       for (int lag = 0; lag < CHUNK; ++lag) {
-        const float term = diagonals[lag] * expf(scratch.log_pole[mode] * lag);
+        const float term = diagonals[lag] * expf(scratch->log_pole[mode] * lag);
         sum += term, slope += lag * term;
       }
       *p.weight_parts.at<f32>(part, 0, mode) = residue_totals[mode] + sum;
-      *p.pole_parts.at<f32>(part, 0, mode) = pole_totals[mode] + scratch.residue[mode] * slope;
+      *p.pole_parts.at<f32>(part, 0, mode) = pole_totals[mode] + scratch->residue[mode] * slope;
     }
     if (p.skip && lane_id() == 0) *p.skip_parts.at<f32>(part) = diagonals[0];
   }
 
  private:
-  DEVICE float* state_before(int index) const { return scratch.states[u32(index) % STATES_KEPT]; }
+  DEVICE float* state_before(int index) const { return scratch->states[u32(index) % STATES_KEPT]; }
 
   static DEVICE void add_up(float (&sums)[PIECE], const float (&a)[HELD], const float (&b)[HELD]) {
 #pragma unroll
@@ -242,10 +242,10 @@ struct Adjoint {
     const int first_age = FINAL ? opaque(stop.remaining - 1) - held_step(0) : opaque(stop.start + 1) + held_step(0);
 #pragma unroll 1
     for (int mode = 0; mode < p.size; ++mode) {
-      const float weight = states.load(stop.sequence, opaque(channel), mode) * (FINAL ? 1.f : scratch.residue[mode]);
+      const float weight = states.load(stop.sequence, opaque(channel), mode) * (FINAL ? 1.f : scratch->residue[mode]);
 #pragma unroll
       for (int i = 0; i < HELD; ++i)
-        sum[i] += weight * expf(scratch.log_pole[mode] * max(first_age + (FINAL ? -1 : 1) * held_offset(i), 0));
+        sum[i] += weight * expf(scratch->log_pole[mode] * max(first_age + (FINAL ? -1 : 1) * held_offset(i), 0));
     }
   }
 
@@ -255,7 +255,7 @@ struct Adjoint {
 #pragma unroll 1
     for (int mode = 0; mode < p.size; ++mode) {
       const float state = p.state_in.load(stop.sequence, own, mode);
-      const float log_pole = scratch.log_pole[mode], residue = scratch.residue[mode];
+      const float log_pole = scratch->log_pole[mode], residue = scratch->residue[mode];
       float seen = 0.f, slope = 0.f;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
@@ -264,7 +264,7 @@ struct Adjoint {
         seen += g[i] * power, slope += g[i] * power * age;
       }
       seen = sum_over_warp(seen), slope = sum_over_warp(slope);
-      const float after = stop.closes ? p.state_out.load_or(0.f, stop.sequence, own, mode) : scratch.adjoint[mode];
+      const float after = stop.closes ? p.state_out.load_or(0.f, stop.sequence, own, mode) : scratch->adjoint[mode];
       const float passed = after * expf(log_pole * length);
       if (p.dstate && !p.summarise && lane_id() == 0) p.dstate.store(residue * seen + passed, stop.sequence, own, mode);
       add_to_mode(residue_sums, mode, state * seen);
@@ -277,7 +277,7 @@ struct Adjoint {
     const int own = opaque(channel);
 #pragma unroll 1
     for (int mode = 0; mode < p.size; ++mode) {
-      const float gradient = p.state_out.load(stop.sequence, own, mode), log_pole = scratch.log_pole[mode];
+      const float gradient = p.state_out.load(stop.sequence, own, mode), log_pole = scratch->log_pole[mode];
       float slope = 0.f;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {

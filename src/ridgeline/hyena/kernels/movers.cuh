@@ -32,8 +32,16 @@ struct Mover {
   static constexpr int AHEAD = STAGES - 1;
   static constexpr bool IS_INDEPENDENT = false;
 
+  // The channel's rows in one row of the batch.
+  struct alignas(VECTOR_BYTES) Origins {
+    T* of[INPUTS];
+    i64 batch;
+    int vectorise;
+  };
+
   struct Scratch {
     alignas(LINE_BYTES) T tiles[STAGES][INPUTS][TILE];
+    Origins origins[2];  // to read, and to write
   };
 
   const Gradients& p;
@@ -41,63 +49,91 @@ struct Mover {
   Scratch& scratch;
 
   DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0]; }
-  DEVICE u32 offset(int, int slot) const { return slot * TILE; }
+  static DEVICE u32 offset(int, int slot) { return slot * TILE; }
 
   DEVICE void prepare() {
-#pragma unroll
-    for (int slot = 0; slot < INPUTS; ++slot) is_dense &= !is_read(slot) || input(slot).stride[2] == 1;
-#pragma unroll
-    for (int slot = 0; slot < STREAMS; ++slot) is_dense &= !is_written(slot) || p.gradient(slot).stride[2] == 1;
+    if (lane_id() < 2) scratch.origins[lane_id()].batch = -1;
   }
 
   DEVICE void advance(int index, Stops& stops) const {
-    if (stops.is_owned(index - 1)) move<true>(index - 1, stops[index - 1]);
+    if (!STATES_ONLY && stops.is_owned(index - 1)) move<true>(stage(index - 1), stops[index - 1]);
     __syncwarp();
-    if (stops.is_fetched(index + AHEAD)) move<false>(index + AHEAD, stops[index + AHEAD]);
+    if (stops.is_fetched(index + AHEAD)) move<false>(stage(index + AHEAD), stops[index + AHEAD]);
   }
 
-  bool is_dense = true;
+  // Zeroes what was fetched from beside the sequence.
+  DEVICE void trim(int index, const Stop& stop) const {
+    constexpr int WORD_STEPS = sizeof(u32) / sizeof(T), BITS = 8 * sizeof(T);
+    const Place place = stop.place();
+#pragma unroll
+    for (int base = 0; base < TILE; base += WARP * VECTOR) {
+      const int step = base + opaque(lane_id()) * VECTOR;
+      if (place.holds(step) && place.holds(step + VECTOR - 1)) continue;
+      u32 masks[4] = {};
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) masks[i / WORD_STEPS] |= place.holds(step + i) ? ~0u >> (32 - BITS) << i % WORD_STEPS * BITS : 0;
+#pragma unroll
+      for (int slot = 0; slot < INPUTS; ++slot) {
+        if (!is_read(slot)) continue;
+        auto& cell = *reinterpret_cast<Vector<T, VECTOR>*>(stage(index) + slot * TILE + swizzle<T>(step));
+        Vector<T, VECTOR> values = cell;
+#pragma unroll
+        for (int word = 0; word < 4; ++word) values.word[word] &= masks[word];
+        cell = values;
+      }
+    }
+    __syncwarp();
+  }
 
  private:
-  DEVICE const Array& input(int slot) const { return slot == OUTPUT_SLOT ? p.y : p.stream(slot); }
+  template <bool OUT>
+  static DEVICE constexpr bool is_moved(int slot) { return OUT ? is_written(slot) : is_read(slot); }
 
   template <bool OUT>
-  DEVICE void move(int index, const Stop& stop) const {
-    const auto is_moved = [](int slot) { return OUT ? is_written(slot) : is_read(slot); };
-    const auto array = [&](int slot) -> const Array& { return OUT ? p.gradient(slot) : input(slot); };
-    const auto column = [&](int slot) { return slot == OUTPUT_SLOT ? band : column_of(p, slot, band); };
-    T* origins[INPUTS];
-    u32 addresses = 0;
+  DEVICE const Array& array(int slot) const { return slot == OUTPUT_SLOT ? p.y : OUT ? p.gradient(slot) : p.stream(slot); }
+
+  DEVICE i64 column(int slot) const { return slot == OUTPUT_SLOT ? opaque(band) : column_of(p, slot, opaque(band)); }
+
+  // Tiles are aligned in x1, and so in every tensor that lies a whole number of vectors from it.
+  template <bool OUT>
+  DEVICE void locate(i64 batch) const {
+    const int slot = opaque(lane_id()) % INPUTS;
+    T* origin = array<OUT>(slot).template at<T>(batch, column(slot));
+    const bool vectorises = array<OUT>(slot).stride[2] == 1 && (origin - p.x1.at<T>(batch, opaque(band))) % VECTOR == 0;
+    const u32 misfits = __ballot_sync(ALL_LANES, is_moved<OUT>(slot) && !vectorises);
+    Origins& origins = scratch.origins[OUT];
+    if (lane_id() < INPUTS) origins.of[slot] = origin;
+    if (lane_id() == 0) origins.batch = batch, origins.vectorise = !misfits && p.leads && p.x1.stride[2] == 1;
+    __syncwarp();
+  }
+
+  template <bool OUT>
+  DEVICE void move(T* staged, const Stop& stop) const {
+    const Origins& origins = scratch.origins[OUT];
+    if (origins.batch != stop.batch) locate<OUT>(stop.batch);
+    const i64 time = stop.time;
+    const Place place = stop.place();
+    const int lane = opaque(lane_id());
+    // What a whole tile brings from beside the sequence is trimmed later.
+    if (origins.vectorise && (OUT ? place.is_inside() : time >= 0 && time + TILE <= p.length)) {
+      const Origins rows = origins;
 #pragma unroll
-    for (int slot = 0; slot < INPUTS; ++slot) {
-      if (!is_moved(slot)) continue;
-      origins[slot] = array(slot).template at<T>(stop.batch, column(slot)) + stop.time;
-      addresses |= reinterpret_cast<i64>(origins[slot]);
-    }
-    // Without a short filter, what is read outside the sequence is dropped anyway.
-    const bool in_row = !OUT && SHORT_TAPS == 0 && stop.time >= 0 && stop.time + TILE <= p.length;
-    if (is_dense && addresses % VECTOR_BYTES == 0 && (OUT || in_row || stop.place().is_inside())) {
-      const bool is_whole = !OUT || stop.place().is_inside();
-#pragma unroll
-      for (int slot = 0; slot < INPUTS; ++slot)
-        if (is_moved(slot) && is_whole) move_row<OUT, true>(Row(origins[slot]), array(slot), Place::far(), stage(index) + slot * TILE);
-#pragma unroll
-      for (int slot = 0; slot < INPUTS; ++slot)
-        if (is_moved(slot) && !is_whole) move_row<OUT, false>(Row(origins[slot]), array(slot), stop.place(), stage(index) + slot * TILE);
+      for (int i = 0; i < TILE / (WARP * VECTOR) * INPUTS; ++i) {
+        const int slot = i % INPUTS, step = (i / INPUTS * WARP + lane) * VECTOR;
+        T *cell = staged + swizzle<T>(step) + slot * TILE, *global = rows.of[slot] + time + step;
+        if (!is_moved<OUT>(slot)) continue;
+        if (OUT) store_words<4>(global, Vector<T, VECTOR>(*reinterpret_cast<Vector<T, VECTOR>*>(cell)).word);
+        else copy_async(cell, global);
+      }
       return;
     }
 #pragma unroll 1
     for (int slot = 0; slot < INPUTS; ++slot) {
-      if (!is_moved(slot)) continue;
-      const Row row(array(slot), stop.batch, column(slot), stop.time);
-      move_row<OUT, false>(row, array(slot), stop.place(), stage(index) + slot * TILE);
+      if (!is_moved<OUT>(slot)) continue;
+      const Row row(array<OUT>(slot), origins.of[slot], time);
+      if (OUT) row.write<false>(array<OUT>(slot), 0, place, staged + slot * TILE);
+      else row.fetch<false>(array<OUT>(slot), 0, place, false, staged + slot * TILE);
     }
-  }
-
-  template <bool OUT, bool ALIGNED>
-  static DEVICE void move_row(const Row& row, const Array& array, Place place, T* staged) {
-    if (OUT) row.write<ALIGNED>(array, 0, place, staged);
-    else row.fetch<ALIGNED>(array, 0, place, false, staged);
   }
 };
 
@@ -131,7 +167,6 @@ struct Mover {
     alignas(LINE_BYTES) Across fetched[RUN][THREADS];
     T tiles[STAGES][VECTOR][VECTORS][PITCH];
     Locations sources, targets;
-    alignas(VECTOR_BYTES) u32 offsets[BAND][INPUTS];  // of each channel's tiles in a stage
   };
 
   const Gradients& p;
@@ -139,13 +174,17 @@ struct Mover {
   Scratch& scratch;
 
   DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0][0]; }
-  DEVICE u32 offset(int channel, int slot) const { return scratch.offsets[channel][slot]; }
+  
+  // Where a channel's tile lies in a stage.
+  static DEVICE u32 offset(int channel, int slot) {
+    const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
+    return (position % VECTOR * VECTORS + position / VECTOR) * PITCH;
+  }
+
+  DEVICE void trim(int, const Stop&) const {}  // nothing is fetched from beside the sequence
 
   DEVICE void prepare() {
     if (threadIdx.x < VECTORS) locate<false>(scratch.sources), locate<true>(scratch.targets);
-    const int channel = threadIdx.x / INPUTS, slot = threadIdx.x % INPUTS;
-    const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
-    if (channel < BAND) scratch.offsets[channel][slot] = (position % VECTOR * VECTORS + position / VECTOR) * PITCH;
   }
 
   DEVICE void advance(int index, Stops& stops) const {

@@ -16,9 +16,8 @@ struct Row {
   T* origin;
   bool vectorises;
 
-  DEVICE explicit Row(T* origin) : origin(origin), vectorises(true) {}
-  DEVICE Row(const Array& array, i64 batch, i64 channel, i64 time)
-      : origin(array.at<T>(batch, channel, time)),
+  DEVICE Row(const Array& array, T* row, i64 time)
+      : origin(row + time * array.stride[2]),
         vectorises(!array || (array.stride[2] == 1 && is_aligned(origin, VECTOR_BYTES))) {}
 
   // A whole vector could reach past the end of the allocation.
@@ -57,7 +56,7 @@ struct Row {
 
   template <bool ALIGNED>
   DEVICE void write(const Array& array, int tile, Place place, const T* staged) const {
-    T* target = origin + i64(tile) * TILE * (ALIGNED ? 1 : array.stride[2]);
+    T* target = origin + i64(tile) * TILE * (ALIGNED || vectorises ? 1 : array.stride[2]);
     if (ALIGNED || vectorises) {
       using Bytes = Vector<T, VECTOR>;
 #pragma unroll

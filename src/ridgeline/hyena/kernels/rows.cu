@@ -30,7 +30,7 @@ struct Walker {
       x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? span.far_tiles() : 0;
   Filter filter;
 
-  DEVICE Row row(const Array& array) const { return {array, span.batch, channel, span.offset + span.first}; }
+  DEVICE Row row(const Array& array) const { return {array, array.at<T>(span.batch, channel), span.offset + span.first}; }
   DEVICE bool is_plain(int tile) const { return u32(tile - first_plain) < plain_tiles; }
 
   template <bool PLAIN>
@@ -79,7 +79,7 @@ struct Walker {
     }
 
 #if KEEPS
-    Filter::keep(p, span, tile, channel, shared.scratch);
+    Filter::keep(p, span, tile, channel, 1, &shared.scratch);
 #endif
     filter.apply(0, p, span, channel, shared.scratch, place, u, y);
     if (place.warm_up || STATES_ONLY) return;
@@ -94,9 +94,10 @@ struct Walker {
 };
 
 KERNEL(WARP, RESIDENT_BLOCKS, Params) {
-  const u32 row = blockIdx.x / u32(p.segments);
-  const i64 channel = row % u32(p.channels);
-  Span span(p, row / u32(p.channels), blockIdx.x % u32(p.segments));
+  // Blocks follow the order in memory, so that those in flight share pages.
+  const u32 row = blockIdx.x / u32(p.segments), inner = p.cu_seqlens ? p.sequences : p.channels;
+  const i64 channel = p.cu_seqlens ? row / inner : row % inner;
+  Span span(p, p.cu_seqlens ? row % inner : row / inner, blockIdx.x % u32(p.segments));
   if (!span.lay_tiles(p, lead_of(p, span.batch, channel, span.offset), Filter::HAS_HISTORY)) return;
 
   Walker walker{p, span, channel, shared_memory<Shared>()};
@@ -115,5 +116,5 @@ KERNEL(WARP, RESIDENT_BLOCKS, Params) {
     if (walker.is_plain(tile)) walker.process<true>(tile);
     else walker.process<false>(tile);
   }
-  walker.filter.finish(p, span, channel, walker.shared.scratch);
+  walker.filter.finish(0, p, span, channel, walker.shared.scratch);
 }

@@ -16,17 +16,16 @@ struct ShortAdjoint {
   struct alignas(VECTOR_BYTES) Scratch {
     float weight[STREAMS][PIECE];  // the current token last
     float later[STREAMS][PIECE];   // each stream's gradient in the first steps of the tile after
-    T zeros[PIECE];
     float bias[STREAMS];
     float sums[STORED * WARP + 1];
   };
 
   const Gradients& p;
   const int channel;
-  Scratch& scratch;
+  Scratch* scratch;
   float held_sums[STREAMS * SUMS + 1];
 
-  DEVICE float& sum(int slot, int i) { return slot * SUMS + i < STORED ? scratch.sums[(slot * SUMS + i) * WARP + lane_id()] : held_sums[slot * SUMS + i]; }
+  DEVICE float& sum(int slot, int i) { return slot * SUMS + i < STORED ? scratch->sums[(slot * SUMS + i) * WARP + lane_id()] : held_sums[slot * SUMS + i]; }
 
   DEVICE void prepare() {
 #pragma unroll
@@ -34,10 +33,9 @@ struct ShortAdjoint {
     const int slot = lane_id() / PIECE, tap = lane_id() % PIECE;
     if (SHORT_TAPS == 0 || slot >= STREAMS) return;
     const i64 column = column_of(p, slot, channel);
-    scratch.weight[slot][tap] = tap < TAPS ? p.short_weight.load(column, tap) : 0.f;
-    scratch.later[slot][tap] = 0.f;
-    if (tap == 0) scratch.bias[slot] = p.short_bias.load_or(0.f, column);
-    if (slot == 0) scratch.zeros[tap] = T{};
+    scratch->weight[slot][tap] = tap < TAPS ? p.short_weight.load(column, tap) : 0.f;
+    scratch->later[slot][tap] = 0.f;
+    if (tap == 0) scratch->bias[slot] = p.short_bias.load_or(0.f, column);
   }
 
   // Makes a staged tile what the short filter should see: zero at padding, and its state before the sequence.
@@ -53,22 +51,28 @@ struct ShortAdjoint {
     }
   }
 
-  // `before` is the tile before `tile`, or null for zeros.
-  DEVICE void apply(float (&stream)[HELD], int slot, const T* tile, const T* before) const {
+  // `before` is the tile before `tile`, and counts as zero unless the sequence `continues` from it.
+  DEVICE void apply(float (&stream)[HELD], int slot, const T* tile, const T* before, bool continues) const {
     if (SHORT_TAPS == 0) return load_held(stream, tile);
     float weight[PIECE];
-    load_vector<PIECE>(weight, scratch.weight[slot]);
+    load_vector<PIECE>(weight, scratch->weight[slot]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int step = held_step(half * PIECE);
-      const T* edge = before ? before + swizzle<T>(TILE - REACH) : scratch.zeros;
+      const bool is_first = half == 0 && lane_id() == 0;
+      const T* source = is_first ? before + swizzle<T>(TILE - REACH) : tile + swizzle<T>(step - REACH);
+      Vector<T, REACH> halo = *reinterpret_cast<const Vector<T, REACH>*>(source);
+      const u32 kept = half == 0 ? opaque(is_first && !continues ? 0 : -1) : ~0u;  // or the compiler would branch
+#pragma unroll
+      for (u32& word : halo.word) word &= kept;
       float window[REACH + PIECE];
-      load_vector<REACH>(window, half == 0 && lane_id() == 0 ? edge : tile + swizzle<T>(step - REACH));
+#pragma unroll
+      for (int i = 0; i < REACH; ++i) window[i] = halo[i];
       load_vector<PIECE>(window + REACH, tile + swizzle<T>(step));
 #pragma unroll
       for (int i = 0; i < PIECE; ++i) {
         const float* taken = window + REACH - HALO + i;
-        float value = SHORT_BIAS ? scratch.bias[slot] + weight[0] * taken[0] : weight[0] * taken[0];
+        float value = SHORT_BIAS ? scratch->bias[slot] + weight[0] * taken[0] : weight[0] * taken[0];
 #pragma unroll
         for (int tap = 1; tap < TAPS; ++tap) value += weight[tap] * taken[tap];
         stream[half * PIECE + i] = value;
@@ -87,7 +91,7 @@ struct ShortAdjoint {
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) sums[i] = sum(slot, i);
     load_held(column, tile);
-    load_vector<PIECE>(weight, scratch.weight[slot]);
+    load_vector<PIECE>(weight, scratch->weight[slot]);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const float* given = window[i / PIECE] + i % PIECE;
@@ -125,10 +129,8 @@ struct ShortAdjoint {
   // Gives each piece the first steps of the one after it. Lane 0 stands in for the tile after.
   DEVICE void gather(const Stop& stop, const float (&gradient)[HELD], int slot, float (&window)[2][PIECE + REACH]) {
     float later[REACH] = {};
-    if (lane_id() == 0) {
-      if (!stop.closes) load_vector<REACH>(later, scratch.later[slot]);
-      store_vector<REACH>(scratch.later[slot], gradient);
-    }
+    if (lane_id() == 0 && !stop.closes) load_vector<REACH>(later, scratch->later[slot]);
+    if (lane_id() == 0) store_vector<REACH>(scratch->later[slot], gradient);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) window[i / PIECE][i % PIECE] = gradient[i];
     const bool starts_chunks = piece_start() == 0;

@@ -30,15 +30,16 @@ enum Role : int {
 struct alignas(VECTOR_BYTES) Stop {
   int start, remaining;  // as in `Place`
   Role role;
-  int is_plain;       // `plain` can stand for it, and for the tile before
+  int is_plain;       // it is owned, and neither it nor the tile before meets a state or a mask
   i64 batch, time;    // of its first step
   const float* kept;  // the band's checkpoints, if it has any
   int opens, closes;  // its sequence
   i64 offset, end;    // of its sequence
   i64 sequence;
   int is_edge;  // some of its steps may be padding, or lie outside the sequence
+  int alike;    // tiles after it that differ only in their time
 
-  static DEVICE Stop plain() { return {2 * TILE, 2 * TILE, OWN}; }
+  DEVICE Stop as_plain() const { return {2 * TILE, 2 * TILE, OWN, true, 0, 0, nullptr, opens, closes}; }
   DEVICE Place place() const { return {start, remaining, false}; }
 };
 
@@ -61,8 +62,13 @@ struct Walk {
   }
 
   DEVICE Stop next(Stop stop) const {
+    if (stop.alike > 0) {
+      stop.time -= TILE, --stop.alike;
+      if (MODAL && !STATES_ONLY) stop.kept = checkpoint(p, stop.batch, stop.time, opaque(channel));
+      return stop;
+    }
     if (stop.role >= HISTORY || (stop.opens && stop.sequence == 0)) {
-      stop.role = NONE, stop.kept = nullptr;
+      stop.role = NONE, stop.is_plain = false;
       return stop;
     }
     if (stop.opens) return classified(enter(stop.sequence - 1));
@@ -83,7 +89,7 @@ struct Walk {
     Sequence sequence = p.all_sequences()[index];
     while (sequence.start == sequence.end && !p.state_in && !p.short_in && sequence.index > 0)
       sequence = p.all_sequences()[sequence.index - 1];
-    const int lead = p.leads ? lead_of(p, sequence.batch, channel, sequence.start) : 0;
+    const int lead = p.leads ? lead_of(p, sequence.batch, opaque(channel), sequence.start) : 0;
     Stop stop{};
     stop.sequence = sequence.index, stop.batch = sequence.batch, stop.offset = sequence.start, stop.end = sequence.end;
     stop.time = stop.offset - lead + (stop.end - stop.offset + lead - 1) / TILE * TILE;
@@ -99,11 +105,13 @@ struct Walk {
     // The tile that an earlier worker warms up on is no part of a summary.
     const i64 along = position(stop) - low();
     stop.role = along < (p.summarise ? TILE : 0) ? HISTORY : along >= p.range && !is_last() ? WARM_UP : OWN;
-    const bool near_start = stop.start < (MODAL ? 1 : TILE);
-    const bool near_end = stop.closes || (stop.remaining < 2 * TILE && (p.state_out || p.short_out));
-    stop.is_plain = stop.role == OWN && !stop.is_edge && !near_start && !near_end;
+    const bool meets_initial = stop.start < (MODAL ? 1 : TILE) && (p.state_in || p.short_in);
+    const bool meets_final = stop.remaining < 2 * TILE && (p.state_out || p.short_out);
+    stop.is_plain = stop.role == OWN && !p.mask && !meets_initial && !meets_final;
+    const bool is_far = stop.role == OWN && stop.remaining == 2 * TILE;
+    stop.alike = is_far ? clamp(min(stop.time - stop.offset, along) / TILE - 2, 0, 1 << 30) : 0;
     const bool has_checkpoint = MODAL && !STATES_ONLY && stop.role < HISTORY && stop.start > 0;
-    stop.kept = has_checkpoint ? checkpoint(p, stop.batch, stop.time, channel) : nullptr;
+    stop.kept = has_checkpoint ? checkpoint(p, stop.batch, stop.time, opaque(channel)) : nullptr;
     return stop;
   }
 };

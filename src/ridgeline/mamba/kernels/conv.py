@@ -20,7 +20,7 @@ from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channe
 _FOLDER = Path(__file__).parent
 WIDE = {
     task: Kernel(_FOLDER / "conv_wide.cu", THREADS, THREADS=THREADS, TASK=task)
-    for task in ("OUTPUT", "SUM_GRADIENT", "INPUT_GRADIENT", "WEIGHT_GRADIENT")
+    for task in ("OUTPUT", "STARTS", "SUM_GRADIENT", "INPUT_GRADIENT", "WEIGHT_GRADIENT")
 }
 STATES = [Kernel(_FOLDER / "conv_states.cu", THREADS, THREADS=THREADS, BACKWARD=way) for way in (False, True)]
 
@@ -35,7 +35,8 @@ def _features(call: ConvCall) -> ConvFeatures:
     x, weight, bias = (
         ELEMENT_NAMES[t.dtype] for t in (call.x, call.weight, call.x if call.bias is None else call.bias)
     )
-    flags = (call.silu, is_channel_last(call.x), call.cu_seqlens is not None, call.dy is not None)
+    backward = call.dy is not None
+    flags = (call.silu, is_channel_last(call.x), backward and call.cu_seqlens is not None, backward)
     return ConvFeatures(x, weight, bias, call.weight.shape[1], *flags)
 
 
@@ -57,6 +58,8 @@ def _launch(planner: Planner, call: ConvCall, route: ConvRoute) -> None:
 
     if route.patch is not None:
         launch(kernel_for(route.patch, _features(call)), batch * spans * row_groups * route.time_lanes)
+        if call.cu_seqlens is not None and not backward:  # it has run over the boundaries, at full speed
+            launch(WIDE["STARTS"], sequences * channels * (taps - 1))
     elif backward:
         launch(WIDE["SUM_GRADIENT"], call.x.numel())
         launch(WIDE["INPUT_GRADIENT"], call.x.numel())

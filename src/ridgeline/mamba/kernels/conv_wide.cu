@@ -1,7 +1,8 @@
 // The convolution for any number of taps, an element a thread. It reads each input once for each tap, from the cache.
+// STARTS redoes only the outputs that would reach back before their sequence.
 #include "conv.cuh"
 
-enum Task { OUTPUT, SUM_GRADIENT, INPUT_GRADIENT, WEIGHT_GRADIENT };
+enum Task { OUTPUT, STARTS, SUM_GRADIENT, INPUT_GRADIENT, WEIGHT_GRADIENT };
 
 // A warp sums one tap of one channel over one span.
 DEVICE void weight_gradient(const Params& p, i64 warp) {
@@ -20,9 +21,21 @@ DEVICE void weight_gradient(const Params& p, i64 warp) {
   if (lane_id() == 0) *p.dweight.at<float>(part, tap, channel) = sum;
 }
 
-KERNEL(THREADS, 1, Params) {
-  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x, length = p.sequences.length;
-  if (TASK == WEIGHT_GRADIENT) return weight_gradient(p, index / WARP);
+DEVICE void output(const Params& p, const Sequence& sequence, i64 channel, i64 time) {
+  const float sum = convolve(p, sequence, channel, time);
+  p.y.store(p.silu ? silu(sum) : sum, sequence.batch, channel, time);
+}
+
+DEVICE void start(const Params& p, i64 index) {
+  const i64 row = index / p.channels, which = row / (p.taps - 1);
+  if (which >= p.sequences.count) return;
+  const Sequence sequence = p.sequences[which];
+  const i64 time = sequence.start + row - which * (p.taps - 1);
+  if (time < sequence.end) output(p, sequence, index - row * p.channels, time);
+}
+
+DEVICE void element(const Params& p, i64 index) {
+  const i64 length = p.sequences.length;
   const bool channel_last = p.x.stride[1] < p.x.stride[2];
   const i64 batch = index / (p.channels * length), rest = index - batch * p.channels * length;
   const i64 fastest = channel_last ? p.channels : length, outer = rest / fastest, inner = rest - outer * fastest;
@@ -31,8 +44,7 @@ KERNEL(THREADS, 1, Params) {
   const Sequence sequence = p.sequences.holding(batch, time);
 
   if (TASK == OUTPUT) {
-    const float sum = convolve(p, sequence, channel, time);
-    p.y.store(p.silu ? silu(sum) : sum, batch, channel, time);
+    output(p, sequence, channel, time);
   } else if (TASK == SUM_GRADIENT) {
     *p.dsums.at<float>(batch, channel, time) = sum_gradient(p, sequence, channel, time);
   } else {
@@ -41,4 +53,11 @@ KERNEL(THREADS, 1, Params) {
       dx = fmaf(p.weight.load(channel, p.taps - 1 - lag), *p.dsums.at<float>(batch, channel, time + lag), dx);
     p.dx.store(dx, batch, channel, time);
   }
+}
+
+KERNEL(THREADS, 1, Params) {
+  const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (TASK == WEIGHT_GRADIENT) weight_gradient(p, index / WARP);
+  else if (TASK == STARTS) start(p, index);
+  else element(p, index);
 }

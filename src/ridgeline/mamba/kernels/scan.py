@@ -144,7 +144,9 @@ def plan_forward(call: ScanCall) -> Implementation:
 def plan_summaries(call: ScanCall) -> Implementation:
     tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), call.dy is not None)
     planner = Planner(call, calls.summaries(call))
-    _Launcher(call, ScanRoute("summary", tiling, calls.summary_parts(call), 1, tiling)).launch(planner, "state", "final")
+    _Launcher(call, ScanRoute("summary", tiling, calls.summary_parts(call), 1, tiling)).launch(
+        planner, "state", "final"
+    )
     return planner.plan()
 
 

@@ -106,7 +106,7 @@ def tensor_parallelism(device, mesh):
 
 def main(device):
     mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
-    # gloo has only some collectives for CUDA tensors, and FSDP2 in PyTorch 2.7 trains even a plain model wrongly on a CPU.
+    # gloo has only some collectives for CUDA tensors. PyTorch 2.7's FSDP2 trains even a plain model wrongly on a CPU.
     is_native = device.type == "cpu" or mesh.size() == 1
     context_parallelism(device, mesh)
     data_parallelism(device, mesh, sharded=is_native and torch.__version__ >= "2.8")

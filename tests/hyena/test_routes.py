@@ -1,17 +1,22 @@
 """Every route, forced, against the reference; and what the routing promises."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ridgeline.hyena import routes
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
+from ridgeline.runtime import dispatch
 from tests.common import CARDS, ELEMENTS, assert_accurate
 from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 H200 = CARDS[2]
+CHOOSE = routes.choose
 BLOCKS = {"fir7": 2, "fir128": 9, "modal16": 1}
 kinds = pytest.mark.parametrize("kind", BLOCKS)
 
@@ -70,3 +75,24 @@ def test_time_is_split_only_when_the_card_would_starve():
     for channel_last in (False, True):
         assert routes.choose(H200, features, channel_last, Shape(1, 4096, 65536, 16)).segments == 1
         assert routes.choose(H200, features, channel_last, Shape(1, 64, 65536, 16)).segments > 8
+
+
+@kinds
+@pytest.mark.parametrize("form", ["rows", "block"])
+@settings(max_examples=max(settings().max_examples // 2, 1))
+@given(lengths=st.lists(st.sampled_from([0, 1, 2, 5, 100, 254, 255, 256, 700]), min_size=1, max_size=7), cuts=st.integers(1, 3))
+def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind, form, lengths, cuts):
+    torch.manual_seed(0)
+    monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1 if kind == "modal16" else cuts))
+    for operation in dispatch.OPERATIONS:
+        operation.plans.clear()
+    inner, mixer = Filter.make(kind, 3, 3, kernel_device), make_mixer(kind, 3, kernel_device)
+    x, bounds = torch.randn(1, 9, sum(lengths)).to(kernel_device), torch.tensor([0, *lengths]).cumsum(0)
+    x[..., : lengths[0]] = math.nan
+    if form == "rows":
+        run, exact = (lambda x, **options: inner(*x.chunk(3, 1), **options)), lambda x: inner.reference(*x.chunk(3, 1))[0]
+    else:
+        run, exact = (lambda x, **options: mixer(x.mT.contiguous(), **options).mT), lambda x: mixer_reference(mixer, x.mT).mT
+    found = run(x, cu_seqlens=bounds.to(kernel_device))
+    expected = torch.cat([exact(part) for part in x.split(lengths, 2)], 2)
+    assert_accurate(found[..., lengths[0] :], expected[..., lengths[0] :])

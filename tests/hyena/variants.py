@@ -1,7 +1,7 @@
 """Enumerate the family's kernels for a card."""
 
-from ridgeline.hyena import routes
-from ridgeline.hyena.kernels import fft, modal_filter
+from ridgeline.hyena import backward_routes, routes
+from ridgeline.hyena.kernels import backward, fft, modal_filter
 from ridgeline.hyena.kernels.filters import kernel_for
 from ridgeline.hyena.routes import Features
 from tests.common import ELEMENTS
@@ -16,13 +16,32 @@ SIZES = [
 ]
 
 
+def _fitting(element, modal, size, options):
+    for changes in options:
+        features = Features(element, modal)._replace(**changes)
+        if blocks := routes.blocks_for(features, size):
+            yield features, blocks
+
+
+def _forward_routes(card, features, blocks):
+    return [routes.rows_route(card, features, blocks)] * (not features.short_taps) + routes.columns_routes(card, features, blocks)
+
+
 def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION)):
-    features = Features(element, modal)
-    if blocks := routes.blocks_for(features, size):
-        yield kernel_for(routes.rows_route(card, features, blocks), features)
-    for chosen in (features._replace(**changes) for changes in options):
-        if blocks := routes.blocks_for(chosen, size):
-            yield from (kernel_for(route, chosen) for route in routes.columns_routes(card, chosen, blocks))
+    for features, blocks in _fitting(element, modal, size, options):
+        yield from (kernel_for(route, features) for route in _forward_routes(card, features, blocks))
+
+
+def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION), bands=None):
+    """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
+    for features, blocks in _fitting(element, modal, size, options):
+        for route in _forward_routes(card, features, blocks)[:bands]:
+            yield kernel_for(routes.joined(route, features), features)
+            if modal:
+                yield from (kernel_for(route, features, True), kernel_for(route, features, not features.short_taps, True))
+        layouts = (True,) if features.short_taps else (False, True)
+        for route in [r for last in layouts for r in backward_routes.kernel_routes(card, features, blocks, last)][:bands]:
+            yield from (backward.kernel_for(route, features, states_only) for states_only in sorted({False, modal}))
 
 
 def small_kernels():

@@ -19,7 +19,7 @@ from ridgeline.runtime.dispatch import needs_gradients
 
 
 class Recurrence(NamedTuple):
-    """Summaries are (parts, batch, channels, size + 1): those of consecutive parts of the shard, with their times last."""
+    """Summaries are (parts, batch, channels, size + 1): those of consecutive parts of a shard, times last."""
 
     run: Callable[[Any], list[Tensor]]
     summaries: Callable[[Any], Tensor]

@@ -26,6 +26,7 @@ _OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
 _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
 _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
+_JOINED_ROW_WORKERS = 12  # that have the registers for 128 taps and packed sequences
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
 _START_TILES = 3  # what starting a block of the columns kernel costs
@@ -65,6 +66,7 @@ class Route:
     resident_blocks: int = 1  # thread blocks that a multiprocessor should fit; this caps the registers
     lanes: int = 0  # of the step kernel, for each channel
     segments: int = 1  # parts that each sequence is cut into; a modal filter then takes two launches
+    joined: bool = False  # packed sequences are walked as one; see joins.cuh
 
     @property
     def band(self) -> int:
@@ -72,7 +74,7 @@ class Route:
         return self.warps * (WARP // self.lanes if self.name == "step" else self.warp_channels)
 
     def grid(self, sequences: int, channels: int) -> int:
-        return sequences * self.segments * ceil_div(channels, self.band)
+        return (1 if self.joined else sequences) * self.segments * ceil_div(channels, self.band)
 
 
 def shared_bytes(route: Route, features: Features) -> int:
@@ -167,6 +169,15 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
         counts = {max(min(count, shape.length // TILE), 1) for count in filling}
         candidates += [replace(route, segments=count) for count in sorted({1, *counts})]
     return min(candidates, key=lambda route: _columns_cost(route, card, modal, shape))
+
+
+def joined(route: Route, features: Features) -> Route:
+    """Return the route that walks packed sequences as `route` walks one. Long filters need more registers for that."""
+    if not features.modal and route.blocks > FIR_BLOCKS[0] and not features.short_taps:
+        if route.warps > 8:
+            route = replace(route, warps=8, warp_channels=route.band // 8)
+        route = replace(route, resident_blocks=min(route.resident_blocks, _JOINED_ROW_WORKERS))
+    return replace(route, joined=True)
 
 
 def choose_step(size: int) -> Route:

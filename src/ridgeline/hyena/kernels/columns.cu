@@ -20,6 +20,7 @@ struct Walker {
   const int own = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP * WARP_CHANNELS, 0);
   const ShortFilter short_filter{p, band + 2 * pair};
   Filter filter;
+  NextJoin join{p, span.first, span.first - max(HALO, 1)};  // one just before a tile cuts its halo
   Vector<Exchanged, 2> gates[RUN];
   u32 padding;  // a bit for each of the thread's rows, the halo first
 
@@ -32,7 +33,18 @@ struct Walker {
       filter.prepare(i, p, span, band + min(own + i, band_channels - 1), shared.scratch[own + i]);
   }
 
+  // Returns a bit for each of the thread's rows at which a sequence starts.
+  DEVICE u32 starts(int tile) const {
+    const i64 first = span.time(tile) + opaque(run) * RUN - HALO;
+    u32 bits = 0;
+    for (Join next(p, join.index); next.time < first + HALO + RUN; next.advance(p))
+      if (next.time > first) bits |= 1u << int(next.time - first);
+    return bits;
+  }
+
+  template <bool IS_CUT>
   DEVICE void form_input(int tile, Place place) {
+    const u32 cuts = IS_CUT ? starts(tile) : 0;
     padding = 0;
 #pragma unroll
     for (int row = 0; row < HALO + RUN; ++row) {
@@ -54,6 +66,11 @@ struct Walker {
     }
 #pragma unroll
     for (int step = 0; step < RUN; ++step) {
+#pragma unroll
+      for (int i = 0; i < (IS_CUT ? HALO * ShortFilter::VALUES : 0); ++i) {
+        const int older = i / ShortFilter::VALUES;
+        if (cuts >> (step + older + 1) & ((1u << (HALO - older)) - 1)) window[step + older][i % ShortFilter::VALUES] = 0.f;
+      }
       // Only a bias makes the short filter's output non-zero before the sequence.
       const bool dropped = is_padding(HALO + step) || (SHORT_BIAS && place.start < 0);
       float gate[2];
@@ -69,25 +86,29 @@ struct Walker {
     store_vector<RUN>(own_run(1), u[1]);
   }
 
-  DEVICE void filter_channel(int i, Place place) {
+  template <bool IS_CUT>
+  DEVICE void filter_channel(int i, int tile, Place place) {
     Exchanged* row = shared.exchange[(own + i) % 2][(own + i) / 2];
+    Filter::Scratch& scratch = shared.scratch[own + i];
     float u[HELD], y[HELD];
-    load_held(u, row);
-    filter.apply(i, p, span, band + own + i, shared.scratch[own + i], place, u, y);
+    load_held(IS_CUT ? y : u, row);
+    if (IS_CUT) filter_parts(filter, i, p, span, scratch, join.index, span.time(tile), y);
+    else filter.apply(i, p, span, band + own + i, scratch, place, u, y);
     if (!STATES_ONLY) store_held(row, y);
   }
 
-  DEVICE void filter_channels(int tile, Place place) {
+  DEVICE void filter_channels(int tile, Place place, bool is_cut) {
 #if KEEPS
     Filter::keep(p, span, tile, band + own, min(band_channels - own, WARP_CHANNELS), shared.scratch + own);
 #endif
-    if (place.start > 0 && place.remaining >= 2 * TILE && !place.warm_up) {
+    if (JOINED ? !is_cut : place.start > 0 && place.remaining >= 2 * TILE && !place.warm_up) {
 #pragma unroll
-      for (int i = 0; i < WARP_CHANNELS; ++i) filter_channel(i, Place::far());  // compiled without the checks
+      for (int i = 0; i < WARP_CHANNELS; ++i) filter_channel<false>(i, tile, Place::far());  // compiled without the checks
     } else {
 #pragma unroll
       for (int i = 0; i < WARP_CHANNELS; ++i)
-        if (own + i < band_channels) filter_channel(i, place);
+        if (own + i < band_channels) filter_channel<JOINED>(i, tile, JOINED ? Place::far() : place);
+      if (JOINED) join.pass(p, span.first, span.time(tile + 1) - max(HALO, 1));
     }
   }
 
@@ -157,12 +178,14 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
       read_short_state(p, span, band, shared.staged[u32(tile) % STAGES]);
       __syncthreads();
     }
-    walker.form_input(tile, place);
+    const bool is_cut = walker.join.cuts(tile);
+    if (HALO > 0 && is_cut) walker.form_input<true>(tile, place);
+    else walker.form_input<false>(tile, place);
     __syncthreads();
 
     copier.fetch(p, span, band, tile + STAGES, shared);
     commit_copies();
-    walker.filter_channels(tile, place);
+    walker.filter_channels(tile, place, is_cut);
     await_copies<STAGES - 1>();
     __syncthreads();
 

@@ -96,12 +96,13 @@ class _Sweep:
 
     def __iter__(self) -> Iterator[int]:
         """Yield each slab's first channel."""
-        for self._first_channel in range(0, self.channels, self.route.slab_channels):
-            last_group = (min(self._first_channel + self.route.slab_channels, self.channels) - 1) // self.group_size
+        for channel in range(0, self.channels, self.route.slab_channels):
+            self._first_channel = channel
+            last_group = (min(channel + self.route.slab_channels, self.channels) - 1) // self.group_size
             if self._response is None or last_group >= self._first_group + self.route.filter_rows:
-                self._response, self._first_group = None, self._first_channel // self.group_size  # frees the old one
+                self._response, self._first_group = None, channel // self.group_size  # frees the old one
                 self._response = self._filters.transform(self._first_group, 0)
-            yield self._first_channel
+            yield channel
 
     def convolve(self, spectrum: Tensor) -> Tensor:
         return self._multiply(CONVOLVE, spectrum, self._response)

@@ -34,6 +34,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, keep
         "WARP_CHANNELS": route.warp_channels,
         "STAGES": route.stages,
         "RESIDENT_BLOCKS": route.resident_blocks,
+        "JOINED": route.joined,
         "STATES_ONLY": states_only,
         "KEEPS": keeps,
     }
@@ -50,7 +51,19 @@ def route_of(call: Any) -> Route | None:
         return None
     if calls.extents(call)[1] == 1 and call.cu_seqlens is None:
         return routes.choose_step(call.weights.shape[1])
-    return tiled_route(call)
+    return _joined_route(call) or tiled_route(call)
+
+
+def _joined_route(call: Any) -> Route | None:
+    states = (call.state, getattr(call, "short_state", None))
+    if call.cu_seqlens is None or call.want_state or any(state is not None for state in states):
+        return None
+    if isinstance(call, calls.KeepingBlockCall):  # the backward kernel lays its tiles from each sequence's start
+        return None
+    route = tiled_route(call._replace(cu_seqlens=None))
+    if route is None or (call.log_poles is not None and route.segments > 1):  # their summaries know no boundaries
+        return None
+    return routes.joined(route, arguments.features_of(call))
 
 
 def tiled_route(call: Any) -> Route | None:

@@ -45,6 +45,9 @@ struct Filter {
     if (member == 0) load_blocks(scratch);
   }
 
+  // Code that ends with this can use the blocks' registers meanwhile.
+  DEVICE void reload(const Scratch& scratch) { load_blocks(scratch); }
+
   // u is zero before the sequence and finite after it.
   DEVICE void apply(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch, Place place,
                     float (&u)[HELD], float (&y)[HELD]) {
@@ -70,6 +73,8 @@ struct Filter {
     previous[member][0] = current[0];
     previous[member][1] = current[1];
   }
+
+  DEVICE void restart(int member, Scratch&) { previous[member][0] = previous[member][1] = {}; }
 
   DEVICE void finish(int, const Params&, const Span&, i64, Scratch&) {}
 

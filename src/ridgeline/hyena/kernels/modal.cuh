@@ -40,11 +40,13 @@ struct Filter {
     }
   }
 
+  DEVICE void reload(const Scratch&) {}
+
   // u is zero before the sequence and finite after it. The warp must synchronise between two calls.
   DEVICE void apply(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch, Place place,
                     float (&u)[HELD], float (&y)[HELD]) {
     if (place.remaining <= TILE && p.state_out) {
-      settle(member, scratch, span.tiles - 1);
+      if (DEFERS) settle(member, scratch, span.tiles - 1);
       write_state(p, span, opaque(channel), scratch, place, u);
     }
 
@@ -71,6 +73,12 @@ struct Filter {
     if (!DEFERS && place.start <= 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
   }
 
+  DEVICE void restart(int, Scratch& scratch) {
+    __syncwarp();
+    for (int mode = lane_id(); mode < MODES; mode += WARP) scratch.carry[mode] = 0.f;
+    __syncwarp();
+  }
+
   // Stores the states of `count` channels, before `apply`.
   static DEVICE void keep(const Params& p, const Span& span, int tile, i64 channel, int count, const Scratch* scratch) {
     float* kept = checkpoint(p, span.batch, span.offset + span.time(tile), channel);
@@ -83,11 +91,7 @@ struct Filter {
   }
 
   DEVICE void finish(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch) {
-    if (!DEFERS || !p.summarise) return;
-    settle(member, scratch, span.tiles);
-    const bool has_initial = span.segment == 0 && p.state_in;
-    for (int mode = lane_id(); mode < p.size; mode += WARP)
-      carries(p, span, channel)[span.segment * p.size + mode] = scratch.carry[mode] + (has_initial ? p.state_in.load(span.sequence, channel, mode) * expf(scratch.log_pole[mode] * span.time(span.tiles)) : 0.f);
+    if (DEFERS && p.summarise) write_summary(member, p, span, channel, scratch);
   }
 
  private:
@@ -100,13 +104,21 @@ struct Filter {
 
   // Brings `carry` up to date, `tiles` after the span's start. The scan itself moves it over one tile.
   DEVICE void settle(int member, Scratch& scratch, int tiles) {
-    if (!DEFERS || tiles == 0) return;
+    if (tiles == 0) return;
     for (int mode = lane_id(); mode < MODES; mode += WARP)
       scratch.carry[mode] *= expf(scratch.log_pole[mode] * TILE * (tiles - 1));
     __syncwarp();
 #pragma unroll
     for (int block = 0; block < BLOCKS; ++block) scratch.scan<false>(scratch.carry, block, deferred[member][block]);
     __syncwarp();
+  }
+
+  DEVICE void write_summary(int member, const Params& p, const Span& span, i64 channel, Scratch& scratch) {
+    settle(member, scratch, span.tiles);
+    for (int mode = lane_id(); mode < p.size; mode += WARP) {
+      const float initial = span.segment == 0 ? p.state_in.load_or(0.f, span.sequence, channel, mode) : 0.f;
+      carries(p, span, channel)[span.segment * p.size + mode] = scratch.carry[mode] + initial * expf(scratch.log_pole[mode] * span.time(span.tiles));
+    }
   }
 
   static DEVICE float* carries(const Params& p, const Span& span, i64 channel) {

@@ -29,6 +29,7 @@ struct Walker {
   const u32 plain_tiles =
       x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? span.far_tiles() : 0;
   Filter filter;
+  NextJoin join{p, span.first, span.first};
 
   DEVICE Row row(const Array& array) const { return {array, array.at<T>(span.batch, channel), span.offset + span.first}; }
   DEVICE bool is_plain(int tile) const { return u32(tile - first_plain) < plain_tiles; }
@@ -81,7 +82,14 @@ struct Walker {
 #if KEEPS
     Filter::keep(p, span, tile, channel, 1, &shared.scratch);
 #endif
-    filter.apply(0, p, span, channel, shared.scratch, place, u, y);
+    if (JOINED && !PLAIN) {
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) y[i] = u[i];
+      filter_parts(filter, 0, p, span, shared.scratch, join.index, span.time(tile), y);
+      join.pass(p, span.first, span.time(tile + 1) - 1);
+    } else {
+      filter.apply(0, p, span, channel, shared.scratch, place, u, y);
+    }
     if (place.warm_up || STATES_ONLY) return;
 
     if (GATED) load_held(factor, staged.gate);
@@ -94,10 +102,9 @@ struct Walker {
 };
 
 KERNEL(WARP, RESIDENT_BLOCKS, Params) {
-  // Blocks follow the order in memory, so that those in flight share pages.
-  const u32 row = blockIdx.x / u32(p.segments), inner = p.cu_seqlens ? p.sequences : p.channels;
-  const i64 channel = p.cu_seqlens ? row / inner : row % inner;
-  Span span(p, p.cu_seqlens ? row % inner : row / inner, blockIdx.x % u32(p.segments));
+  const u32 row = blockIdx.x / u32(p.segments);
+  const i64 channel = row % u32(p.channels);
+  Span span(p, row / u32(p.channels), blockIdx.x % u32(p.segments));
   if (!span.lay_tiles(p, lead_of(p, span.batch, channel, span.offset), Filter::HAS_HISTORY)) return;
 
   Walker walker{p, span, channel, shared_memory<Shared>()};
@@ -113,7 +120,7 @@ KERNEL(WARP, RESIDENT_BLOCKS, Params) {
       await_copies<STAGES - 1>();
     }
     __syncwarp();
-    if (walker.is_plain(tile)) walker.process<true>(tile);
+    if (walker.is_plain(tile) && !walker.join.cuts(tile)) walker.process<true>(tile);
     else walker.process<false>(tile);
   }
   walker.filter.finish(0, p, span, channel, walker.shared.scratch);

@@ -1,6 +1,6 @@
 // Which tiles of which sequence a worker walks.
 #pragma once
-#include "tile.cuh"
+#include "joins.cuh"
 
 struct Span {
   i64 sequence, batch;
@@ -13,7 +13,7 @@ struct Span {
   int first_start, last_remaining;
 
   DEVICE Span(const Params& p, i64 sequence, int segment) : sequence(sequence), segment(segment) {
-    const Sequence own = p.all_sequences()[sequence];
+    const Sequence own = JOINED ? Sequence{0, 0, 0, p.length} : p.all_sequences()[sequence];
     batch = own.batch, offset = own.start, length = own.end - own.start;
   }
 

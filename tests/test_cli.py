@@ -1,6 +1,8 @@
 """The ridgeline command and the benchmark behind it."""
 
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 
 import ridgeline
 from ridgeline import cli
-from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, run, timing
+from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, run, timing, training, training_problems
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -64,6 +66,25 @@ def test_the_mamba_cases_check_every_gradient(small_cases, monkeypatch, capsys, 
         monkeypatch.setattr(mamba.operations, "SCAN_BACKWARD", lambda *call: [*right(*call)[:-1], 2 * right(*call)[-1]])
     assert cli.main(["bench", "mamba"]) == wrong
     assert capsys.readouterr().out.count("WRONG") == wrong
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_training_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
+    fir, modal = (training_problems.Setting("filter", taps, 32, 300, torch.float32) for taps in (7, None))
+    block, scan = replace(modal, kind="block"), replace(fir, kind="scan")
+    builds = [
+        (s, training._backward) for s in (fir, block, replace(fir, kind="fft_conv"), replace(fir, kind="modal_filter"))
+    ]
+    builds += [(modal, training._against_vortex), (block, partial(training._packed, 4, True))]
+    builds += [(setting, partial(training._shard, both)) for setting in (fir, block, scan) for both in (False, True)]
+    cases = [training._case(setting, "x", build, [1], peer_target=99) for setting, build in builds]
+    monkeypatch.setitem(run.FAMILIES, "training", lambda device, quick: cases)
+    if wrong:
+        monkeypatch.setattr(training._Mirror, "gather", lambda _, own: own.new_ones(3, *own.shape))
+    assert cli.main(["bench", "training"]) == wrong
+    output = capsys.readouterr().out
+    assert output.count("WRONG") == 6 * wrong
+    assert "under" in output
 
 
 @pytest.mark.parametrize("wrong", [False, True])

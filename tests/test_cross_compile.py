@@ -30,9 +30,13 @@ def kernels(card):
         for element in ELEMENTS:
             for modal, size in variants.SIZES:
                 yield from variants.tiled_kernels(card, element, modal, size)
+                yield from variants.training_kernels(card, element, modal, size)
         return
     for modal, size in ((False, 7), (False, 128), (True, 16)):
         yield from variants.tiled_kernels(card, "bf16", modal, size, [variants.EVO2])
+        if modal or card.architecture == 90:
+            yield from variants.training_kernels(card, "bf16", modal, size, [variants.EVO2], bands=1)
+    yield from variants.training_kernels(card, "bf16", False, 128, [{}], bands=1)
     # The ones that need the most registers.
     yield from variants.tiled_kernels(card, "f16", False, 257, [{}])
     yield from variants.tiled_kernels(card, "f32", True, 64, [variants.EVO2])

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from hypothesis import strategies as st
 
 import ridgeline
 from ridgeline.hyena import reference
-from tests.common import assert_accurate, sequence
+from tests.common import assert_accurate, assert_gradients, sequence
 
 
 def streams(*args, **kwargs):
@@ -96,3 +97,27 @@ def views(draw, shape, device):
     base = torch.full([sizes[axis] for axis in order], math.nan, device=device)
     cuts = tuple(slice(m, m + size * step, step) for size, step, m in zip(shape, steps, margins, strict=True))
     return base.permute([order.index(axis) for axis in range(3)])[cuts].copy_(torch.randn(shape))
+
+
+def check_gradients(inner, inputs, state=None, lengths=None, mask=None):
+    """With a state, the final state has a gradient too."""
+    bounds = torch.tensor([0, *lengths]).cumsum(0) if lengths else None
+
+    def run():
+        options = {"cu_seqlens": bounds.to(inputs[0].device)} if lengths else {}
+        found = inner(*inputs, initial_state=state, return_final_state=True, padding_mask=mask, **options)
+        return found[: 1 + (state is not None)]
+
+    def exact(dtype):
+        kept = inputs if mask is None else [torch.where(mask[:, None], x, 0) for x in inputs]
+        if lengths:
+            parts = [
+                inner.reference(*(x[..., start:end] for x in kept), None if state is None else state[i, None], dtype)
+                for i, (start, end) in enumerate(pairwise(bounds.tolist()))
+            ]
+            found = torch.cat([y for y, _ in parts], 2), torch.cat([final for _, final in parts])
+        else:
+            found = inner.reference(*kept, state, dtype)
+        return found[: 1 + (state is not None)]
+
+    return assert_gradients(run, exact, [*inputs, *inner.weights, inner.skip, state])

@@ -1,4 +1,4 @@
-"""Gradients, which take the portable path on every device."""
+"""Gradients among autograd's machinery."""
 
 import pytest
 import torch
@@ -7,9 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from tests.common import assert_accurate
-from tests.hyena.common import Filter, make_mixer, streams
-
-pytestmark = pytest.mark.usefixtures("allow_fallback")
+from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 
 def doubles(*shapes):
@@ -82,7 +80,7 @@ def test_gradients_are_right_repeatable_and_survive_steps(device, kind):
             assert_accurate(gradient, expected.double())
 
 
-def test_a_tangent_is_not_dropped_after_a_plain_call(device):
+def test_a_tangent_is_not_dropped_after_a_plain_call(device, allow_fallback):
     inner, (x1, x2, v) = Filter.make("fir7", 4, 2, device), streams((1, 4, 30), device)
     y = inner(x1, x2, v)
     with forward_ad.dual_level():
@@ -97,3 +95,39 @@ def test_a_step_invalidates_a_saved_state(device):
     inner.step(*(x[..., 0] for x in streams((1, 4, 1), device)), state)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("kind", ["fir7", "modal16"])
+def test_a_mixer_trains_through_steps_and_twice(device, kind):
+    mixer, z = make_mixer(kind, 4, device).requires_grad_(), torch.randn(2, 400, 12).to(device).requires_grad_()
+    y, state = mixer(z[:, :398], return_final_state=True)
+    loss = torch.cat([y, *(mixer.step(z[:, t], state)[:, None] for t in (398, 399))], 1).square().sum()
+    first, second = (torch.autograd.grad(loss, [z, *mixer.parameters()], retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+    exact = torch.autograd.grad(mixer_reference(mixer, z).square().sum(), [z, *mixer.parameters()])
+    for gradient, expected in zip(first, exact, strict=True):
+        assert_accurate(gradient, expected.double())
+
+
+def test_saved_tensors_may_move_between_the_passes(device):
+    inner = Filter.make("modal16", 4, 2, device)
+    base = torch.randn(3, 1, 4, 803).to(device).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous().clone(), lambda x: x):
+        y = inner(*base[..., 3:])
+    found, exact = (
+        torch.autograd.grad(result.square().sum(), base)[0] for result in (y, inner.reference(*base[..., 3:])[0])
+    )
+    assert_accurate(found, exact.double())
+
+
+def test_second_derivatives_fall_back_visibly(kernel_device, monkeypatch, recwarn):
+    mixer, z = make_mixer("modal16", 4, kernel_device), torch.randn(1, 40, 12).to(kernel_device).requires_grad_()
+
+    def second(function):
+        (first,) = torch.autograd.grad(function(z).square().sum(), z, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), z)[0]
+
+    with pytest.raises(ridgeline.FallbackError, match="second derivatives"):
+        second(mixer)
+    monkeypatch.delenv("RIDGELINE_STRICT")
+    assert_accurate(second(mixer), second(lambda z: mixer_reference(mixer, z)).double())

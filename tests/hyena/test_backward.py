@@ -1,6 +1,7 @@
 """The backward kernels against the gradients of the float64 reference."""
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -9,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ridgeline
+from ridgeline.bench.peers import both_passes
 from ridgeline.hyena import backward_routes
 from ridgeline.hyena.backward_routes import BackwardRoute, Shape
 from ridgeline.hyena.routes import Features
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import dispatch
 from tests.common import CARDS, DTYPES, ELEMENTS, LAYOUTS, assert_accurate, assert_gradients
-from tests.hyena.common import Filter, make_mixer, mixer_reference, streams, views
+from tests.hyena.common import Filter, check_gradients, make_mixer, mixer_reference, streams, views
 
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
@@ -31,34 +35,10 @@ def workers(monkeypatch):
             return route and backward_routes.divided(route, features.modal, shape, count)
 
         monkeypatch.setattr(backward_routes, "choose", divided)
-        for operation in ridgeline.runtime.dispatch.OPERATIONS:
+        for operation in dispatch.OPERATIONS:
             operation.plans.clear()
 
     return force
-
-
-def check_filter(inner, inputs, state=None, lengths=None, mask=None):
-    """With a state, the final state has a gradient too."""
-    bounds = torch.tensor([0, *lengths]).cumsum(0) if lengths else None
-
-    def run():
-        options = {"cu_seqlens": bounds.to(inputs[0].device)} if lengths else {}
-        found = inner(*inputs, initial_state=state, return_final_state=True, padding_mask=mask, **options)
-        return found[: 1 + (state is not None)]
-
-    def exact(dtype):
-        kept = inputs if mask is None else [torch.where(mask[:, None], x, 0) for x in inputs]
-        if lengths:
-            parts = [
-                inner.reference(*(x[..., start:end] for x in kept), None if state is None else state[i, None], dtype)
-                for i, (start, end) in enumerate(pairwise(bounds.tolist()))
-            ]
-            found = torch.cat([y for y, _ in parts], 2), torch.cat([final for _, final in parts])
-        else:
-            found = inner.reference(*kept, state, dtype)
-        return found[: 1 + (state is not None)]
-
-    return assert_gradients(run, exact, [*inputs, *inner.weights, inner.skip, state])
 
 
 def check_mixer(mixer, z):
@@ -72,8 +52,8 @@ def test_accuracy_through_both_states(device, kind, layout, dtype):
     if device.type == "cpu" and dtype == torch.float16 and (kind, layout) != ("fir128", "columns"):
         pytest.skip("each emulated variant takes seconds to build")
     inner, inputs = Filter.make(kind, 20, 10, device), streams((2, 20, 601), device, dtype, layout)
-    gradients = check_filter(inner, inputs, inner.state(2, dtype))
-    if not ridgeline.runtime.device.why_no_kernels(device):
+    gradients = check_gradients(inner, inputs, inner.state(2, dtype))
+    if not devices.why_no_kernels(device):
         assert [gradient.stride() for gradient in gradients[:3]] == [x.stride() for x in inputs]
 
 
@@ -87,7 +67,7 @@ def test_accuracy_of_the_block(device, kind, dtype):
 @pytest.mark.parametrize("kind", ["fir1", "fir17", "fir129", "fir257", "fir300", "modal1", "modal17", "modal64"])
 def test_filter_sizes(kernel_device, kind):
     inner = Filter.make(kind, 4, 2, kernel_device)
-    check_filter(inner, streams((1, 4, 700), kernel_device), inner.state(1))
+    check_gradients(inner, streams((1, 4, 700), kernel_device), inner.state(1))
 
 
 @pytest.mark.gpu
@@ -96,7 +76,7 @@ def test_filter_sizes(kernel_device, kind):
 @pytest.mark.parametrize("kind", [*(f"fir{k}" for k in (18, 33, 65, 129, 255, 257)), "modal17", "modal33", "modal64"])
 def test_every_compiled_size(kind, layout, dtype):
     inner = Filter.make(kind, 24, 12, "cuda")
-    check_filter(inner, streams((2, 24, 1500), "cuda", dtype, layout), inner.state(2, dtype))
+    check_gradients(inner, streams((2, 24, 1500), "cuda", dtype, layout), inner.state(2, dtype))
     if layout == "columns":
         check_mixer(
             make_mixer(kind, 24, "cuda", dtype, groups=12), torch.randn(2, 1500, 72, device="cuda", dtype=dtype)
@@ -111,7 +91,7 @@ def test_packed_sequences_among_any_workers(kernel_device, workers, kind, layout
     workers(count)
     inner = Filter.make(kind, 2, 2, kernel_device)
     inputs = streams((1, 2, sum(lengths)), kernel_device, layout=layout)
-    check_filter(inner, inputs, inner.state(len(lengths)) if has_state else None, lengths)
+    check_gradients(inner, inputs, inner.state(len(lengths)) if has_state else None, lengths)
 
 
 @pytest.mark.parametrize("kind", ["fir7", "modal16"])
@@ -129,7 +109,7 @@ def test_any_shape_strides_and_mask(kernel_device, workers, kind, data):
     if mask is not None:
         for x in inputs:
             x.masked_fill_(~mask[:, None], math.nan)
-    check_filter(inner, inputs, data.draw(st.none() | views(inner.state(batch).shape, kernel_device)), mask=mask)
+    check_gradients(inner, inputs, data.draw(st.none() | views(inner.state(batch).shape, kernel_device)), mask=mask)
 
 
 BLOCKS = {
@@ -162,36 +142,28 @@ def test_packed_blocks_with_states(kernel_device, workers, name, lengths, count,
 
     def exact(_):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ridgeline.runtime.dispatch, "_report_fallback", lambda *_: None)
+            patch.setattr(dispatch, "_report_fallback", lambda *_: None)
             return run(torch.float64)
 
     assert_gradients(run, exact, [z, *mixer.parameters(), *states])
 
 
 @kinds
-def test_nothing_crosses_a_boundary(device, kind):
-    mixer, bounds = make_mixer(kind, 4, device), torch.tensor([0, 300, 301, 301, 700], device=device)
-    z = torch.randn(1, 700, 12).to(device)
-    z[:, :300], z[:, 301:] = math.nan, 1e30
-    (dz,) = torch.autograd.grad(mixer(z.requires_grad_(), cu_seqlens=bounds)[:, 300].sum(), z)
-    alone = z.detach()[:, 300:301].requires_grad_()
-    if ridgeline.runtime.device.why_no_kernels(device):  # its chunks hold several sequences
-        z = z.detach().nan_to_num().clamp(-1, 1).requires_grad_()
-        z.data[:, 300] = alone.data
-        (dz,) = torch.autograd.grad(mixer(z, cu_seqlens=bounds)[:, 300].sum(), z)
-        assert not dz[:, :300].any()
-    assert_accurate(dz[:, 300:301], torch.autograd.grad(mixer(alone).sum(), alone)[0].double())
+@pytest.mark.parametrize("form", ["rows", "block"])
+def test_not_even_nan_crosses_a_boundary(kernel_device, kind, form):
+    inner, mixer = Filter.make(kind, 4, 2, kernel_device), make_mixer(kind, 4, kernel_device)
 
+    def run(x, **options):
+        return inner(*x.chunk(3, 1), **options) if form == "rows" else mixer(x.mT.contiguous(), **options).mT
 
-@layouts
-def test_bad_boundaries_stay_inside_the_buffers(kernel_device, guard_bands, workers, layout):
-    workers(3)
-    inner = Filter.make("modal16", 4, 2, kernel_device)
-    inputs, bounds = streams((1, 4, 900), kernel_device, layout=layout), torch.tensor([0, 5, 400, 600, 900])
-    bounds = bounds.to(kernel_device)
-    y = inner(inputs[0].requires_grad_(), *inputs[1:], cu_seqlens=bounds)
-    bounds.data.copy_(torch.tensor([7, 10**6, -4, 300, 2]))
-    assert torch.autograd.grad(y, inputs[0], torch.ones_like(y))[0].shape == y.shape
+    bounds = torch.tensor([0, 300, 300, 301, 310, 400, 700], device=kernel_device)
+    x, dy = (torch.full((1, rows, 700), math.nan, device=kernel_device) for rows in (12, 4))
+    parts = (slice(300, 301), slice(310, 400))
+    for part in parts:
+        x[..., part].normal_(), dy[..., part].normal_()
+    (dx,) = both_passes(partial(run, cu_seqlens=bounds), [x], dy)
+    for part in parts:
+        assert_accurate(dx[..., part], both_passes(run, [x[..., part]], dy[..., part])[0].double())
 
 
 @pytest.mark.parametrize("kind", ["fir7", "modal16"])
@@ -220,9 +192,9 @@ def test_a_million_steps_repeat_bit_for_bit(kind, layout):
     inner, inputs = Filter.make(kind, 8, 4, "cuda"), streams((1, 8, 1000003), "cuda", layout=layout)
     state = inner.state(1)
     torch.manual_seed(1)
-    first = check_filter(inner, inputs, state)
+    first = check_gradients(inner, inputs, state)
     torch.manual_seed(1)
-    assert all(map(torch.equal, first, check_filter(inner, inputs, state)))
+    assert all(map(torch.equal, first, check_gradients(inner, inputs, state)))
 
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")

@@ -82,8 +82,8 @@ def test_other_bad_arguments(call, kind, message):
 @pytest.mark.parametrize(
     ("kind", "change", "reason"),
     [
-        ("fir7", torch.Tensor.requires_grad_, "gradients are needed"),
         ("fir7", torch.Tensor.double, "no float64 kernel"),
+        ("modal65", torch.Tensor.requires_grad_, "up to 64 modes, got 65"),
         ("modal65", torch.Tensor.clone, "up to 64 modes, got 65"),
     ],
 )

@@ -31,7 +31,7 @@ def everything(device):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_opcheck(real_device, allow_fallback, training, layout):
+def test_opcheck(real_device, training, layout):
     def leaf(*shape):
         return (-torch.rand(shape, device=real_device)).requires_grad_(training)
 
@@ -44,6 +44,12 @@ def test_opcheck(real_device, allow_fallback, training, layout):
         (operations.MODAL_FILTER, ModalFilterCall(leaf(2, 5), leaf(2, 5), 9)),
     ):
         assert set(torch.library.opcheck(operation.registered, (training, *call)).values()) == {"SUCCESS"}
+    # Checkpoints are partly unwritten, so their values cannot be compared.
+    keeping, utils = (
+        block._replace(log_poles=leaf(2, 5)),
+        ("test_schema", "test_autograd_registration", "test_faketensor"),
+    )
+    torch.library.opcheck(operations.KEEPING_BLOCK.registered, (training, *keeping), test_utils=utils)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -58,7 +64,7 @@ def test_one_compilation_serves_every_length(real_device, layout):
                 assert_accurate(found, expected.double())
 
 
-def test_compiled_gradients(real_device, allow_fallback):
+def test_compiled_gradients(real_device):
     torch.compiler.reset()
     run, inputs = everything(real_device), [x.requires_grad_() for x in streams((2, 8, 50), real_device)]
 
@@ -99,10 +105,22 @@ def test_a_plan_follows_new_addresses_and_alignments(kernel_device):
         inner.check(*(base[i : i + 1, :, offset : offset + 1000] for i, offset in enumerate(offsets)))
 
 
+def with_gradients(run):
+    def both_passes(*streams):
+        leaves = [x.detach().requires_grad_() for x in streams]
+        results = run(*leaves)
+        return *(result.detach() for result in results), *torch.autograd.grad(
+            results, leaves, [x.detach() for x in results]
+        )
+
+    return both_passes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_graph_replay_on_new_input(layout):
-    run, inputs = everything("cuda"), streams((2, 8, 5000), "cuda", torch.bfloat16, layout)
+@pytest.mark.parametrize("wrap", [lambda run: run, with_gradients], ids=["forward", "both"])
+def test_graph_replay_on_new_input(layout, wrap):
+    run, inputs = wrap(everything("cuda")), streams((2, 8, 5000), "cuda", torch.bfloat16, layout)
     run(*inputs)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -114,8 +132,9 @@ def test_graph_replay_on_new_input(layout):
 
 
 @pytest.mark.gpu
-def test_a_side_stream_without_synchronising():
-    run, inputs = everything("cuda"), streams((1, 8, 5000), "cuda")
+@pytest.mark.parametrize("wrap", [lambda run: run, with_gradients], ids=["forward", "both"])
+def test_a_side_stream_without_synchronising(wrap):
+    run, inputs = wrap(everything("cuda")), streams((1, 8, 5000), "cuda")
     packed, bounds = Filter.make("modal16", 8, 2, "cuda"), torch.tensor([0, 7, 5000], device="cuda")
     expected = (*run(*inputs), packed(*inputs, cu_seqlens=bounds))
     late = [torch.zeros_like(x) for x in inputs]

@@ -80,7 +80,10 @@ def test_time_is_split_only_when_the_card_would_starve():
 @kinds
 @pytest.mark.parametrize("form", ["rows", "block"])
 @settings(max_examples=max(settings().max_examples // 2, 1))
-@given(lengths=st.lists(st.sampled_from([0, 1, 2, 5, 100, 254, 255, 256, 700]), min_size=1, max_size=7), cuts=st.integers(1, 3))
+@given(
+    lengths=st.lists(st.sampled_from([0, 1, 2, 5, 100, 254, 255, 256, 700]), min_size=1, max_size=7),
+    cuts=st.integers(1, 3),
+)
 def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind, form, lengths, cuts):
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1 if kind == "modal16" else cuts))
@@ -90,9 +93,15 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
     x, bounds = torch.randn(1, 9, sum(lengths)).to(kernel_device), torch.tensor([0, *lengths]).cumsum(0)
     x[..., : lengths[0]] = math.nan
     if form == "rows":
-        run, exact = (lambda x, **options: inner(*x.chunk(3, 1), **options)), lambda x: inner.reference(*x.chunk(3, 1))[0]
+        run, exact = (
+            (lambda x, **options: inner(*x.chunk(3, 1), **options)),
+            lambda x: inner.reference(*x.chunk(3, 1))[0],
+        )
     else:
-        run, exact = (lambda x, **options: mixer(x.mT.contiguous(), **options).mT), lambda x: mixer_reference(mixer, x.mT).mT
+        run, exact = (
+            (lambda x, **options: mixer(x.mT.contiguous(), **options).mT),
+            lambda x: mixer_reference(mixer, x.mT).mT,
+        )
     found = run(x, cu_seqlens=bounds.to(kernel_device))
     expected = torch.cat([exact(part) for part in x.split(lengths, 2)], 2)
     assert_accurate(found[..., lengths[0] :], expected[..., lengths[0] :])

@@ -24,7 +24,9 @@ def _fitting(element, modal, size, options):
 
 
 def _forward_routes(card, features, blocks):
-    return [routes.rows_route(card, features, blocks)] * (not features.short_taps) + routes.columns_routes(card, features, blocks)
+    return [routes.rows_route(card, features, blocks)] * (not features.short_taps) + routes.columns_routes(
+        card, features, blocks
+    )
 
 
 def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION)):
@@ -38,9 +40,14 @@ def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION
         for route in _forward_routes(card, features, blocks)[:bands]:
             yield kernel_for(routes.joined(route, features), features)
             if modal:
-                yield from (kernel_for(route, features, True), kernel_for(route, features, not features.short_taps, True))
+                yield from (
+                    kernel_for(route, features, True),
+                    kernel_for(route, features, not features.short_taps, True),
+                )
         layouts = (True,) if features.short_taps else (False, True)
-        for route in [r for last in layouts for r in backward_routes.kernel_routes(card, features, blocks, last)][:bands]:
+        for route in [r for last in layouts for r in backward_routes.kernel_routes(card, features, blocks, last)][
+            :bands
+        ]:
             yield from (backward.kernel_for(route, features, states_only) for states_only in sorted({False, modal}))
 
 

@@ -66,6 +66,15 @@ def test_packing_and_left_padding_change_nothing(mixer, device):
     assert_accurate(mixer(x, padding_mask=torch.arange(30, device=device)[None] >= 9)[:, 9:], alone)
 
 
+def test_packed_gradients_equal_those_of_separate_calls(mixer, device):
+    x, lengths = torch.randn(1, 150, 16).to(device), [0, 1, 140, 0, 1, 2, 6, 0]
+    bounds = torch.tensor([0, *lengths]).cumsum(0).to(device)
+    leaves = [x.requires_grad_(), *mixer.requires_grad_().parameters()]
+    ys = mixer(x, cu_seqlens=bounds), torch.cat([mixer(part) for part in x.split(lengths, 1)], 1)
+    for found, expected in zip(*((y, *torch.autograd.grad(y.square().sum(), leaves)) for y in ys), strict=True):
+        assert_accurate(found, expected.double())
+
+
 def test_a_refused_step_changes_no_state(mixer, device):
     conv, scan = mixer.zero_state(2)
     with pytest.raises(ValueError, match="the scan state has shape"):

@@ -5,6 +5,7 @@ import io
 from itertools import pairwise
 from types import SimpleNamespace
 
+import evo2_model
 import pytest
 import torch
 
@@ -150,15 +151,51 @@ def test_copies_use_their_own_weights(build, device):
     assert all(torch.equal(other(z)[0], expected) for other in copies)
 
 
-@only_portable
-def test_gradients_equal_vortex(build, device):
-    model, tokens = build().requires_grad_(), dna(1, 150, device)
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"interleave": False, "column_split_hyena": True}, {"column_split_hyena": True, "hyena_flip_x1x2": True}],
+    ids=lambda changes: ",".join(changes) or "evo2",
+)
+def test_gradients_equal_vortex(build, device, changes):
+    small = {
+        "num_layers": 3,
+        "hcs_layer_idxs": [0],
+        "hcm_layer_idxs": [1],
+        "hcl_layer_idxs": [2],
+        "attn_layer_idxs": [],
+    }
+    model, tokens = build(**changes, **small).requires_grad_(), dna(1, 280, device)
     weights = [weight for name, weight in model.named_parameters() if ".filter." in name or ".mlp." in name]
     with torch.enable_grad():
         expected = torch.autograd.grad(model(tokens)[0].square().sum(), weights)
         ridgeline.accelerate(model)
         for pair in zip(torch.autograd.grad(model(tokens)[0].square().sum(), weights), expected, strict=True):
             assert_same_logits(*pair)
+
+
+@pytest.mark.parametrize("device", ["portable", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_loaded_checkpoint_is_fine_tuned(build, device, tmp_path):
+    torch.save(build(torch.bfloat16).state_dict(), tmp_path / "weights.pt")
+    model, tokens = (
+        evo2_model.load(tmp_path / "weights.pt", evo2_model.settings("tiny")),
+        dna(1, 30, device).repeat(1, 10),
+    )
+    for weight in model.parameters():  # vortex loads them in inference mode
+        weight.data = weight.data.clone()
+    ridgeline.accelerate(model.requires_grad_())
+    optimiser, losses = torch.optim.Adam(model.parameters(), 2e-3), []
+    filters = {name: weight.detach().clone() for name, weight in model.named_parameters() if ".filter." in name}
+    with torch.enable_grad():
+        for _ in range(6):
+            losses.append(torch.nn.functional.cross_entropy(model(tokens)[0][0, :-1].float(), tokens[0, 1:]))
+            optimiser.zero_grad()
+            losses[-1].backward()
+            optimiser.step()
+            for name in filters:
+                if name.endswith("log_poles"):
+                    model.get_parameter(name).data.clamp_(max=0)
+    assert losses[-1] < 0.8 * losses[0]
+    assert not any(torch.equal(model.get_parameter(name), weight) for name, weight in filters.items())
 
 
 @only_portable

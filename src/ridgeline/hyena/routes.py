@@ -173,7 +173,7 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
 
 def joined(route: Route, features: Features) -> Route:
     """Return the route that walks packed sequences as `route` walks one. Long filters need more registers for that."""
-    if not features.modal and route.blocks > FIR_BLOCKS[0] and not features.short_taps:
+    if not features.modal and route.blocks > FIR_BLOCKS[0] and not (features.short_taps and route.warp_channels > 1):
         if route.warps > 8:
             route = replace(route, warps=8, warp_channels=route.band // 8)
         route = replace(route, resident_blocks=min(route.resident_blocks, _JOINED_ROW_WORKERS))

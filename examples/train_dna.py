@@ -45,7 +45,7 @@ def positive(text: str) -> int:
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fasta", type=Path, metavar="FASTA", help="plain or gzipped")
-    parser.add_argument("--steps", type=positive, default=300, help="of the optimiser (%(default)s)")
+    parser.add_argument("--steps", type=positive, default=150, help="of the optimiser (%(default)s)")
     parser.add_argument("--bases", type=positive, default=16384, help="in a step; longer records are cut (%(default)s)")
     parser.add_argument("--width", type=positive, default=64, help="of the model, a multiple of 16 (%(default)s)")
     parser.add_argument("--learning-rate", type=float, default=3e-3, help="at its peak (%(default)s)")

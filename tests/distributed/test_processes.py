@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch import distributed, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -105,7 +105,8 @@ def tensor_parallelism(device, mesh):
 
 
 def main(device):
-    mesh = init_device_mesh(device.type, (distributed.get_world_size(),))
+    # A new mesh would take NCCL for CUDA tensors, which cannot have two ranks on one GPU.
+    mesh = DeviceMesh.from_group(distributed.group.WORLD, device.type)
     # gloo has only some collectives for CUDA tensors. PyTorch 2.7's FSDP2 trains even a plain model wrongly on a CPU.
     is_native = device.type == "cpu" or mesh.size() == 1
     context_parallelism(device, mesh)

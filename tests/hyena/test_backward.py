@@ -2,14 +2,12 @@
 
 import math
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import ridgeline
 from ridgeline.bench.peers import both_passes
 from ridgeline.hyena import backward_routes
 from ridgeline.hyena.backward_routes import BackwardRoute, Shape

@@ -38,7 +38,8 @@ def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION
     """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
     for features, blocks in _fitting(element, modal, size, options):
         for route in _forward_routes(card, features, blocks)[:bands]:
-            yield kernel_for(routes.joined(route, features), features)
+            if joined := routes.joined(route, features):
+                yield kernel_for(joined, features)
             if modal:
                 yield from (
                     kernel_for(route, features, True),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,7 +59,7 @@ class Setting:
 @dataclass(frozen=True)
 class Problem:
     inputs: list[Tensor]
-    axes: list[int | None]  # of each input's channels or groups
+    axes: Sequence[int | None]  # of each input's channels or groups
     groups: int
     dy: Tensor
     output_axis: int  # of the channels
@@ -174,7 +174,7 @@ def _mamba(setting: Setting, device: torch.device) -> Problem:
     route = "portable" if why_no_kernels(device) else setting.kind
     return Problem(
         inputs,
-        list(axes),
+        axes,
         setting.channels,
         shape.sequence(device),
         1,

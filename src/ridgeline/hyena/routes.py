@@ -171,8 +171,12 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
     return min(candidates, key=lambda route: _columns_cost(route, card, modal, shape))
 
 
-def joined(route: Route, features: Features) -> Route:
-    """Return the route that walks packed sequences as `route` walks one. Long filters need more registers for that."""
+def joined(route: Route, features: Features) -> Route | None:
+    """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
+    if route.blocks in (MODAL_BLOCKS[-1], FIR_BLOCKS[-1]):
+        return None
+    if features.modal and route.segments > 1:  # their summaries know no boundaries
+        return None
     if not features.modal and route.blocks > FIR_BLOCKS[0] and not (features.short_taps and route.warp_channels > 1):
         if route.warps > 8:
             route = replace(route, warps=8, warp_channels=route.band // 8)

@@ -2,7 +2,8 @@
 //
 // A warp has one channel. From the staged tile it computes the streams and the filter's output again, and replaces the
 // tile by its gradient. The weights' gradients stay in registers until the walk ends, and fold.cu adds up the workers'
-// parts. The filter's output is GATED by x2, and its input is x1 times v if it is VALUED.
+// parts. The filter's output is GATED by x2, and its input is x1 times v if it is VALUED. With STATES_ONLY a modal
+// filter gives only its initial state's gradient, or what each worker hands to those before it.
 #include "movers.cuh"
 #include "short_adjoint.cuh"
 #if MODAL
@@ -32,7 +33,9 @@ struct Worker {
   Adjoint inner{p, channel, &own->inner};
   ShortAdjoint streams{p, channel, &own->streams};
 
-  DEVICE T* tile(int index, int slot) const { return mover.stage(index) + (CHANNEL_LAST ? own->offsets[slot] : Mover::offset(0, slot)); }
+  DEVICE T* tile(int index, int slot) const {
+    return mover.stage(index) + (CHANNEL_LAST ? own->offsets[slot] : Mover::offset(0, slot));
+  }
 
   // Returns a bit for each held step that is padding or lies outside the sequence.
   DEVICE u32 dropped_steps(const Stop& stop) const {
@@ -116,7 +119,8 @@ struct Worker {
     if (WARPS > 1) own = pinned_shared(own), inner.scratch = &own->inner, streams.scratch = &own->streams;
     if (index >= -1) approach(index + 1, stops[index + 1]);
     if (index < 0) return;
-    if (stops[index].is_plain) differentiate(index, stops[index].as_plain(), Stop{2 * TILE});  // compiled without the checks
+    // Plain tiles are compiled without the checks.
+    if (stops[index].is_plain) differentiate(index, stops[index].as_plain(), Stop{2 * TILE});
     else if (stops[index].role < HISTORY) differentiate(index, stops[index], stops[index + 1]);
   }
 };
@@ -142,7 +146,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Gradients) {
   __syncthreads();
   if (exists) worker.inner.prepare(walk(), stops[0]), worker.streams.prepare();
 
-  // Where moving and computing touch different tiles, half of each scheduler's warps move last. Neither then stalls all.
+  // Where moving and computing touch different tiles, half of each scheduler's warps move last, so the two overlap.
   const int moving_phase = Mover::IS_INDEPENDENT ? (member & SCHEDULERS) != 0 : 0;
 #pragma unroll 1
   for (int turn = -2 * Mover::AHEAD;; ++turn) {

@@ -41,8 +41,8 @@ struct Copier {
     origin = array.at<T>(span.batch, column_of(p, slot, channel), span.offset + span.first - HALO + first_row());
     const i64 left = TRIPLES ? STREAMS * (p.channels - band) - position() : p.channels - channel;
     exists = left > 0;
-    vectorises = has_adjacent_columns(p) && (!exists || left >= VECTOR) && array.stride[1] == 1 && array.stride[2] % VECTOR == 0 &&
-                 is_aligned(origin, VECTOR_BYTES);
+    vectorises = has_adjacent_columns(p) && (!exists || left >= VECTOR) && array.stride[1] == 1 &&
+                 array.stride[2] % VECTOR == 0 && is_aligned(origin, VECTOR_BYTES);
   }
 
   DEVICE void fetch(const Params& p, const Span& span, i64 band, int tile, Shared& shared) const {

@@ -17,7 +17,7 @@ struct Walker {
   const int band_channels = clamp(p.channels - band, 0, BAND);
   const int pair = threadIdx.x % PAIRS, run = threadIdx.x / PAIRS;
   // The warp's first channel in the band. After a shuffle the compiler knows that it is the same in all lanes.
-  const int own = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP * WARP_CHANNELS, 0);
+  const int own = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP, 0) * WARP_CHANNELS;
   const ShortFilter short_filter{p, band + 2 * pair};
   Filter filter;
   NextJoin join{p, span.first, span.first - max(HALO, 1)};  // one just before a tile cuts its halo
@@ -69,7 +69,8 @@ struct Walker {
 #pragma unroll
       for (int i = 0; i < (IS_CUT ? HALO * ShortFilter::VALUES : 0); ++i) {
         const int older = i / ShortFilter::VALUES;
-        if (cuts >> (step + older + 1) & ((1u << (HALO - older)) - 1)) window[step + older][i % ShortFilter::VALUES] = 0.f;
+        if (cuts >> (step + older + 1) & ((1u << (HALO - older)) - 1))
+          window[step + older][i % ShortFilter::VALUES] = 0.f;
       }
       // Only a bias makes the short filter's output non-zero before the sequence.
       const bool dropped = is_padding(HALO + step) || (SHORT_BIAS && place.start < 0);
@@ -88,12 +89,16 @@ struct Walker {
 
   template <bool IS_CUT>
   DEVICE void filter_channel(int i, int tile, Place place) {
-    Exchanged* row = shared.exchange[(own + i) % 2][(own + i) / 2];
+    Exchanged* row = shared.exchange[u32(own + i) % 2][u32(own + i) / 2];
     Filter::Scratch& scratch = shared.scratch[own + i];
+    if (IS_CUT) {
+      const auto load = [&](float (&values)[HELD]) { load_held(values, row); };
+      const auto store = [&](const float (&values)[HELD]) { store_held(row, values); };
+      return filter_parts(filter, i, p, span, scratch, join.index, span.time(tile), load, store);
+    }
     float u[HELD], y[HELD];
-    load_held(IS_CUT ? y : u, row);
-    if (IS_CUT) filter_parts(filter, i, p, span, scratch, join.index, span.time(tile), y);
-    else filter.apply(i, p, span, band + own + i, scratch, place, u, y);
+    load_held(u, row);
+    filter.apply(i, p, span, band + own + i, scratch, place, u, y);
     if (!STATES_ONLY) store_held(row, y);
   }
 
@@ -103,7 +108,8 @@ struct Walker {
 #endif
     if (JOINED ? !is_cut : place.start > 0 && place.remaining >= 2 * TILE && !place.warm_up) {
 #pragma unroll
-      for (int i = 0; i < WARP_CHANNELS; ++i) filter_channel<false>(i, tile, Place::far());  // compiled without the checks
+      for (int i = 0; i < WARP_CHANNELS; ++i)
+        filter_channel<false>(i, tile, Place::far());  // compiled without the checks
     } else {
 #pragma unroll
       for (int i = 0; i < WARP_CHANNELS; ++i)

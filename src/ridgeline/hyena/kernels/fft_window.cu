@@ -7,11 +7,11 @@ using T = ELEMENT;
 
 struct Params {
   Array u, factor, gate, y;  // (batch, channel, time). The input is u times the factor.
-  Array skip;        // (channel)
-  float* buffer;     // (slab window, slab channel, size)
-  i64 size;          // of a window
-  i64 overlap, hop;  // steps of a window before its results, and its results
-  i64 row_windows;   // windows in one sequence
+  Array skip;                // (channel)
+  float* buffer;             // (slab window, slab channel, size)
+  i64 size;                  // of a window
+  i64 overlap, hop;          // steps of a window before its results, and its results
+  i64 row_windows;           // windows in one sequence
   i64 first_window, windows;
   i64 first_channel, channels, slab_channels;
   i64 length;

@@ -61,9 +61,7 @@ def _joined_route(call: Any) -> Route | None:
     if isinstance(call, calls.KeepingBlockCall):  # the backward kernel lays its tiles from each sequence's start
         return None
     route = tiled_route(call._replace(cu_seqlens=None))
-    if route is None or (call.log_poles is not None and route.segments > 1):  # their summaries know no boundaries
-        return None
-    return routes.joined(route, arguments.features_of(call))
+    return route and routes.joined(route, arguments.features_of(call))
 
 
 def tiled_route(call: Any) -> Route | None:

@@ -102,7 +102,8 @@ struct Adjoint {
   DEVICE void forget() { scratch->u.store_tile(0, {}); }
 
   // u and g are zero outside the sequence.
-  DEVICE void apply(int, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
+  DEVICE void apply(int, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD],
+                    float (&du)[HELD]) {
     read_state(stop, u);
     scratch->u.store_tile(1, u);
 #pragma unroll
@@ -138,7 +139,8 @@ struct Adjoint {
       }
     __syncwarp();
     const i64 part = channel * p.segments + walk.worker;
-    for (int lag = lane_id(); lag < p.size; lag += WARP) *p.weight_parts.at<f32>(part, 0, lag) = scratch->sums[CHUNK + lag];
+    for (int lag = lane_id(); lag < p.size; lag += WARP)
+      *p.weight_parts.at<f32>(part, 0, lag) = scratch->sums[CHUNK + lag];
     if (p.skip && lane_id() == 0) *p.skip_parts.at<f32>(part) = scratch->sums[CHUNK];
     const float bias_sum = sum_over_warp(bias_gradient);
     if (p.bias && lane_id() == 0) *p.bias_parts.at<f32>(part) = bias_sum;
@@ -158,8 +160,7 @@ struct Adjoint {
       for (int term = 0; term < DATA_TERMS; ++term)
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          block.half[i / 2].pair[term][i % 2] =
-              own[term * LAGS + d * CHUNK + 2 * FURTHER * (i % 2 - i / 2)];
+          block.half[i / 2].pair[term][i % 2] = own[term * LAGS + d * CHUNK + 2 * FURTHER * (i % 2 - i / 2)];
       multiply_add(sum, REVERSE ? near : far, REVERSE ? far : near, block);
       near = far;
     }
@@ -203,7 +204,8 @@ struct Adjoint {
 
   DEVICE void read_state(const Stop& stop, float (&u)[HELD]) const {
     if (!p.state_in || stop.start >= 0) return;
-    for_history(-stop.start, [&](int i, int slot) { set_held(u, i, p.state_in.load(stop.sequence, opaque(channel), slot)); });
+    for_history(-stop.start,
+                [&](int i, int slot) { set_held(u, i, p.state_in.load(stop.sequence, opaque(channel), slot)); });
   }
 
   DEVICE void add_final_gradient(const Stop& stop, float (&du)[HELD]) const {
@@ -213,6 +215,7 @@ struct Adjoint {
   }
 
   DEVICE void write_state_gradient(const Stop& stop, const float (&du)[HELD]) const {
-    for_history(-stop.start, [&](int i, int slot) { p.dstate.store(get_held(du, i), stop.sequence, opaque(channel), slot); });
+    for_history(-stop.start,
+                [&](int i, int slot) { p.dstate.store(get_held(du, i), stop.sequence, opaque(channel), slot); });
   }
 };

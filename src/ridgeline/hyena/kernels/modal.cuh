@@ -2,8 +2,8 @@
 // gives its response to itself, one product gives what it adds to the state, an fp32 scan carries the state
 // over the tile's chunks, and one product reads the state out. Modes come in BLOCKS blocks of 16.
 //
-// With STATES_ONLY it only carries the state, and with KEEPS it stores the state before each tile. Where neither outputs
-// nor those are needed, each chunk of a tile has a state of its own, and the scan waits until the end.
+// With STATES_ONLY it only carries the state, and with KEEPS it stores the state before each tile. Where neither
+// outputs nor those are needed, each chunk of a tile has a state of its own, and the scan waits until the end.
 #pragma once
 #include "modes.cuh"
 #include "span.cuh"
@@ -117,7 +117,8 @@ struct Filter {
     settle(member, scratch, span.tiles);
     for (int mode = lane_id(); mode < p.size; mode += WARP) {
       const float initial = span.segment == 0 ? p.state_in.load_or(0.f, span.sequence, channel, mode) : 0.f;
-      carries(p, span, channel)[span.segment * p.size + mode] = scratch.carry[mode] + initial * expf(scratch.log_pole[mode] * span.time(span.tiles));
+      carries(p, span, channel)[span.segment * p.size + mode] =
+          scratch.carry[mode] + initial * expf(scratch.log_pole[mode] * span.time(span.tiles));
     }
   }
 

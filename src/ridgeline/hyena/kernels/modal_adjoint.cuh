@@ -21,7 +21,8 @@ struct StoredMatrix {
     Matrix<TERMS> matrix;
     matrix.fill(entry);
 #pragma unroll
-    for (int i = 0; i < 4 * TERMS; ++i) words[i / 4][i % 4 * WARP + lane_id()] = matrix.half[i % 4 / 2].pair[i / 4][i % 2];
+    for (int i = 0; i < 4 * TERMS; ++i)
+      words[i / 4][i % 4 * WARP + lane_id()] = matrix.half[i % 4 / 2].pair[i / 4][i % 2];
   }
 
   template <bool TRANSPOSE>
@@ -66,7 +67,7 @@ struct Adjoint {
 
   struct Scratch : Modes {
     alignas(VECTOR_BYTES) float states[STATES_KEPT][MODES];  // before the tiles that are staged
-    float adjoint[MODES];                      // the gradient of the state after it
+    float adjoint[MODES];                                    // the gradient of the state after it
     StoredMatrix<DATA_TERMS> toeplitz;
     // Powers of the poles, from a step to its chunk's end and from the chunk's start to a step; and their derivatives.
     StoredMatrix<STATE_TERMS> gather[BLOCKS], read_out[BLOCKS];
@@ -91,7 +92,8 @@ struct Adjoint {
     }
     __syncwarp();
 
-    scratch->toeplitz.fill([&](int in, int out) { return scratch->response[CHUNK + out - in] + (in == out ? scratch->skip : 0.f); });
+    scratch->toeplitz.fill(
+        [&](int in, int out) { return scratch->response[CHUNK + out - in] + (in == out ? scratch->skip : 0.f); });
 #pragma unroll 1
     for (int block = 0; block < BLOCKS; ++block) {
       const auto power = [&](int mode, int lag) { return expf(scratch->log_pole[block * CHUNK + mode] * lag); };
@@ -106,14 +108,15 @@ struct Adjoint {
 
   // Starts to fetch the state before a tile.
   DEVICE void fetch(int index, const Stop& stop) {
-    const float* kept = stop.kept + u32(channel) % WARPS * u32(p.size);
+    const float* kept = stop.kept + u32(opaque(channel)) % WARPS * u32(p.size);
 #pragma unroll
     for (int mode = lane_id(); mode < (STATES_ONLY ? 0 : MODES); mode += WARP)
       copy_async<sizeof(float)>(state_before(index) + mode, kept + mode, stop.kept && mode < int(p.size));
   }
 
   // u and g are zero outside the sequence.
-  DEVICE void apply(int index, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD], float (&du)[HELD]) {
+  DEVICE void apply(int index, const Stop& stop, float (&u)[HELD], const float (&g)[HELD], float (&y)[HELD],
+                    float (&du)[HELD]) {
     const bool counts = stop.role == OWN;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) y[i] = du[i] = 0.f;
@@ -121,19 +124,21 @@ struct Adjoint {
     for (int base = 0; base < MODES; base += WARP)
       if (stop.closes && base + lane_id() < MODES) scratch->adjoint[base + lane_id()] = 0.f;
     __syncwarp();
-    const bool starts = p.state_in && stop.start <= 0 && stop.start > -TILE, ends = p.state_out && stop.closes && !stop.is_plain;
+    const bool starts = p.state_in && stop.start <= 0 && stop.start > -TILE,
+               ends = p.state_out && stop.closes && !stop.is_plain;
     if (starts) differentiate_initial_state(stop, g);
     if (!STATES_ONLY && ends && counts) differentiate_final_state(stop, state_before(index), u);
 
     const Operand<DATA_TERMS> input(u), gradient(g);
-#pragma unroll
-    for (int block = 0; block < BLOCKS; ++block) {
+    // Unrolled, the blocks would overlap and spill. Their sums take turns in the first place instead.
+#pragma unroll 1
+    for (int block = 0; block < BLOCKS; ++block, rotate(residue_sums), rotate(pole_sums)) {
       // `adjoints` is at first how much of g each chunk's state meets.
       float states[HELD] = {}, adjoints[HELD] = {}, residue[PIECE], decay[PIECE], slope[HELD];
       if (!STATES_ONLY) input.add_product(states, scratch->gather[block].load<false>());
       gradient.add_product(adjoints, scratch->read_out[block].load<true>());
       if (!STATES_ONLY) scratch->scan<false, false>(state_before(index), block, states);
-      if (!STATES_ONLY && counts) add_up(residue_sums[block], states, adjoints);
+      if (!STATES_ONLY && counts) add_up(residue_sums[0], states, adjoints);
       load_vector<PIECE>(residue, scratch->residue + block * CHUNK + piece_start());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) adjoints[i] *= residue[i % PIECE];
@@ -145,14 +150,14 @@ struct Adjoint {
       for (int i = 0; i < HELD; ++i) slope[i] = CHUNK * decay[i % PIECE] * states[i];
       if (counts) {
         input.add_product(slope, scratch->gather_slope[block].load<false>());
-        add_up(pole_sums[block], adjoints, slope);
+        add_up(pole_sums[0], adjoints, slope);
       }
       Operand<STATE_TERMS>(adjoints).add_product(du, scratch->gather[block].load<true>());
 #pragma unroll
       for (int i = 0; i < HELD; ++i) states[i] *= residue[i % PIECE], slope[i] = 0.f;
       if (counts) {
         gradient.add_product(slope, scratch->read_out_slope[block].load<false>());
-        add_up(pole_sums[block], states, slope);
+        add_up(pole_sums[0], states, slope);
       }
       Operand<STATE_TERMS>(states).add_product(y, scratch->read_out[block].load<false>());
     }
@@ -166,7 +171,8 @@ struct Adjoint {
     if (!ends) return;
     __syncwarp();
     for (int mode = lane_id(); mode < p.size; mode += WARP)
-      scratch->adjoint[mode] += p.state_out.load(stop.sequence, opaque(channel), mode) * expf(scratch->log_pole[mode] * stop.remaining);
+      scratch->adjoint[mode] +=
+          p.state_out.load(stop.sequence, opaque(channel), mode) * expf(scratch->log_pole[mode] * stop.remaining);
   }
 
   DEVICE void finish(const Walk& walk) {
@@ -222,10 +228,21 @@ struct Adjoint {
     for (int i = 0; i < HELD; ++i) sums[i % PIECE] += a[i] * b[i];
   }
 
+  static DEVICE void rotate(float (&sums)[BLOCKS][PIECE]) {
+#pragma unroll
+    for (int i = 0; i < PIECE; ++i) {
+      const float first = sums[0][i];
+#pragma unroll
+      for (int block = 0; block < BLOCKS; ++block)
+        sums[block][i] = block + 1 < BLOCKS ? sums[(block + 1) % BLOCKS][i] : first;
+    }
+  }
+
   static DEVICE void add_to_mode(float (&sums)[BLOCKS][PIECE], int mode, float value) {
     const int own = quad_id() == 0 ? mode - piece_start() : -1;
 #pragma unroll
-    for (int i = 0; i < BLOCKS * PIECE; ++i) sums[i / PIECE][i % PIECE] += own == i / PIECE * CHUNK + i % PIECE ? value : 0.f;
+    for (int i = 0; i < BLOCKS * PIECE; ++i)
+      sums[i / PIECE][i % PIECE] += own == i / PIECE * CHUNK + i % PIECE ? value : 0.f;
   }
 
   DEVICE void correlate(const Operand<DATA_TERMS>& input, const Operand<DATA_TERMS>& gradient) {

@@ -3,10 +3,10 @@
 #include "arrays.cuh"
 
 struct Params {
-  Array residues, log_poles;         // (group, mode)
-  Array times;                       // (step), or none for 0, 1, 2, ...
-  Array dh;                          // (group, step), fp32
-  Array residue_parts, pole_parts;   // (group and part, 1, mode)
+  Array residues, log_poles;        // (group, mode)
+  Array times;                      // (step), or none for 0, 1, 2, ...
+  Array dh;                         // (group, step), fp32
+  Array residue_parts, pole_parts;  // (group and part, 1, mode)
   i64 modes, length;
 };
 

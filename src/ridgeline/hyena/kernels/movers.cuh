@@ -71,7 +71,8 @@ struct Mover {
       if (place.holds(step) && place.holds(step + VECTOR - 1)) continue;
       u32 masks[4] = {};
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) masks[i / WORD_STEPS] |= place.holds(step + i) ? ~0u >> (32 - BITS) << i % WORD_STEPS * BITS : 0;
+      for (int i = 0; i < VECTOR; ++i)
+        masks[i / WORD_STEPS] |= place.holds(step + i) ? ~0u >> (32 - BITS) << i % WORD_STEPS * BITS : 0;
 #pragma unroll
       for (int slot = 0; slot < INPUTS; ++slot) {
         if (!is_read(slot)) continue;
@@ -87,10 +88,14 @@ struct Mover {
 
  private:
   template <bool OUT>
-  static DEVICE constexpr bool is_moved(int slot) { return OUT ? is_written(slot) : is_read(slot); }
+  static DEVICE constexpr bool is_moved(int slot) {
+    return OUT ? is_written(slot) : is_read(slot);
+  }
 
   template <bool OUT>
-  DEVICE const Array& array(int slot) const { return slot == OUTPUT_SLOT ? p.y : OUT ? p.gradient(slot) : p.stream(slot); }
+  DEVICE const Array& array(int slot) const {
+    return slot == OUTPUT_SLOT ? p.y : OUT ? p.gradient(slot) : p.stream(slot);
+  }
 
   DEVICE i64 column(int slot) const { return slot == OUTPUT_SLOT ? opaque(band) : column_of(p, slot, opaque(band)); }
 
@@ -143,7 +148,7 @@ struct Mover {
 // transposes them into one of the stages. The gradients leave through the same cells, so that this needs no barrier.
 struct Mover {
   static constexpr int AHEAD = STAGES;
-  static constexpr bool IS_INDEPENDENT = STAGES > 2;  // of the two tiles in use, which are visible a call sooner
+  static constexpr bool IS_INDEPENDENT = STAGES > 2;      // of the two tiles in use, which are visible a call sooner
   static constexpr int VECTORS = INPUTS * BAND / VECTOR;  // of a step
   static constexpr int RUN = TILE * VECTORS / THREADS;
   static constexpr int PITCH = TILE + LINE_BYTES / VECTORS / sizeof(T);  // spreads a warp over all banks
@@ -174,7 +179,7 @@ struct Mover {
   Scratch& scratch;
 
   DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0][0]; }
-  
+
   // Where a channel's tile lies in a stage.
   static DEVICE u32 offset(int channel, int slot) {
     const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
@@ -189,7 +194,8 @@ struct Mover {
 
   DEVICE void advance(int index, Stops& stops) const {
     const Share own;
-    const int slot = TRIPLES ? (own.vector < STREAM_VECTORS * STREAMS ? KEY_SLOT : OUTPUT_SLOT) : own.vector / STREAM_VECTORS;
+    const int slot =
+        TRIPLES ? (own.vector < STREAM_VECTORS * STREAMS ? KEY_SLOT : OUTPUT_SLOT) : own.vector / STREAM_VECTORS;
     if (!TRIPLES && !(GATED && VALUED && !STATES_ONLY) && !is_read(slot)) return;
     const bool writes = is_written(slot) && stops.is_owned(index - 1), arrives = stops.is_fetched(index + AHEAD - 1);
     const bool fetches = stops.is_fetched(index + AHEAD);
@@ -203,7 +209,9 @@ struct Mover {
  private:
   static constexpr int STREAM_VECTORS = VECTORS / INPUTS;
 
-  static DEVICE Along& cell(T* cells, int element) { return *reinterpret_cast<Along*>(cells + element * VECTORS * PITCH); }
+  static DEVICE Along& cell(T* cells, int element) {
+    return *reinterpret_cast<Along*>(cells + element * VECTORS * PITCH);
+  }
 
   // Returns the array of a position in the band, and its column, which is negative past the last channel.
   template <bool OUT>
@@ -272,7 +280,9 @@ struct Mover {
   template <class Source>
   static DEVICE u32 transposed(const Source* rows, int row, int word) {
     if constexpr (SAME<T, f32>) return rows[word].word[row];
-    else return __byte_perm(rows[2 * word].word[row / 2], rows[2 * word + 1].word[row / 2], row % 2 ? HIGH_HALVES : LOW_HALVES);
+    else
+      return __byte_perm(rows[2 * word].word[row / 2], rows[2 * word + 1].word[row / 2],
+                         row % 2 ? HIGH_HALVES : LOW_HALVES);
   }
 
   DEVICE void transpose(const Share& own, T* cells) const {
@@ -299,7 +309,8 @@ struct Mover {
       if (exists) store_words<4>(target, words);
     });
     if (is_run) return;
-    for_elements<true>(own, stop, [&](int element, int i, T* target) { *target = cells[element * VECTORS * PITCH + i]; });
+    for_elements<true>(own, stop,
+                       [&](int element, int i, T* target) { *target = cells[element * VECTORS * PITCH + i]; });
   }
 };
 

@@ -1,4 +1,4 @@
-// The arguments of the rows, columns and step kernels, in the order that `arguments.py` packs them.
+// The arguments of the filters' kernels, in the order that `arguments.py` packs them.
 #pragma once
 #include "sequences.cuh"
 

@@ -69,7 +69,8 @@ struct Row {
       // The vectors that the sequence's two ends cut, a lane for each element.
       const int lane = opaque(lane_id()), end = lane < VECTOR ? -place.start : place.remaining;
       const int step = (end & -VECTOR) + lane % VECTOR;
-      if (lane < 2 * VECTOR && end % VECTOR && step >= 0 && step < TILE && place.holds(step)) target[step] = staged[swizzle<T>(step)];
+      if (lane < 2 * VECTOR && end % VECTOR && step >= 0 && step < TILE && place.holds(step))
+        target[step] = staged[swizzle<T>(step)];
       return;
     }
     const int lane = opaque(lane_id());

@@ -31,13 +31,15 @@ struct Walker {
   Filter filter;
   NextJoin join{p, span.first, span.first};
 
-  DEVICE Row row(const Array& array) const { return {array, array.at<T>(span.batch, channel), span.offset + span.first}; }
+  DEVICE Row row(const Array& array) const {
+    return {array, array.at<T>(span.batch, channel), span.offset + span.first};
+  }
   DEVICE bool is_plain(int tile) const { return u32(tile - first_plain) < plain_tiles; }
 
   template <bool PLAIN>
   DEVICE void fetch(int tile) const {
     const Place place = PLAIN ? Place::far() : span.place(tile);
-    const bool goes_on = span.offset + span.length + VECTOR <= p.length;
+    const bool goes_on = !PLAIN && span.offset + opaque(span.length) + VECTOR <= p.length;
     Staged& staged = shared.ring[u32(tile) % RING];
     x1.fetch<PLAIN>(p.x1, tile, place, goes_on, staged.x1);
     if (GATED) v.fetch<PLAIN>(p.v, tile, place, goes_on, staged.v);
@@ -83,9 +85,14 @@ struct Walker {
     Filter::keep(p, span, tile, channel, 1, &shared.scratch);
 #endif
     if (JOINED && !PLAIN) {
+      const auto copy = [](float (&to)[HELD], const float (&from)[HELD]) {
 #pragma unroll
-      for (int i = 0; i < HELD; ++i) y[i] = u[i];
-      filter_parts(filter, 0, p, span, shared.scratch, join.index, span.time(tile), y);
+        for (int i = 0; i < HELD; ++i) to[i] = from[i];
+      };
+      copy(y, u);
+      filter_parts(
+          filter, 0, p, span, shared.scratch, join.index, span.time(tile), [&](auto& values) { copy(values, y); },
+          [&](auto& values) { copy(y, values); });
       join.pass(p, span.first, span.time(tile + 1) - 1);
     } else {
       filter.apply(0, p, span, channel, shared.scratch, place, u, y);

@@ -9,7 +9,8 @@ struct ShortAdjoint {
   static constexpr int TAPS = HALO + 1;
   static constexpr int REACH = HALO <= 2 ? 2 : 4;  // the halo as a whole vector
 
-  static constexpr int SUMS = SHORT_TAPS ? TAPS + SHORT_BIAS : 0;  // of a stream: the weights' gradients, then the bias's
+  static constexpr int SUMS =
+      SHORT_TAPS ? TAPS + SHORT_BIAS : 0;  // of a stream: the weights' gradients, then the bias's
   // Those for which no registers are left.
   static constexpr int STORED = SHORT_TAPS && IS_CROWDED ? STREAMS * SUMS - 1 : 0;
 
@@ -25,7 +26,9 @@ struct ShortAdjoint {
   Scratch* scratch;
   float held_sums[STREAMS * SUMS + 1];
 
-  DEVICE float& sum(int slot, int i) { return slot * SUMS + i < STORED ? scratch->sums[(slot * SUMS + i) * WARP + lane_id()] : held_sums[slot * SUMS + i]; }
+  DEVICE float& sum(int slot, int i) {
+    return slot * SUMS + i < STORED ? scratch->sums[(slot * SUMS + i) * WARP + lane_id()] : held_sums[slot * SUMS + i];
+  }
 
   DEVICE void prepare() {
 #pragma unroll
@@ -68,7 +71,7 @@ struct ShortAdjoint {
       float window[REACH + PIECE];
 #pragma unroll
       for (int i = 0; i < REACH; ++i) window[i] = halo[i];
-      load_vector<PIECE>(window + REACH, tile + swizzle<T>(step));
+      load_vector<PIECE>(window + REACH, tile + (swizzle<T>(held_step(0)) ^ half * CHUNK));
 #pragma unroll
       for (int i = 0; i < PIECE; ++i) {
         const float* taken = window + REACH - HALO + i;
@@ -151,7 +154,8 @@ struct ShortAdjoint {
       const int in_final = HALO - stop.remaining + held_step(i), in_initial = HALO + stop.start + held_step(i);
       float value = get_held(gradient, i);
       if (p.short_out && in_final >= 0 && in_final < HALO) value += p.short_out.load(stop.sequence, column, in_final);
-      if (p.dshort_state && in_initial >= 0 && in_initial < HALO) p.dshort_state.store(value, stop.sequence, column, in_initial);
+      if (p.dshort_state && in_initial >= 0 && in_initial < HALO)
+        p.dshort_state.store(value, stop.sequence, column, in_initial);
       set_held(gradient, i, value);
     }
   }

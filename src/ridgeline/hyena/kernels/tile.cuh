@@ -53,13 +53,13 @@ DEVICE int swizzle(int step) {
 template <class Element>
 DEVICE void load_held(float (&values)[HELD], const Element* tile) {
   load_vector<PIECE>(values, tile + swizzle<Element>(held_step(0)));
-  load_vector<PIECE>(values + PIECE, tile + swizzle<Element>(held_step(PIECE)));
+  load_vector<PIECE>(values + PIECE, tile + (swizzle<Element>(held_step(0)) ^ CHUNK));
 }
 
 template <class Element>
 DEVICE void store_held(Element* tile, const float (&values)[HELD]) {
   store_vector<PIECE>(tile + swizzle<Element>(held_step(0)), values);
-  store_vector<PIECE>(tile + swizzle<Element>(held_step(PIECE)), values + PIECE);
+  store_vector<PIECE>(tile + (swizzle<Element>(held_step(0)) ^ CHUNK), values + PIECE);
 }
 
 // A lane's four values of one chunk, as bf16 terms of falling size.

@@ -37,7 +37,7 @@ struct alignas(VECTOR_BYTES) Stop {
   i64 offset, end;    // of its sequence
   i64 sequence;
   int is_edge;  // some of its steps may be padding, or lie outside the sequence
-  int alike;    // tiles after it that differ only in their time
+  int alike;    // tiles next in the walk that differ only in their time
 
   DEVICE Stop as_plain() const { return {2 * TILE, 2 * TILE, OWN, true, 0, 0, nullptr, opens, closes}; }
   DEVICE Place place() const { return {start, remaining, false}; }

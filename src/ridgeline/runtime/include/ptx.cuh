@@ -159,10 +159,10 @@ DEVICE void mma_f16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, 
 // Loads four 8x8 matrices of 16-bit values from shared memory as fragments. Lane 8j + i names row i of matrix j.
 template <bool TRANSPOSE>
 DEVICE void load_matrices(u32* words, const void* row) {
-#define LOAD(options)                                                                  \
+#define LOAD(options)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" options ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])        \
-               : "r"(static_cast<u32>(__cvta_generic_to_shared(row)))                  \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(static_cast<u32>(__cvta_generic_to_shared(row)))                     \
                : "memory")
   if constexpr (TRANSPOSE) LOAD(".trans");
   else LOAD("");

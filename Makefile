@@ -25,6 +25,6 @@ cross-compile: $(SETUP)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --editable ".[dev]"
-	.venv/bin/python -m pip install --editable ".[mlx]" || echo "MLX has no wheel for this system, so its tests will be skipped"
+	.venv/bin/python -m pip install --no-compile --editable ".[dev]"
+	.venv/bin/python -m pip install --no-compile --editable ".[mlx]" || echo "MLX has no wheel for this system, so its tests will be skipped"
 	touch $@

@@ -74,7 +74,7 @@ def scan_results(call: ScanCall) -> dict[str, Tensor]:
     return results
 
 
-def summary_parts(call: ScanCall) -> int:
+def summary_parts(call: ScanCall) -> Any:
     """Into how many parts a summary cuts time, so that enough rows are summed up at once."""
     batch, channels, length = call.u.shape
     wanted = _SUMMARY_ROWS // torch.sym_max(batch * channels, 1)

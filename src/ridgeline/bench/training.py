@@ -43,7 +43,7 @@ def _ends(tensor: Tensor, axis: int | None, problem: Problem) -> Tensor:
     """Return the first and the last few groups."""
     if axis is None:
         return tensor
-    count = max(problem.groups // problem.checked_share, 1) * (tensor.shape[axis] // problem.groups)
+    count = min(problem.checked_groups, problem.groups // 2) * (tensor.shape[axis] // problem.groups)
     return torch.cat([tensor.narrow(axis, 0, count), tensor.narrow(axis, -count, count)], axis)
 
 

@@ -21,6 +21,7 @@ from ridgeline.mamba import reference as mamba_reference
 from ridgeline.runtime.device import why_no_kernels
 from ridgeline.runtime.dispatch import unchecked
 
+_CHECKED_CHANNELS = 128  # a few slow modes dominate the poles' gradient, so with fewer its largest error is luck
 _FORGETTING = 20  # a state decays by at least e to this power over the length
 # The activations that each pass must read or write.
 _MOVED = {"filter": (4, 7), "block": (4, 7), "fft_conv": (3, 5), "modal_filter": (1, 1), "conv": (2, 3), "scan": (4, 7)}
@@ -37,6 +38,10 @@ class Setting:
     @property
     def filters(self) -> hyena.Setting:
         return hyena.Setting(self.taps, self.channels, self.length, dtype=self.dtype)
+
+    @property
+    def checked_groups(self) -> int:
+        return _CHECKED_CHANNELS if self.taps is None else 2
 
     @property
     def label(self) -> str:
@@ -69,7 +74,7 @@ class Problem:
     backward: Any = None  # returns that pass's operation, and its call
     on_shard: Any = None
     vortex: Any = None  # prepares both passes on vortex's PyTorch path
-    checked_share: int = 128  # one in this many groups is checked, at each end
+    checked_groups: int = _CHECKED_CHANNELS  # at each end
 
     @property
     def own_gradients(self) -> list[int]:
@@ -99,6 +104,7 @@ def _filter(setting: Setting, device: torch.device) -> Problem:
         backward=lambda: (operations.FILTER.backward, call),
         on_shard=getattr(distributed, name),
         vortex=partial(hyena_peers.training, mixer, dy, x1, x2, v),
+        checked_groups=setting.checked_groups,
     )
 
 
@@ -132,6 +138,7 @@ def _block(setting: Setting, device: torch.device) -> Problem:
         backward=gradients,
         on_shard=lambda *given, group: sharded_block(call(*given), group)[0],
         vortex=partial(hyena_peers.training, mixer, dy, z),
+        checked_groups=setting.checked_groups,
     )
 
 
@@ -142,6 +149,7 @@ def _fft_conv(setting: Setting, device: torch.device) -> Problem:
     return Problem(
         *(inputs, [1, 0, 0, 1], len(h), call.dy, 1, ops.fft_conv, reference.fft_conv, route),
         backward=lambda: (operations.FFT_CONV.backward, call),
+        checked_groups=setting.checked_groups,
     )
 
 
@@ -182,7 +190,7 @@ def _mamba(setting: Setting, device: torch.device) -> Problem:
         _output(definition),
         route,
         on_shard=on_shard,
-        checked_share=1024 if is_scan else 128,
+        checked_groups=4 if is_scan else _CHECKED_CHANNELS,
     )
 
 

@@ -113,7 +113,7 @@ struct Walker {
     } else {
 #pragma unroll
       for (int i = 0; i < WARP_CHANNELS; ++i)
-        if (own + i < band_channels) filter_channel<JOINED>(i, tile, JOINED ? Place::far() : place);
+        if (JOINED || own + i < band_channels) filter_channel<JOINED>(i, tile, JOINED ? Place::far() : place);
       if (JOINED) join.pass(p, span.first, span.time(tile + 1) - max(HALO, 1));
     }
   }

@@ -173,7 +173,9 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
 
 def joined(route: Route, features: Features) -> Route | None:
     """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
-    if route.blocks in (MODAL_BLOCKS[-1], FIR_BLOCKS[-1]):
+    if route.blocks in (MODAL_BLOCKS[-1], FIR_BLOCKS[-1]) or (
+        route.warp_channels > 2 and _has_costly_options(features)
+    ):
         return None
     if features.modal and route.segments > 1:  # their summaries know no boundaries
         return None

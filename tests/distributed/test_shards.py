@@ -4,6 +4,7 @@ import copy
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -70,7 +71,12 @@ def device(request, monkeypatch, nan_filled):
     return back_end(request.param, monkeypatch)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS + MIXERS)
+# The Mamba mixer only calls the two functions, on further variants that would each take seconds to build.
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [case for case in product(("portable", "emulated"), FUNCTIONS + MIXERS) if case != ("emulated", "mamba")],
+    indirect=["device"],
+)
 @settings(max_examples=max(settings().max_examples // 4, 1))
 @given(
     lengths=st.lists(st.sampled_from([0, 1, 2, 5, 70, 130, 300]), min_size=1, max_size=4),

@@ -18,7 +18,7 @@ COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 TWINS = sorted(Path(__file__).parent.glob("*.cuh"))
 BUILD = Path(__file__).parents[2] / "build" / "emulator"
 FLAGS = [
-    *("-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"),
+    *("-std=c++17", "-Og", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"),
     "-U_FORTIFY_SOURCE",  # its longjmp refuses to switch stacks
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
 ]

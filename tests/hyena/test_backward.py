@@ -19,6 +19,11 @@ from tests.hyena.common import Filter, check_gradients, make_mixer, mixer_refere
 
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
+EMULATED_IN_16_BITS = [
+    ("fir128", "columns", torch.float16),
+    ("fir7", "rows", torch.bfloat16),
+    ("modal16", "rows", torch.bfloat16),
+]
 LENGTHS = st.lists(st.sampled_from([0, 1, 2, 5, 100, 255, 256, 257, 800]), min_size=1, max_size=5)
 
 
@@ -47,7 +52,8 @@ def check_mixer(mixer, z):
 @layouts
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_accuracy_through_both_states(device, kind, layout, dtype):
-    if device.type == "cpu" and dtype == torch.float16 and (kind, layout) != ("fir128", "columns"):
+    is_emulated = device.type == "cpu" and not devices.why_no_kernels(device)
+    if is_emulated and dtype != torch.float32 and (kind, layout, dtype) not in EMULATED_IN_16_BITS:
         pytest.skip("each emulated variant takes seconds to build")
     inner, inputs = Filter.make(kind, 20, 10, device), streams((2, 20, 601), device, dtype, layout)
     gradients = check_gradients(inner, inputs, inner.state(2, dtype))
@@ -58,7 +64,8 @@ def test_accuracy_through_both_states(device, kind, layout, dtype):
 @kinds
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_accuracy_of_the_block(device, kind, dtype):
-    mixer = make_mixer(kind, 40, device, dtype, groups=8)
+    # Slow modes have nearly one gradient, so over a few groups the largest error would be luck.
+    mixer = make_mixer(kind, 40, device, dtype, groups=40 if kind == "modal16" else 8)
     check_mixer(mixer, torch.randn(2, 700, 120).to(device, dtype))
 
 

@@ -156,7 +156,9 @@ def test_copies_use_their_own_weights(build, device):
     [{}, {"interleave": False, "column_split_hyena": True}, {"column_split_hyena": True, "hyena_flip_x1x2": True}],
     ids=lambda changes: ",".join(changes) or "evo2",
 )
-def test_gradients_equal_vortex(build, device, changes):
+def test_gradients_equal_vortex(build, device, changes, request):
+    if "emulated" in request.node.name and "hyena_flip_x1x2" not in changes:
+        pytest.skip("each emulated variant takes seconds to build")
     small = {
         "num_layers": 3,
         "hcs_layer_idxs": [0],

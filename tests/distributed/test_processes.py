@@ -113,7 +113,7 @@ def main(device):
     data_parallelism(device, mesh, sharded=is_native and torch.__version__ >= "2.8")
     if is_native:
         tensor_parallelism(device, mesh)
-    if is_native and mesh.size() < 3:
+    if is_native and mesh.size() < 3 and torch.__version__ >= "2.11":  # 2.7 cannot trace a named tuple's _replace
         compiled(device, mesh)
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from options import positive
 
 import ridgeline
 
@@ -31,12 +32,6 @@ SIZES = {
     "130m": {"hidden_size": 768, "num_hidden_layers": 24, "vocab_size": 50280},
     "1.4b": {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 50280},
 }
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from options import positive
 
 import ridgeline
 
@@ -32,12 +33,6 @@ except ImportError as missing:
 GIB = 2**30
 MEMORY_FOR_7B = 30 * GIB
 FP32_BASES = 8192  # fp32 products are slow, and the prefix of a causal model's logits stands alone
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from options import positive
 from rich.progress import Progress
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
@@ -34,12 +35,6 @@ MOST_HELD_OUT_BATCHES = 8
 EVALUATIONS = 10
 WARM_UP_SHARE = 0.1
 TOKENS = bytes(BASES.index(c) if c in BASES else UNKNOWN for c in (chr(i).replace("U", "T") for i in range(256)))
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:

@@ -3,6 +3,7 @@
 import torch
 
 from ridgeline.bench import accuracy
+from ridgeline.runtime import dispatch
 from ridgeline.runtime.device import Card
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -16,6 +17,12 @@ CARDS = [
     Card(100, 148, 227 * KIB),
     Card(120, 170, 99 * KIB),
 ]
+
+
+def forget_plans():
+    """A plan may hold a forced route, or an emulated kernel that the portable path's tests must not find."""
+    for operation in dispatch.OPERATIONS:
+        operation.plans.clear()
 
 
 def sequence(shape, device, dtype=torch.float32, layout="rows"):

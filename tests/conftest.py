@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from ridgeline.integrations.nvfp4 import files
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import dispatch, driver
+from ridgeline.runtime import driver
 from tests import emulator
+from tests.common import forget_plans
 
 settings.register_profile(
     "ridgeline",
@@ -39,9 +40,7 @@ def _strict_and_seeded(monkeypatch):
     monkeypatch.setenv("RIDGELINE_STRICT", "1")
     torch.manual_seed(0)
     yield
-    # A plan may hold a forced route, or an emulated kernel that the portable path's tests must not find.
-    for operation in dispatch.OPERATIONS:
-        operation.plans.clear()
+    forget_plans()
 
 
 @pytest.fixture

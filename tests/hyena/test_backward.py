@@ -14,7 +14,7 @@ from ridgeline.hyena.backward_routes import BackwardRoute, Shape
 from ridgeline.hyena.routes import Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
-from tests.common import CARDS, DTYPES, ELEMENTS, LAYOUTS, assert_accurate, assert_gradients
+from tests.common import CARDS, DTYPES, ELEMENTS, LAYOUTS, assert_accurate, assert_gradients, forget_plans
 from tests.hyena.common import Filter, check_gradients, make_mixer, mixer_reference, streams, views
 
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
@@ -38,8 +38,7 @@ def workers(monkeypatch):
             return route and backward_routes.divided(route, features.modal, shape, count)
 
         monkeypatch.setattr(backward_routes, "choose", divided)
-        for operation in dispatch.OPERATIONS:
-            operation.plans.clear()
+        forget_plans()
 
     return force
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from ridgeline.hyena import routes
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import dispatch
-from tests.common import CARDS, ELEMENTS, assert_accurate
+from tests.common import CARDS, ELEMENTS, assert_accurate, forget_plans
 from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 H200 = CARDS[2]
@@ -87,8 +86,7 @@ def test_time_is_split_only_when_the_card_would_starve():
 def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind, form, lengths, cuts):
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1 if kind == "modal16" else cuts))
-    for operation in dispatch.OPERATIONS:
-        operation.plans.clear()
+    forget_plans()
     inner, mixer = Filter.make(kind, 3, 3, kernel_device), make_mixer(kind, 3, kernel_device)
     x, bounds = torch.randn(1, 9, sum(lengths)).to(kernel_device), torch.tensor([0, *lengths]).cumsum(0)
     x[..., : lengths[0]] = math.nan

@@ -8,8 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from ridgeline.mamba import reference, routes
-from ridgeline.runtime import dispatch
-from tests.common import assert_accurate, sequence
+from tests.common import assert_accurate, forget_plans, sequence
 
 SLAB = 2**23
 WITH_TIME = ("x", "u", "delta", "z", "B", "C")
@@ -131,5 +130,4 @@ def force(monkeypatch, **choices):
     """Make `routes.choose_<name>` return a fixed route."""
     for name, route in choices.items():
         monkeypatch.setattr(routes, f"choose_{name}", lambda *_, route=route: route)
-    for each in dispatch.OPERATIONS:
-        each.plans.clear()
+    forget_plans()

@@ -103,10 +103,14 @@ def modal_filter_results(call: ModalFilterCall) -> list[Tensor]:
     return [call.residues.new_empty((call.residues.shape[0], call.length), dtype=working_dtype(call.residues))]
 
 
+def is_block(call: Any) -> bool:
+    return hasattr(call, "z")
+
+
 def extents(call: Any) -> tuple[int, int]:
     """Return the channels and the length of a filter or a block."""
     x = call[0]
-    if hasattr(call, "z"):
+    if is_block(call):
         return x.shape[-1] // 3, x.shape[1] if x.dim() == 3 else 1
     return x.shape[1], x.shape[2] if x.dim() == 3 else 1
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ridgeline.hyena.calls import extents
+from ridgeline.hyena.calls import extents, is_block
 from ridgeline.hyena.routes import Features, Shape
 from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Planner, ceil_div, integers
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
@@ -17,10 +17,6 @@ _ARRAYS = (
     *("x2", "x1", "v", "y", "weights", "log_poles", "skip", "bias", "state", "new_state", "mask", "cu_seqlens"),
     *("short_weight", "short_bias", "short_state", "new_short_state", "carries", "checkpoints"),
 )
-
-
-def is_block(call: Any) -> bool:
-    return hasattr(call, "short_weight")
 
 
 def takes_columns(call: Any) -> bool:

@@ -79,12 +79,12 @@ def _launch(planner: Planner, call: Any, route: BackwardRoute, states_only: bool
 
 
 def _with_gradient_like_output(call: Any) -> Any:
-    dense = call.dy.new_empty(call.dy.shape) if arguments.is_block(call) else calls.empty_sequence(call.x1)
+    dense = call.dy.new_empty(call.dy.shape) if calls.is_block(call) else calls.empty_sequence(call.x1)
     return call._replace(dy=dense.copy_(call.dy))
 
 
 def _runs_across_the_grain(call: Any) -> bool:
-    axis = 1 if not arguments.is_block(call) and is_channel_last(call.x1) else -1
+    axis = 1 if not calls.is_block(call) and is_channel_last(call.x1) else -1
     return call.dy.shape[axis] > 1 and call.dy.stride(axis) != 1
 
 

@@ -95,7 +95,7 @@ def plan(call: Any, updates: tuple[str, ...]) -> Implementation | None:
     route = route_of(call)
     if route is None:
         return None
-    if arguments.is_block(call):
+    if calls.is_block(call):
         allocated = dict(zip(("y", "new_short_state", "new_state"), calls.block_results(call), strict=False))
     else:
         allocated = dict(zip(("y", "new_state"), calls.filter_results(call), strict=False))

@@ -89,8 +89,8 @@ def test_the_training_cases_check_their_results(small_cases, monkeypatch, capsys
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
-    setting = nvfp4._Setting(256, 128, dtype=torch.float32)
-    cases = [nvfp4._linear_case(setting, 3), nvfp4._gemv_case(setting._replace(matrices=2))]
+    setting = nvfp4.Setting(256, 128, dtype=torch.float32)
+    cases = [nvfp4.linear_case(setting, 3), nvfp4._gemv_case(setting._replace(matrices=2))]
     monkeypatch.setitem(run.FAMILIES, "nvfp4", lambda device, quick: [*cases, *nvfp4._conversion_cases(setting)])
     if wrong:
         right = nvfp4.reference.dequantize  # which every case's check goes through
@@ -103,8 +103,8 @@ def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, w
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_mlp_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
-    setting = mlp._Setting(40, 128, 256, torch.float32, slow_peers=False)
-    cases = [mlp._inference_case(setting), mlp._packed_case(setting), mlp._training_case(setting, recompute=True)]
+    setting = mlp.Setting(40, 128, 256, torch.float32, slow_peers=False)
+    cases = [mlp.inference_case(setting), mlp._packed_case(setting), mlp._training_case(setting, recompute=True)]
     monkeypatch.setitem(run.FAMILIES, "mlp", lambda device, quick: cases)
     if wrong:
         right = mlp.gated_mlp
@@ -118,8 +118,8 @@ def test_the_mlp_cases_check_their_results(small_cases, monkeypatch, capsys, wro
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_hadamard_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
-    setting = hadamard._Setting(torch.float32, 2**14)
-    cases = [hadamard._size_case(setting, 40, None), *list(hadamard._option_cases(setting))[1::5]]
+    setting = hadamard.Setting(torch.float32, 2**14)
+    cases = [hadamard.size_case(setting, 40, None), *list(hadamard._option_cases(setting))[1::5]]
     cases.append(hadamard._quantize_case(setting, 32, has_scale=False))
     monkeypatch.setitem(run.FAMILIES, "hadamard", lambda device, quick: cases)
     monkeypatch.setattr(hadamard.peers, "optional", lambda name: ridgeline.compat.fast_hadamard_transform)
@@ -136,7 +136,7 @@ def test_the_hadamard_cases_check_their_results(small_cases, monkeypatch, capsys
 @pytest.mark.gpu
 def test_humming_computes_the_same_product():
     pytest.importorskip("humming")
-    instance = nvfp4._linear_case(nvfp4._Setting(4096, 4096), 16).build(torch.device("cuda:0"))
+    instance = nvfp4.linear_case(nvfp4.Setting(4096, 4096), 16).build(torch.device("cuda:0"))
     exact = instance.reference(torch.float64)
     assert accuracy.measure(instance.peers["humming"]()(), exact, exact).rms < 0.01
 

@@ -159,6 +159,11 @@ inline float __uint_as_float(u32 value) { return emulator::bits<float>(value); }
 inline u32 __float_as_uint(float value) { return emulator::bits<u32>(value); }
 inline void sincospif(float x, float* sine, float* cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 inline u32 __umulhi(u32 a, u32 b) { return static_cast<unsigned long long>(a) * b >> 32; }
+inline u32 __brev(u32 value) {
+  u32 mirrored = 0;
+  for (; value; value &= value - 1) mirrored |= 0x80000000u >> __builtin_ctz(value);
+  return mirrored;
+}
 inline u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline float __saturatef(float value) { return value > 0 ? min(value, 1.f) : 0; }
 inline void __syncwarp() { emulator::exchange(0u); }

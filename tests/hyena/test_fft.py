@@ -1,5 +1,7 @@
 """fft_conv and modal_filter."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,8 +9,9 @@ from hypothesis import strategies as st
 
 import ridgeline
 from ridgeline.compat import vortex
-from ridgeline.hyena import backward_routes, portable, reference, routes
-from tests.common import DTYPES, LAYOUTS, assert_accurate, assert_gradients, sequence
+from ridgeline.hyena import backward_routes, fft_routes, portable, reference
+from ridgeline.hyena.fft_routes import FftRoute
+from tests.common import CARDS, DTYPES, LAYOUTS, assert_accurate, assert_gradients, forget_plans, sequence
 from tests.hyena.common import Filter, random_log_poles
 
 
@@ -34,20 +37,59 @@ def test_accuracy(device, layout, dtype, length, taps):
 
 
 @pytest.fixture
-def small_slabs(monkeypatch):
-    monkeypatch.setattr(routes, "MIN_SLAB", 1024)
-    monkeypatch.setattr(routes, "MIN_WINDOW", 128)
+def force(monkeypatch):
+    """Make the FFT kernels take a route of one's choice, in slabs of so many rows."""
     monkeypatch.setattr(backward_routes, "choose", lambda *_: None)  # so that short filters take the transforms too
-    monkeypatch.setattr(routes, "choose_fft", routes.choose_fft.__wrapped__)
     monkeypatch.setattr(portable, "_CPU_SLAB", 1024)
 
+    def set_route(route, rows):
+        def choose(card, shape):
+            return fft_routes.in_slabs(fft_routes.windowed(route, shape), card, shape, rows * 4 * route.size)
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@given(sizes=st.tuples(*(st.integers(1, n) for n in (3, 7, 5, 400))), taps=st.sampled_from([1, 2, 9, 65, 500]))
-def test_any_shape_across_slabs(device, small_slabs, layout, sizes, taps):
+        forget_plans()
+        monkeypatch.setattr(fft_routes, "choose", choose)
+
+    return set_route
+
+
+@pytest.mark.parametrize(("radix", "layout"), [(1, "rows"), (2, "rows"), (2, "columns")])
+@given(
+    sizes=st.tuples(*(st.integers(1, n) for n in (2, 4, 5, 4500))),
+    taps=st.sampled_from([1, 2, 9, 65, 500, 777]),
+    rows=st.sampled_from([1, 7, 16, 100]),
+)
+def test_any_shape_across_slabs(device, force, radix, layout, sizes, taps, rows):
     torch.manual_seed(0)
     batch, groups, members, length = sizes
+    force(FftRoute(512, radix), rows)
     check((batch, groups * members, length), groups, taps, device, layout=layout)
+
+
+@pytest.mark.parametrize("route", [FftRoute(1024), FftRoute(4096), FftRoute(512, 6), FftRoute(512, 3, 1)], ids=repr)
+def test_routes(kernel_device, force, guard_bands, route):
+    force(route, 4)
+    for length, taps in ((route.size // 2 + 1, route.size // 2), (route.size + 5, route.size // 4)):
+        check((1, 2, length), 1, taps, kernel_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("size", [*(2**n for n in range(9, 23)), *(3 * 2**n for n in range(12, 21))])
+def test_every_size(layout, size):
+    check((2, 3, size), 3, size, torch.device("cuda"), torch.float32, layout)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_filter_of_16_bits_and_strided_operands(device, dtype):
+    u, gate = (sequence((2, 4, 1400), device, torch.bfloat16) for _ in range(2))
+    h = (torch.randn(2, 800) / 20).to(device, dtype)
+    for leaves in ((u[..., :700], h[:, 1:301], gate[..., 700:]), (u[..., ::2], h[:, ::2], gate[..., 700:])):
+        leaves = [x.detach() for x in leaves]
+        assert_gradients(
+            partial(lambda u, h, gate: [ridgeline.fft_conv(u, h, gate=gate)], *leaves),
+            partial(lambda u, h, gate, dtype: [reference.fft_conv(u, h, None, gate, dtype)], *leaves),
+            leaves,
+        )
 
 
 def test_the_future_never_wraps_round(device):
@@ -60,13 +102,22 @@ def test_empty(device, shape):
     assert ridgeline.fft_conv(sequence(shape, device), torch.ones(2, 3, device=device)).shape == shape
 
 
-def test_many_lengths_need_few_plans():
-    plans = set()
-    for length in range(1000, 101000, 500):
-        route = routes.choose_fft(1, 4096, length, 4096, length, 2)
-        assert 2 * length - 1 <= route.size <= 2.7 * length
-        plans |= {(route.size, route.slab_windows * route.slab_channels), (route.size, route.filter_rows)}
-    assert len(plans) <= 30
+@given(
+    sizes=st.tuples(*(st.integers(1, n) for n in (9, 300, 20, 2**22))),
+    share=st.floats(0, 1),
+    dense=st.booleans(),
+    gradients=st.booleans(),
+)
+def test_routes_waste_little_work_and_memory(sizes, share, dense, gradients):
+    batch, groups, members, length = sizes
+    taps = max(int(length**share), 1)
+    route = fft_routes.choose(
+        CARDS[2], fft_routes.Shape(batch, groups * members, length, groups, taps, 2, dense, gradients)
+    )
+    assert dense or route.name == "split"
+    assert route.hop + taps - 1 <= route.size <= max(4 * route.hop, 2048)
+    rows = route.groups * route.members * route.windows
+    assert route.name == "fused" or rows == 1 or 4 * route.size * rows <= max(2**28, batch * groups * members * length)
 
 
 @pytest.mark.parametrize(("modes", "length"), [(1, 1), (16, 0), (16, 513), (5, 40001), (70, 300)])

@@ -1,6 +1,8 @@
 """Enumerate the family's kernels for a card."""
 
-from ridgeline.hyena import backward_routes, routes
+from itertools import product
+
+from ridgeline.hyena import backward_routes, fft_routes, routes
 from ridgeline.hyena.kernels import backward, fft, modal_filter
 from ridgeline.hyena.kernels.filters import kernel_for
 from ridgeline.hyena.routes import Features
@@ -53,6 +55,19 @@ def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION
 
 
 def small_kernels():
-    yield from (modal_filter.KERNEL, modal_filter.BACKWARD, fft.CONVOLVE, fft.CORRELATE)
-    yield from (fft.window_kernel(e, last, end) for e in ELEMENTS for last in (False, True) for end in (False, True))
+    yield from (modal_filter.KERNEL, modal_filter.BACKWARD)
     yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))
+
+
+def fft_kernels(exhaustive):
+    """By default those that need the most registers."""
+    yield from fft.MIDDLE
+    elements = [None, *((e, h) for e in ELEMENTS for h in ELEMENTS)] if exhaustive else [None, ("bf16", "f32")]
+    for points in fft_routes.CORE_POINTS[0 if exhaustive else -1 :]:
+        yield from (fft.core_kernel(points, way, pair) for pair in elements for way in (False, True))
+    edges = (
+        product(fft_routes.EDGE_RADICES, ELEMENTS, (False, True))
+        if exhaustive
+        else [(16, "bf16", False), (32, "f32", True)]
+    )
+    yield from (fft.edge_kernel(*edge, inverse) for edge in edges for inverse in (False, True))

@@ -45,3 +45,5 @@ class Case:
     interleaved: bool = False  # time it in turns with its peers, since matrix products slow down as the card warms
     rounds: int = ROUNDS
     peer_target: float | None = None  # the least that a peer's time over Ridgeline's should be on an H200
+    # The `name` of an earlier case, and the `limit` on this one's time over floor as a multiple of that one's.
+    neighbour: dict[str, Any] | None = None

@@ -28,7 +28,7 @@ _TWO_PASS_SIZES = (2**16, 2**17, 2**18, 2**19, 2**20, 49152, 40960, 57344, 91750
 _WIDTH = 4096  # of the matrices that are rotated in blocks
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     dtype: torch.dtype
     values: int
 
@@ -51,7 +51,7 @@ def _peers(x: Tensor) -> Peers:
 
 
 def _transform(
-    setting: _Setting,
+    setting: Setting,
     device: torch.device,
     *,
     width: int,
@@ -75,7 +75,7 @@ def _transform(
     )
 
 
-def _quantize(setting: _Setting, device: torch.device, *, rotation: int, has_scale: bool) -> Instance:
+def _quantize(setting: Setting, device: torch.device, *, rotation: int, has_scale: bool) -> Instance:
     """Near a tie either neighbour is right, so the error is that against the values before rounding."""
     w = setting.input(_WIDTH, device)
     given = torch.tensor(ACTIVATION_SCALE, device=device) if has_scale else None
@@ -100,11 +100,11 @@ def _target(size: int) -> float | None:
     return _TIGHT_TARGET if size >= _TIGHT_SIZES[0] else None
 
 
-def _size_case(setting: _Setting, size: int, target: float | None) -> Case:
+def size_case(setting: Setting, size: int, target: float | None) -> Case:
     return setting.case(f"n = {size:,}", size, partial(_transform, width=size), target=target)
 
 
-def _option_cases(setting: _Setting) -> Iterator[Case]:
+def _option_cases(setting: Setting) -> Iterator[Case]:
     for size in (128, 4096, 14336):
         yield setting.case(f"n = {size:,}, signs", size, partial(_transform, width=size, signed=True))
         inverse = partial(_transform, width=size, signed=True, inverse=True)
@@ -113,7 +113,7 @@ def _option_cases(setting: _Setting) -> Iterator[Case]:
     yield setting.case("13,696 by 128, signs", 13696, partial(_transform, width=13696, block_size=128, signed=True))
 
 
-def _quantize_case(setting: _Setting, rotation: int, has_scale: bool) -> Case:
+def _quantize_case(setting: Setting, rotation: int, has_scale: bool) -> Case:
     build = partial(_quantize, rotation=rotation, has_scale=has_scale)
     name = f"quantize, rotation {rotation}" + ", scale given" * has_scale
     return setting.case(name, _WIDTH, build, packs=True, interleaved=True)
@@ -121,15 +121,15 @@ def _quantize_case(setting: _Setting, rotation: int, has_scale: bool) -> Case:
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
-        setting = _Setting(torch.float32, _VALUES_OFF_THE_GPU)
-        yield from (_size_case(setting, size, None) for size in _QUICK_SIZES)
+        setting = Setting(torch.float32, _VALUES_OFF_THE_GPU)
+        yield from (size_case(setting, size, None) for size in _QUICK_SIZES)
         return
 
     one_pass = sorted((size for size in matrices.SIZES if size <= _LARGEST_ONE_PASS), key=matrices.factors)
     for dtype in (torch.bfloat16,) if quick else (torch.bfloat16, torch.float16, torch.float32):
-        setting = _Setting(dtype, _VALUES)
+        setting = Setting(dtype, _VALUES)
         yield from (
-            _size_case(setting, n, _target(n)) for n in (_QUICK_SIZES if quick else (*one_pass, *_TWO_PASS_SIZES))
+            size_case(setting, n, _target(n)) for n in (_QUICK_SIZES if quick else (*one_pass, *_TWO_PASS_SIZES))
         )
         if quick:
             yield _quantize_case(setting, FUSED_ROTATIONS[0], True)

@@ -35,6 +35,8 @@ class Setting:
     dtype: torch.dtype = torch.bfloat16
     channel_last: bool = False
     with_peers: bool = False
+    batch: int = 1
+    modes: int = _MODES
 
     @property
     def groups(self) -> int:
@@ -42,10 +44,10 @@ class Setting:
 
     @property
     def label(self) -> str:
-        return f"{_MODES} modes" if self.taps is None else f"{self.taps} taps"
+        return f"{self.modes} modes" if self.taps is None else f"{self.taps} taps"
 
     def mixer(self, device: torch.device) -> Any:
-        size: dict[str, Any] = {"modes": _MODES} if self.taps is None else {"taps": self.taps}
+        size: dict[str, Any] = {"modes": self.modes} if self.taps is None else {"taps": self.taps}
         mixer = HyenaMixer(
             self.channels, **size, groups=self.groups, skip=self.taps != 7, device=device, dtype=self.dtype
         )
@@ -53,8 +55,8 @@ class Setting:
 
     def activation(self, device: torch.device) -> Tensor:
         if self.channel_last:
-            return torch.randn(1, self.length, self.channels, device=device, dtype=self.dtype).mT
-        return torch.randn(1, self.channels, self.length, device=device, dtype=self.dtype)
+            return torch.randn(self.batch, self.length, self.channels, device=device, dtype=self.dtype).mT
+        return torch.randn(self.batch, self.channels, self.length, device=device, dtype=self.dtype)
 
     def fft_inputs(self, device: torch.device) -> list[Tensor]:
         u, gate, taps = self.activation(device), self.activation(device), self.taps or self.length
@@ -86,7 +88,7 @@ class Setting:
 
     @property
     def activation_bytes(self) -> int:
-        return self.channels * self.length * self.dtype.itemsize
+        return self.batch * self.channels * self.length * self.dtype.itemsize
 
 
 def _route(call: FilterCall | BlockCall) -> str:

@@ -32,6 +32,7 @@ class Setting:
     states: int = 16
     dtype: torch.dtype = torch.bfloat16
     channel_last: bool = False
+    taps: int = _TAPS
 
     def sequence(self, device: torch.device, rows: int | None = None) -> Tensor:
         rows = rows or self.channels
@@ -48,7 +49,7 @@ class Setting:
         return [u, delta, A, B, C, torch.randn_like(bias), z, bias]
 
     def conv_inputs(self, device: torch.device) -> list[Tensor]:
-        weight = torch.randn(self.channels, _TAPS, device=device, dtype=self.dtype) / _TAPS**0.5
+        weight = torch.randn(self.channels, self.taps, device=device, dtype=self.dtype) / self.taps**0.5
         return [self.sequence(device), weight, torch.randn(self.channels, device=device, dtype=self.dtype)]
 
     def case(self, name: str, build: Callable[..., Instance], activations: int, **facts: Any) -> Case:

@@ -23,7 +23,7 @@ _DECODE_ROWS, _DECODE_TARGET = 16, 1.1
 _ROUNDS = 30  # differences of 2% matter here
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     rows: int
     hidden: int
     intermediate: int
@@ -68,7 +68,7 @@ def _cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return [for_reference(tensor).to(dtype) for tensor in tensors]
 
 
-def _inference(apart: bool, setting: _Setting, device: torch.device) -> Instance:
+def _inference(apart: bool, setting: Setting, device: torch.device) -> Instance:
     inputs = setting.inputs(device, apart)
     return Instance(
         partial(gated_mlp, *inputs),
@@ -78,7 +78,7 @@ def _inference(apart: bool, setting: _Setting, device: torch.device) -> Instance
     )
 
 
-def _packed(setting: _Setting, device: torch.device) -> Instance:
+def _packed(setting: Setting, device: torch.device) -> Instance:
     x, *weights = setting.inputs(device)
     gate, up, down = packed = [nvfp4.quantize(w) for w in weights]
     dense = cache(lambda: [w.dequantize(x.dtype) for w in packed])
@@ -97,7 +97,7 @@ def _both_passes(function: Function, dy: Tensor, *inputs: Tensor) -> list[Tensor
     return [y.detach(), *torch.autograd.grad(y, leaves, dy)]
 
 
-def _training(recompute: bool, setting: _Setting, device: torch.device) -> Instance:
+def _training(recompute: bool, setting: Setting, device: torch.device) -> Instance:
     inputs = setting.inputs(device)
     dy = torch.randn_like(inputs[0])
     return Instance(
@@ -108,52 +108,52 @@ def _training(recompute: bool, setting: _Setting, device: torch.device) -> Insta
     )
 
 
-def _inference_case(setting: _Setting, name: str = "inference", apart: bool = False) -> Case:
+def inference_case(setting: Setting, name: str = "inference", apart: bool = False) -> Case:
     has_target = setting in _MAIN and setting.rows <= _DECODE_ROWS
     return setting.case(name, partial(_inference, apart), target=_DECODE_TARGET if has_target else None)
 
 
-def _packed_case(setting: _Setting) -> Case:
+def _packed_case(setting: Setting) -> Case:
     return setting.case("inference, NVFP4", _packed, weight_bytes=(BLOCK_BYTES + 1) / BLOCK)
 
 
-def _training_case(setting: _Setting, recompute: bool = False) -> Case:
+def _training_case(setting: Setting, recompute: bool = False) -> Case:
     return setting.case("training" + ", recompute" * recompute, partial(_training, recompute), passes=3)
 
 
 _MAIN = [
-    _Setting(1, 4096, 14336),
-    _Setting(16, 4096, 14336),
-    _Setting(256, 512, 1024),
-    _Setting(2048, 4096, 11008),
-    _Setting(8192, 4096, 14336),
-    _Setting(16384, 1024, 3072),
+    Setting(1, 4096, 14336),
+    Setting(16, 4096, 14336),
+    Setting(256, 512, 1024),
+    Setting(2048, 4096, 11008),
+    Setting(8192, 4096, 14336),
+    Setting(16384, 1024, 3072),
 ]
 _NEIGHBOURS = [
-    *(_Setting(rows, 4096, 14336) for rows in (8, 64, 128, 256, 1024)),
-    *(_Setting(rows, 576, 1536) for rows in (1, 2048)),
-    *(_Setting(rows, 4096, 14336, torch.float32) for rows in (1, 16, 1024)),
-    _Setting(2048, 4096, 11008, torch.float16),
-    _Setting(2047, 4096, 11000),
-    _Setting(256, 512, 431),
-    _Setting(65536, 4096, 11264),
+    *(Setting(rows, 4096, 14336) for rows in (8, 64, 128, 256, 1024)),
+    *(Setting(rows, 576, 1536) for rows in (1, 2048)),
+    *(Setting(rows, 4096, 14336, torch.float32) for rows in (1, 16, 1024)),
+    Setting(2048, 4096, 11008, torch.float16),
+    Setting(2047, 4096, 11000),
+    Setting(256, 512, 431),
+    Setting(65536, 4096, 11264),
 ]
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
-        setting = _Setting(256, 576, 1536, torch.float32)
-        yield from (_inference_case(setting._replace(rows=1)), _inference_case(setting), _training_case(setting))
+        setting = Setting(256, 576, 1536, torch.float32)
+        yield from (inference_case(setting._replace(rows=1)), inference_case(setting), _training_case(setting))
         return
     if quick:
         few, many = (_MAIN[i]._replace(slow_peers=False) for i in (0, 3))
-        yield from (_inference_case(few), _packed_case(few), _inference_case(many), _training_case(many))
+        yield from (inference_case(few), _packed_case(few), inference_case(many), _training_case(many))
         return
 
     for setting in _MAIN:
-        yield from (_inference_case(setting), _inference_case(setting, "inference, weights apart", apart=True))
+        yield from (inference_case(setting), inference_case(setting, "inference, weights apart", apart=True))
         if setting.rows <= _DECODE_ROWS:
             yield _packed_case(setting)
         else:
             yield from (_training_case(setting, recompute) for recompute in (False, True))
-    yield from (_inference_case(setting._replace(slow_peers=False), "inference, neighbour") for setting in _NEIGHBOURS)
+    yield from (inference_case(setting._replace(slow_peers=False), "inference, neighbour") for setting in _NEIGHBOURS)

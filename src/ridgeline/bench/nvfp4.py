@@ -23,7 +23,7 @@ _GEMV_SCALE_BYTES = 64  # scales below 2, so that float16 holds the sums
 ACTIVATION_SCALE = 8 / 2688  # for standard normal values
 
 
-class _Setting(NamedTuple):
+class Setting(NamedTuple):
     outputs: int
     inputs: int
     matrices: int = 1
@@ -59,7 +59,7 @@ def decode_parts(parts: list[Tensor]) -> Tensor:
     return _exact(NVFP4Tensor(*parts))
 
 
-def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
+def _linear(rows: int, setting: Setting, device: torch.device) -> Instance:
     weight = ops.quantize(setting.dense(device) / setting.inputs**0.5)
     x = torch.randn(rows, setting.inputs, device=device, dtype=setting.dtype)
     route = None if why_no_kernels(device) else products.route_of(x, weight.scales)
@@ -71,7 +71,7 @@ def _linear(rows: int, setting: _Setting, device: torch.device) -> Instance:
     )
 
 
-def _gemv(setting: _Setting, device: torch.device) -> Instance:
+def _gemv(setting: Setting, device: torch.device) -> Instance:
     def operand(rows: int, width: int, high: int) -> Tensor:
         return torch.randint(high, (setting.matrices, rows, width), device=device, dtype=torch.uint8).permute(1, 2, 0)
 
@@ -85,7 +85,7 @@ def _gemv(setting: _Setting, device: torch.device) -> Instance:
     )
 
 
-def _quantize(has_scale: bool, setting: _Setting, device: torch.device) -> Instance:
+def _quantize(has_scale: bool, setting: Setting, device: torch.device) -> Instance:
     w = setting.dense(device)
     scale = torch.tensor(ACTIVATION_SCALE) if has_scale else w.abs().max().float().cpu() / 2688
     return Instance(
@@ -96,52 +96,52 @@ def _quantize(has_scale: bool, setting: _Setting, device: torch.device) -> Insta
     )
 
 
-def _dequantize(setting: _Setting, device: torch.device) -> Instance:
+def _dequantize(setting: Setting, device: torch.device) -> Instance:
     weight = ops.quantize(setting.dense(device))
     return Instance(
         partial(weight.dequantize, setting.dtype), lambda dtype: _exact(weight).to(dtype), _route(device, "one pass")
     )
 
 
-def _linear_case(setting: _Setting, rows: int, suffix: str = "") -> Case:
+def linear_case(setting: Setting, rows: int, suffix: str = "") -> Case:
     name = f"linear, {rows:,} row{'s' * (rows > 1)}{suffix}"
     return setting.case(name, partial(_linear, rows), rows * (setting.inputs + setting.outputs), interleaved=True)
 
 
-def _gemv_case(setting: _Setting, target: float | None = None) -> Case:
+def _gemv_case(setting: Setting, target: float | None = None) -> Case:
     setting = setting._replace(dtype=torch.float16)
     return setting.case("gemv", _gemv, setting.outputs * setting.matrices, target=target)
 
 
-def _conversion_cases(setting: _Setting, target: float | None = None) -> Iterator[Case]:
+def _conversion_cases(setting: Setting, target: float | None = None) -> Iterator[Case]:
     yield setting.case("quantize", partial(_quantize, False), setting.values, target=target)
     yield setting.case("quantize, scale given", partial(_quantize, True), setting.values, target=target)
     yield setting.case("dequantize", _dequantize, setting.values, target=target)
 
 
-_LINEAR = [_Setting(7168, 16384), _Setting(14336, 4096), _Setting(4096, 4096)]
-_GEMV = [_Setting(7168, 16384), _Setting(4096, 7168, 8), _Setting(7168, 2048, 4)]
+_LINEAR = [Setting(7168, 16384), Setting(14336, 4096), Setting(4096, 4096)]
+_GEMV = [Setting(7168, 16384), Setting(4096, 7168, 8), Setting(7168, 2048, 4)]
 _ROWS, _ROWS_BETWEEN = (1, 16, 64, 2048), (2, 8, 32, 128, 256, 512)
 _NEIGHBOURS = [
-    _Setting(14336, 4096, dtype=torch.float16),
-    _Setting(14336, 4096, dtype=torch.float32),
-    _Setting(14328, 4112),
-    _Setting(4096, 14336),
-    _Setting(1024, 4096),
+    Setting(14336, 4096, dtype=torch.float16),
+    Setting(14336, 4096, dtype=torch.float32),
+    Setting(14328, 4112),
+    Setting(4096, 14336),
+    Setting(1024, 4096),
 ]
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
-        setting = _Setting(1536, 576, dtype=torch.float32)
-        yield from (_linear_case(setting, rows) for rows in (1, 64))
+        setting = Setting(1536, 576, dtype=torch.float32)
+        yield from (linear_case(setting, rows) for rows in (1, 64))
         yield from _conversion_cases(setting)
         yield _gemv_case(setting)
         return
 
     for setting in _LINEAR[1:2] if quick else _LINEAR:
-        yield from (_linear_case(setting, rows) for rows in sorted(_ROWS if quick else _ROWS + _ROWS_BETWEEN))
+        yield from (linear_case(setting, rows) for rows in sorted(_ROWS if quick else _ROWS + _ROWS_BETWEEN))
         yield from _conversion_cases(setting, _CONVERSION_TARGET)
     yield from (_gemv_case(setting, _GEMV_TARGET) for setting in (_GEMV[:1] if quick else _GEMV))
     for setting in [] if quick else _NEIGHBOURS:
-        yield from (_linear_case(setting, rows, ", neighbour") for rows in (1, 16))
+        yield from (linear_case(setting, rows, ", neighbour") for rows in (1, 16))

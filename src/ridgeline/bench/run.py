@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, results, timing, training
+from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, neighbours, nvfp4, results, timing, training
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "nvfp4": nvfp4.cases,
     "hadamard": hadamard.cases,
     "training": training.cases,
+    "neighbours": neighbours.cases,
 }
 
 
@@ -94,6 +95,7 @@ def run(
             row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
             floor_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
             row |= {"shape": case.shape, "floor_us": floor_us, "target": case.target, "peer_target": case.peer_target}
+            row |= {"neighbour": case.neighbour} if case.neighbour else {}
             try:
                 rows.append(row | _measure(case, device))
             except torch.OutOfMemoryError as error:

@@ -23,6 +23,7 @@ from ridgeline.runtime.dispatch import unchecked
 _BACKWARD_TARGET, _VORTEX_TARGET, _PACKED_TARGET, _SHARD_TARGET = 3.0, 8.0, 1.2, 1.6
 _SEQUENCES, _MANY_SEQUENCES = 16, 64
 _RANKS = 3
+_FEW_GROUPS = 4  # enough to check sequences, though not the weights' gradients
 _SLOW_ROUNDS = 3
 
 
@@ -121,6 +122,12 @@ def _shard(both: bool, problem: Problem) -> Instance:
     return _instance(problem, run, define, timed if both else None, **plain)
 
 
+def _plain(both: bool, problem: Problem) -> Instance:
+    timed = [i for i in problem.own_gradients if problem.inputs[i].dim() == 3]
+    problem = replace(problem, checked_groups=min(problem.checked_groups, _FEW_GROUPS), route="")
+    return _instance(problem, _passes(problem, both, problem.function), problem.definition, timed if both else None)
+
+
 def _case(
     setting: Setting, name: str, build: Callable[[Problem], Instance], passes: Sequence[int], **facts: Any
 ) -> Case:
@@ -134,6 +141,10 @@ def _case(
         lambda device: build(training_problems.build(setting, device)),
         **facts,
     )
+
+
+def plain_case(setting: Setting, both: bool) -> Case:
+    return _case(setting, "both passes" if both else "forward", partial(_plain, both), [0, 1][: 1 + both])
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -34,10 +34,15 @@ class Setting:
     channels: int
     length: int
     dtype: torch.dtype = torch.bfloat16
+    batch: int = 1
+    members: int = 16  # channels in a group of a finite filter
+    size: int | None = None  # modes, states or the convolution's taps, if not as in the published models
+    channel_last: bool | None = None  # by default as in each mixer
 
     @property
     def filters(self) -> hyena.Setting:
-        return hyena.Setting(self.taps, self.channels, self.length, dtype=self.dtype)
+        usual = hyena.Setting(self.taps, self.channels, self.length, self.members, self.dtype, bool(self.channel_last))
+        return replace(usual, batch=self.batch, modes=self.size or usual.modes)
 
     @property
     def checked_groups(self) -> int:
@@ -51,7 +56,7 @@ class Setting:
 
     @property
     def shape(self) -> dict[str, int]:
-        return {"batch": 1, "channels": self.channels, "length": self.length}
+        return {"batch": self.batch, "channels": self.channels, "length": self.length}
 
     @property
     def moved_bytes(self) -> list[int]:
@@ -112,7 +117,10 @@ def _block(setting: Setting, device: torch.device) -> Problem:
     mixer = setting.filters.mixer(device)
     if mixer.log_poles is not None:  # mirrored ranks differ from real ones in what reaches over a whole shard
         mixer.log_poles.clamp_(max=-_FORGETTING / setting.length)
-    z, dy = (torch.randn(1, setting.length, n * setting.channels, device=device, dtype=setting.dtype) for n in (3, 1))
+    z, dy = (
+        torch.randn(setting.batch, setting.length, n * setting.channels, device=device, dtype=setting.dtype)
+        for n in (3, 1)
+    )
     fields = [z, mixer.short_weight, None, hyena.weights_of(mixer)[0], mixer.log_poles, mixer.skip]
     inputs = [x for x in fields if x is not None]
 
@@ -147,7 +155,8 @@ def _fft_conv(setting: Setting, device: torch.device) -> Problem:
     call = calls.FftGradients(*inputs, setting.filters.activation(device))
     route = _route(FilterCall(u, gate, None, h, skip=skip), "fft")
     return Problem(
-        *(inputs, [1, 0, 0, 1], len(h), call.dy, 1, ops.fft_conv, reference.fft_conv, route),
+        *(inputs, [1, 0, 0, 1], len(h), call.dy, 1),
+        *(lambda u, h, skip, gate: ops.fft_conv(u, h, skip, gate=gate), reference.fft_conv, route),
         backward=lambda: (operations.FFT_CONV.backward, call),
         checked_groups=setting.checked_groups,
     )
@@ -165,11 +174,9 @@ def _modal_filter(setting: Setting, device: torch.device) -> Problem:
 
 
 def _mamba(setting: Setting, device: torch.device) -> Problem:
-    """On channel-last input, as in a `MambaMixer`."""
-    shape, is_scan = (
-        mamba.Setting(1, setting.channels, setting.length, dtype=setting.dtype, channel_last=True),
-        setting.kind == "scan",
-    )
+    is_scan, sizes = setting.kind == "scan", (setting.batch, setting.channels, setting.length)
+    shape = mamba.Setting(*sizes, dtype=setting.dtype, channel_last=setting.channel_last is not False)
+    shape = replace(shape, states=setting.size or shape.states, taps=setting.size or shape.taps)
     inputs, axes = (
         (shape.scan_inputs(device), mamba.SCAN_AXES) if is_scan else (shape.conv_inputs(device), mamba.CONV_AXES)
     )

@@ -60,11 +60,13 @@ def history(tail: Tensor, steps: int, initial: Tensor | None, ranks: Ranks) -> T
     if steps == 0:
         return initial
     # A row is a step. A last column marks those that exist, so that no lengths need to reach the host.
-    rows = tail.permute(2, 0, 1).reshape(own_steps, batch * channels)
-    rows = pad(pad(rows, (0, 1), value=1), (0, 0, steps - own_steps, 0))
+    rows = pad(tail.permute(2, 0, 1).reshape(own_steps, batch * channels), (0, 1), value=1)
+    rows = rows if own_steps == steps else pad(rows, (0, 0, steps - own_steps, 0))
     earlier = _Gather.apply(rows, ranks)[: ranks.rank].flatten(0, 1)
-    first = rows.new_zeros(steps, batch * channels) if initial is None else initial.permute(2, 0, 1).flatten(1)
-    joined = torch.cat([pad(first.to(rows.dtype), (0, 1), value=1), earlier])
-    counts = joined[:, -1].detach().cumsum(0, dtype=torch.int64)
-    last = torch.searchsorted(counts, counts[-1] + torch.arange(1 - steps, 1, device=tail.device))
-    return joined.index_select(0, last)[:, :-1].unflatten(1, (batch, channels)).permute(1, 2, 0)
+    if initial is not None:
+        earlier = torch.cat([pad(initial.permute(2, 0, 1).flatten(1).to(rows.dtype), (0, 1), value=1), earlier])
+    elif ranks.rank == 0:
+        earlier = pad(earlier, (0, 0, steps, 0))
+    if earlier.shape[0] > steps:  # the steps that do not exist are zeros, and go to the front
+        earlier = earlier.index_select(0, earlier[:, -1].detach().argsort(stable=True)[-steps:])
+    return earlier[:, :-1].unflatten(1, (batch, channels)).permute(1, 2, 0)

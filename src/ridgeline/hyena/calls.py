@@ -57,6 +57,16 @@ class FftCall(NamedTuple):
     gate: Tensor | None = None
 
 
+class ValuedFftCall(NamedTuple):
+    """An `FftCall` on u * v."""
+
+    u: Tensor
+    h: Tensor
+    skip: Tensor | None
+    gate: Tensor | None
+    v: Tensor | None
+
+
 class ModalFilterCall(NamedTuple):
     residues: Tensor
     log_poles: Tensor
@@ -95,7 +105,7 @@ def block_results(call: BlockCall) -> list[Tensor]:
     return [y, short_state, empty_state(z, sequences, columns // 3, call.weights, call.log_poles)]
 
 
-def fft_results(call: FftCall) -> list[Tensor]:
+def fft_results(call: FftCall | ValuedFftCall) -> list[Tensor]:
     return [empty_sequence(call.u)]
 
 

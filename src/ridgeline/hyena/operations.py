@@ -6,9 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ridgeline.hyena import calls, portable, routes
+from ridgeline.hyena import calls, fft_routes, portable, routes
 from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
 from ridgeline.hyena.kernels import backward, fft, filters, modal_filter
 from ridgeline.runtime import autograd
@@ -46,6 +47,28 @@ def _block_steps(call: Any) -> list[Tensor]:
     return portable.block(call, lambda part: FILTER(part, unchecked))
 
 
+def _is_plain_convolution(call: Any) -> bool:
+    """Whether `fft_conv` can stand for a gated filter."""
+    if calls.is_block(call) or call.x1.dim() != 3 or call.want_state or call.reverse:
+        return False
+    options = (call.log_poles, call.state, call.cu_seqlens, call.mask, call.bias)
+    return all(option is None for option in options) and call.weights.shape[1] <= fft_routes.MAX_TAPS
+
+
+def _plan_transforms(call: Any) -> Implementation:
+    def convolution(call: Any) -> calls.ValuedFftCall:
+        return calls.ValuedFftCall(call.x1, call.weights, call.skip, call.x2, call.v)
+
+    run = fft.plan(convolution(call))
+    return lambda call: run(convolution(call))
+
+
+def _gradients_by_transforms(call: Any) -> list[Tensor]:
+    u = torch.mul(call.x1, call.v, out=calls.empty_sequence(call.x1))
+    du, *weights, dx2 = FFT_GRADIENTS(calls.FftGradients(u, call.weights, call.skip, call.x2, call.dy), unchecked)
+    return [torch.mul(du, call.v, out=u), dx2, du.mul_(call.x1), *weights]
+
+
 def _with_checkpoints(run: Implementation) -> Implementation:
     return lambda call: [*run(call), calls.checkpoints(call)]
 
@@ -62,7 +85,16 @@ def _filters(
     """Return the operation of a gated filter or a block. `steps` is its portable path `run`, on kernels."""
 
     def plan_backward(call: Any, _: Any) -> Implementation:
-        return backward.plan(call) or _composed(partial(autograd.recompute, call_type, steps), _GRADIENTS)
+        if direct := backward.plan(call):
+            return direct
+        if _is_plain_convolution(call) and call.x2 is not None and call.v is not None:
+            return _gradients_by_transforms
+        return _composed(partial(autograd.recompute, call_type, steps), _GRADIENTS)
+
+    def plan(call: Any, updates: tuple[str, ...]) -> Implementation:
+        if direct := filters.plan(call, updates):
+            return direct
+        return _plan_transforms(call) if _is_plain_convolution(call) else _composed(steps, allocate, updates)
 
     gradients = Operation(
         f"{name}_gradients",
@@ -75,7 +107,7 @@ def _filters(
     return Operation(
         name,
         call_type,
-        plan=lambda call, updates: filters.plan(call, updates) or _composed(steps, allocate, updates),
+        plan=plan,
         portable=run,
         allocate=allocate,
         why_no_kernel=_why_no_kernel,
@@ -144,13 +176,18 @@ FILTER_SUMMARIES = _summaries("hyena_filter", FilterCall, calls.FilterGradients,
 BLOCK_SUMMARIES = _summaries("hyena_block", BlockCall, calls.BlockGradients, portable.block)
 
 
+def _why_no_transform(call: Any) -> str | None:
+    taps = min(call.h.shape[1], call.u.shape[2])
+    return f"the kernels take up to {fft_routes.MAX_TAPS} taps, got {taps}" if taps > fft_routes.MAX_TAPS else None
+
+
 def _plan_fft_gradients(call: Any, _: Any) -> Implementation:
     def as_filter(call: Any) -> Any:
         return calls.FilterGradients(*FilterCall(call.u, call.gate, None, call.h, skip=call.skip), dy=call.dy)
 
     direct = backward.plan(as_filter(call))  # a short filter needs no transform
     if direct is None:
-        return fft.gradients
+        return fft.plan(call)
 
     def run(call: Any) -> list[Tensor]:
         du, *rest = direct(as_filter(call))
@@ -159,19 +196,22 @@ def _plan_fft_gradients(call: Any, _: Any) -> Implementation:
     return run
 
 
+FFT_GRADIENTS = Operation(
+    "fft_conv_gradients",
+    calls.FftGradients,
+    plan=_plan_fft_gradients,
+    portable=partial(autograd.recompute, FftCall, portable.fft_conv),
+    allocate=_GRADIENTS,
+    why_no_kernel=_why_no_transform,
+)
 FFT_CONV = Operation(
     "fft_conv",
     FftCall,
-    plan=lambda *_: fft.fft_conv,
+    plan=lambda call, _: fft.plan(call),
     portable=portable.fft_conv,
     allocate=calls.fft_results,
-    backward=Operation(
-        "fft_conv_gradients",
-        calls.FftGradients,
-        plan=_plan_fft_gradients,
-        portable=partial(autograd.recompute, FftCall, portable.fft_conv),
-        allocate=_GRADIENTS,
-    ),
+    why_no_kernel=_why_no_transform,
+    backward=FFT_GRADIENTS,
 )
 MODAL_FILTER = Operation(
     "modal_filter",

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, pad
 
-from ridgeline.hyena import routes
 from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
 from ridgeline.runtime.convolution import suits_conv2d
 from ridgeline.runtime.launch import ceil_div
@@ -73,10 +72,18 @@ def _product(chunks: Tensor, matrices: Tensor) -> Tensor:
     return torch.einsum("bgmni,gio->bgmno", chunks, matrices)
 
 
+def _round_up(count: int) -> int:
+    """Round to 4, 5, 6 or 8 times a power of two: FFTs are quick at these sizes, and their plans stay few."""
+    if count <= 4:
+        return count
+    unit = 1 << ((count - 1).bit_length() - 3)
+    return next(factor * unit for factor in (5, 6, 8) if factor * unit >= count)
+
+
 def _fft_convolve(u: Tensor, taps: Tensor) -> Tensor:
     length = u.shape[-1]
     taps = taps[:, :length]
-    size = routes.round_up(length + taps.shape[1] - 1)
+    size = _round_up(length + taps.shape[1] - 1)
     return torch.fft.irfft(torch.fft.rfft(u, size) * torch.fft.rfft(taps, size)[:, None], size)[..., :length]
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from ridgeline.runtime.device import Card
-from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
+from ridgeline.runtime.launch import WARP, ceil_div
 
 # These mirror tile.cuh and band.cuh.
 CHUNK = 16
@@ -189,53 +188,3 @@ def joined(route: Route, features: Features) -> Route | None:
 def choose_step(size: int) -> Route:
     lanes, slots = (4, 2) if size <= 8 else (8, 2) if size <= 16 else (WARP, 4)
     return Route("step", slots, warps=4, lanes=lanes)
-
-
-@dataclass(frozen=True)
-class FftRoute:
-    """Overlap-save: each window of `size` steps gives `hop` results after `overlap` wrapped ones."""
-
-    size: int
-    overlap: int
-    hop: int
-    slab_channels: int
-    slab_windows: int
-    filter_rows: int
-
-
-MIN_WINDOW = 4096
-MIN_SLAB = 2**23  # values; with less, the host cannot queue slabs as fast as the card finishes them
-_WINDOW_PER_TAP = 8
-_WINDOW_ALIGNMENT = 64
-
-
-def round_up(count: int) -> int:
-    """Round to 4, 5, 6 or 8 times a power of two: FFTs are quick at these sizes, and their plans stay few."""
-    if count <= 4:
-        return count
-    unit = 1 << ((count - 1).bit_length() - 3)
-    return next(factor * unit for factor in (5, 6, 8) if factor * unit >= count)
-
-
-def _power_below(count: int) -> int:
-    return 1 << (max(count, 1).bit_length() - 1)
-
-
-@lru_cache(maxsize=4096)
-def choose_fft(batch: int, channels: int, length: int, groups: int, taps: int, itemsize: int) -> FftRoute:
-    taps = min(taps, length)
-    whole = round_up(max(length + taps - 1, _WINDOW_ALIGNMENT))
-    size = max(MIN_WINDOW, next_power_of_two(_WINDOW_PER_TAP * taps))
-    if whole <= size:
-        size, overlap, hop = whole, 0, length
-    else:
-        overlap = _WINDOW_ALIGNMENT * ceil_div(taps - 1, _WINDOW_ALIGNMENT)
-        hop = size - overlap
-
-    # Up to four fp32 slabs are alive at once, and should stay within a quarter of the output.
-    slab = max(MIN_SLAB, batch * channels * length * itemsize // (4 * 4 * 4))
-    rows = _power_below(slab // size)
-    slab_channels = min(rows, round_up(channels))
-    slab_windows = min(_power_below(rows // slab_channels), next_power_of_two(batch * ceil_div(length, hop)))
-    spanned = min(ceil_div(slab_channels - 1, channels // groups) + 1, groups)
-    return FftRoute(size, overlap, hop, slab_channels, slab_windows, min(slab_channels, round_up(spanned)))

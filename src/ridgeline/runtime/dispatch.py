@@ -7,7 +7,6 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -16,13 +15,8 @@ from torch.autograd import forward_ad
 
 from ridgeline.runtime import autograd, registration
 from ridgeline.runtime import device as devices
+from ridgeline.runtime.plans import PLAIN_TENSORS, Implementation, Plans
 
-Implementation = Callable[[Any], list[Tensor]]
-
-_PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
-_FACTS = attrgetter("shape", "dtype", "device")
-_TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
-_MAX_PLANS = 4096
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _HIGHER_ORDER = "second derivatives, forward-mode gradients and torch.func have no kernel"
 NO_FLOAT64 = "there is no float64 kernel"
@@ -90,13 +84,7 @@ def is_transformed() -> bool:
 
 
 def _are_plain(arguments: Any) -> bool:
-    return all(type(a) in _PLAIN_TENSORS for a in arguments if isinstance(a, Tensor))
-
-
-def _signature(call: Any) -> tuple[Any, ...]:
-    """Return all that checks and plans may depend on."""
-    facts = _TRACKED_FACTS if torch.is_grad_enabled() else _FACTS
-    return tuple([(facts(a), a.stride()) if type(a) in _PLAIN_TENSORS else a for a in call])
+    return all(type(a) in PLAIN_TENSORS for a in arguments if isinstance(a, Tensor))
 
 
 class Operation:
@@ -135,7 +123,7 @@ class Operation:
     ) -> None:
         self.name = name
         self.call_type = call_type
-        self.plans: dict[Any, Implementation] = {}
+        self.plans = Plans()
         self._plan = plan
         self._portable = portable
         self._allocate = allocate
@@ -156,13 +144,8 @@ class Operation:
     def __call__(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...] = ()) -> list[Tensor]:
         """Check and run a call. The fields named in `updates` receive the last results, in place."""
         eager = _is_eager()
-        if eager:
-            try:
-                plan = self.plans.get((check, updates, _signature(call)))
-            except (TypeError, RuntimeError):  # an argument that `check` will name
-                plan = None
-            if plan is not None:
-                return self._update(plan, call, updates) if updates else plan(call)
+        if eager and (plan := self.plans.find((check, updates), call)):
+            return self._update(plan, call, updates) if updates else plan(call)
 
         check(call)
         training = needs_gradients(call)
@@ -201,17 +184,11 @@ class Operation:
 
     @staticmethod
     def _update(plan: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
-        torch.autograd.graph.increment_version([getattr(call, field) for field in updates])
+        torch._C._increment_version([getattr(call, field) for field in updates])
         return plan(call)
 
     def _cached(self, call: Any, check: Any, updates: tuple[str, ...], make: Callable[..., Any]) -> Implementation:
-        key = (check, updates, _signature(call))
-        plan = self.plans.get(key)
-        if plan is None:
-            if len(self.plans) >= _MAX_PLANS:
-                self.plans.clear()
-            plan = self.plans[key] = make(call, updates)
-        return plan
+        return self.plans.get((check, updates), call, partial(make, call, updates))
 
     def _record(self, call: Any) -> list[Tensor]:
         if twin := self._trained_by(call):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import threading
+import struct
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -16,32 +16,8 @@ from ridgeline.runtime.device import HOPPER, card
 
 Launch = Callable[[int, bytes], None]
 BOX_VALUES, TENSOR_MAP_BYTES = 64, 128  # as in boxes.cuh
-_PARAMETER_BYTES = 4096  # CUDA's limit
-
-
-class _Arguments(threading.local):
-    """The driver copies the parameters during the launch, so a thread can reuse one buffer."""
-
-    def __init__(self) -> None:
-        self.buffer = ctypes.create_string_buffer(_PARAMETER_BYTES)
-        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer))
-        self.address = ctypes.addressof(self.pointers)
-
-
-class _EarlyStart(threading.local):
-    """A thread's configuration for programmatic dependent launches of one kernel."""
-
-    def __init__(self, driver: Any, threads: int, shared_bytes: int) -> None:
-        attribute = driver.CUlaunchAttribute()
-        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        config = self.config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
-        config.attrs, config.numAttrs = [attribute], 1
-
-
-_arguments = _Arguments()
+_API_VERSION = 12000
+_CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 
 
 def _checked(subject: str, device: torch.device, status: Any, result: Any = None) -> Any:
@@ -56,6 +32,28 @@ def _context(device: torch.device) -> Any:
 
     checked = partial(_checked, "a context", device)
     return checked(*driver.cuDevicePrimaryCtxRetain(checked(*driver.cuDeviceGet(device.index))))
+
+
+@cache
+def _function(name: str, *argument_types: Any) -> Any:
+    """Return a driver function as ctypes calls it, which takes less host time than the bindings do."""
+    from cuda.bindings import driver
+
+    status, address, *_ = driver.cuGetProcAddress(name.encode(), _API_VERSION, 0)
+    if status or not address:
+        raise RuntimeError(f"the CUDA driver has no {name}: {status!r}")
+    return ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+
+
+@cache
+def _early_start() -> Any:
+    """Return the attribute of a programmatic dependent launch."""
+    from cuda.bindings import driver
+
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 @contextlib.contextmanager
@@ -99,24 +97,22 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(*driver.cuFuncSetAttribute(function, limit, shared_bytes))
 
-    launch_kernel, current_context, own_context = driver.cuLaunchKernel, driver.cuCtxGetCurrent, int(context)
-    current_stream, as_stream = torch._C._cuda_getCurrentRawStream, driver.CUstream
+    text, address, pointer_to = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER
+    launch_kernel = _function("cuLaunchKernelEx", text, address, pointer_to(text), address)
+    get_context, current_stream = _function("cuCtxGetCurrent", pointer_to(address)), torch._C._cuda_getCurrentRawStream
     starts_early = architecture >= HOPPER and ("EARLY_START", 1) in variant.parameters
-    early = _EarlyStart(driver, threads, shared_bytes) if starts_early else None
+    attributes, handle, own_context = _early_start().getPtr(), int(function), int(context)
 
     def launch(blocks: int, parameters: bytes) -> None:
-        # The current context is another device's, or none on a thread that has not used CUDA yet.
-        if int(current_context()[1]) != own_context:
+        get_context(current := address())
+        if current.value != own_context:  # another device's, or none on a thread that has not used CUDA yet
             with _in_context(device):
                 return launch(blocks, parameters)
-        _arguments.buffer.raw = parameters
-        stream = as_stream(current_stream(index))
-        if early is None:
-            checked(*launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _arguments.address, 0))
-        else:
-            config = early.config
-            config.gridDimX, config.hStream = blocks, stream
-            checked(*driver.cuLaunchKernelEx(config, function, _arguments.address, 0))
+        config = _CONFIG.pack(
+            blocks, 1, 1, threads, 1, 1, shared_bytes, current_stream(index), attributes, starts_early
+        )
+        if status := launch_kernel(config, handle, text(parameters), None):
+            checked(driver.CUresult(status))
         return None
 
     return launch

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate
-from operator import add, itemgetter
+from itertools import accumulate, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,6 @@ _SCRATCH_ALIGNMENT = 256
 _MAP_ALIGNMENT = 64
 _MAPS_KEPT = 512  # for each field of a plan, which all the layers of a model share
 _ADDRESS = struct.Struct("q")
-_address_of = Tensor.data_ptr
 
 
 class Kernel:
@@ -96,26 +95,36 @@ class _Launch:
     def __init__(self, launch: driver.Launch, blocks: int, fields: Sequence[Field]) -> None:
         self._launch, self._blocks = launch, blocks
         self._maps = [field for field in fields if isinstance(field, _Mapped)]
-        self._fields: list[Any] = [b""]  # fixed bytes, with the addresses' places between them
+        self._words, self._addresses = array("q"), []
         for field in fields:
             if isinstance(field, _Located):
-                self._fields += [0, field.rest]
+                self._addresses.append((len(self._words), field.operand, field.offset))
+                self._words.frombytes(integers(0) + field.rest)
             elif isinstance(field, bytes):
-                self._fields[-1] += field
-        located = [field for field in fields if isinstance(field, _Located)]
-        self._offsets = [field.offset for field in located]
-        self._select = itemgetter(*(field.operand for field in located), 0)  # the spare one makes it always a tuple
-        layout = "=" + "q".join(f"{len(fixed)}s" for fixed in self._fields[::2])
-        padding = -struct.calcsize(layout) % _MAP_ALIGNMENT if self._maps else 0
-        self._pack = struct.Struct(f"{layout}{padding}x").pack
+                self._words.frombytes(field)
+        if self._maps:
+            self._words.frombytes(bytes(-len(self._words.tobytes()) % _MAP_ALIGNMENT))
 
     def __call__(self, operands: tuple[Any, ...]) -> None:
-        fields = self._fields.copy()
-        fields[1::2] = map(add, self._offsets, map(_address_of, self._select(operands)))
-        parameters = self._pack(*fields)
+        words = self._words[:]  # other threads may run the same plan
+        for place, operand, offset in self._addresses:
+            words[place] = operands[operand].data_ptr() + offset
+        parameters = words.tobytes()
         if self._maps:
             parameters = b"".join([pack(operands[i].data_ptr()) for i, pack in self._maps]) + parameters
         self._launch(self._blocks, parameters)
+
+
+def _allocator(layouts: list[Any], device: torch.device) -> Callable[[], list[Tensor]]:
+    def allocate() -> list[Tensor]:
+        return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
+
+    # Inductor's way takes under half the time, but knows only the current device and never fills the memory.
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if direct is None or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        return allocate
+    index, current = device.index, torch._C._cuda_getDevice
+    return lambda: list(starmap(direct, layouts)) if current() == index else allocate()
 
 
 class Planner:
@@ -162,14 +171,10 @@ class Planner:
             self._launches.append(_Launch(kernel.on(self._device), blocks, parameters))
 
     def plan(self) -> Callable[[Any], list[Tensor]]:
-        launches, results = self._launches, self._results
-        allocators = [
-            partial(torch.empty_strided, shape, strides, dtype=dtype, device=self._device)
-            for shape, strides, dtype in self._layouts
-        ]
+        launches, results, allocate = self._launches, self._results, _allocator(self._layouts, self._device)
 
         def run(call: tuple[Any, ...]) -> list[Tensor]:
-            allocated = [allocate() for allocate in allocators]
+            allocated = allocate()
             operands = (*call, *allocated)
             for launch in launches:
                 launch(operands)

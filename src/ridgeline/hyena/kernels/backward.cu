@@ -61,11 +61,15 @@ struct Worker {
     for (int i = 0; i < HELD; ++i) product[i] = a[i] * b[i];
   }
 
-  // A stream that is absent is 1.
-  DEVICE void form(float (&stream)[HELD], int index, int slot, bool continues) const {
-    if (is_read(slot)) return streams.apply(stream, slot, tile(index, slot), tile(index + 1, slot), continues);
+  // A stream that is absent is 1. The halo is read from the tile `before`, and dropped unless the sequence `continues`.
+  DEVICE void form(float (&stream)[HELD], int index, int slot, bool continues, int before) const {
+    if (is_read(slot)) return streams.apply(stream, slot, tile(index, slot), tile(before, slot), continues);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) stream[i] = 1.f;
+  }
+
+  DEVICE void form(float (&stream)[HELD], int index, int slot, bool continues) const {
+    form(stream, index, slot, continues, index + 1);
   }
 
   // Makes a tile zero outside its sequence, which is all that a plain one needs.
@@ -77,11 +81,12 @@ struct Worker {
     __syncwarp();
   }
 
-  // The first steps of the tile before lack their own halo, but the filter does not reach back that far.
+  // The first steps of the tile before lack their own halo, which is still being moved, but the filter does not reach
+  // back that far.
   DEVICE void remember(int index, const Stop& stop) {
 #if !MODAL
     float x1[HELD], v[HELD], u[HELD];
-    form(x1, index, KEY_SLOT, false), form(v, index, VALUE_SLOT, false);
+    form(x1, index, KEY_SLOT, false, index), form(v, index, VALUE_SLOT, false, index);
     multiply(u, x1, v);
     if (stop.is_edge) drop(u, dropped_steps(stop));
     inner.remember(stop, u);

@@ -1,177 +1,243 @@
-"""Overlap-save convolution on cuFFT, in slabs of bounded size. Launches fft_window.cu and fft_product.cu."""
+"""Plan launches of fft_core.cu, and for long windows those of fft_edge.cu and fft_middle.cu round it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ridgeline.hyena import calls, routes
-from ridgeline.hyena.calls import FftCall
-from ridgeline.runtime.launch import ELEMENT_NAMES, Kernel, ceil_div, describe, integers
+from ridgeline.hyena import calls, fft_routes
+from ridgeline.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import fold
+from ridgeline.runtime.dispatch import Implementation
+from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import is_channel_last
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
-_WINDOW_ELEMENTS = 8 * _THREADS  # that a block of fft_window.cu moves
-_CHANNEL_LAST_BAND = 16
-_PRODUCT_OWN = 2
+_BAND = 32  # as in fft_edge.cu
+_STORED = 6  # as in fft_core.cu
+_CORE_FIELDS = ("filter", "u", "y", "g", "du", "own_u", "dh")
+_RESULTS = ("y", "du", "dh")
 
-CONVOLVE, CORRELATE = (
-    Kernel(_FOLDER / "fft_product.cu", _THREADS, THREADS=_THREADS, OWN=_PRODUCT_OWN, CORRELATE=way)
+MIDDLE = [
+    Kernel(_FOLDER / "fft_middle.cu", _THREADS, THREADS=_THREADS, RADIX=MIDDLE_RADIX, INVERSE=way, EARLY_START=True)
     for way in (False, True)
-)
+]
 
 
 @cache
-def window_kernel(element: str, channel_last: bool, epilogue: bool) -> Kernel:
-    band = _CHANNEL_LAST_BAND if channel_last else 1
-    shared_bytes = 4 * (_WINDOW_ELEMENTS + 2 * band)
-    parameters: dict[str, int | str] = {"THREADS": _THREADS, "ELEMENT": element, "BAND": band, "EPILOGUE": epilogue}
-    return Kernel(_FOLDER / "fft_window.cu", _THREADS, shared_bytes, **parameters)
+def core_kernel(points: int, gradients: bool, elements: tuple[str, str] | None) -> Kernel:
+    """With the `elements` of the sequences and of the filter, it is the fused kernel."""
+    threads, (element, filter_element) = points // THREAD_POINTS, elements or ("f32", "f32")
+    return Kernel(
+        _FOLDER / "fft_core.cu",
+        threads,
+        8 * (2 * points + threads + _STORED * threads * gradients) + 64 * (threads + THREAD_POINTS + 1),
+        THREADS=threads,
+        RESIDENT_BLOCKS=fft_routes.RESIDENT_THREADS // threads,
+        GRADIENTS=gradients,
+        FUSED=elements is not None,
+        ELEMENT=element,
+        FILTER_ELEMENT=filter_element,
+        EARLY_START=True,
+    )
 
 
-class _Windows:
-    """The windows of one (batch, channels, length) tensor, moved a slab at a time.
+@cache
+def edge_kernel(radix: int, element: str, channel_last: bool, inverse: bool) -> Kernel:
+    return Kernel(
+        _FOLDER / "fft_edge.cu",
+        _THREADS,
+        THREADS=_THREADS,
+        RESIDENT_BLOCKS=1 if radix > MIDDLE_RADIX else 2,
+        RADIX=radix,
+        ELEMENT=element,
+        CHANNEL_LAST=channel_last,
+        INVERSE=inverse,
+        EARLY_START=True,
+    )
 
-    The signal is `u * factor`. With `reverse`, time runs backwards. With `trimmed`, windows are zero in their overlap.
-    """
 
-    def __init__(
-        self,
-        route: routes.FftRoute,
-        u: Tensor,
-        gate: Tensor | None = None,
-        y: Tensor | None = None,
-        skip: Tensor | None = None,
-        *,
-        factor: Tensor | None = None,
-        reverse: bool = False,
-        trimmed: bool = False,
-    ) -> None:
-        self.route, self.device, self.trimmed = route, u.device, trimmed
-        batch, self.channels, self.length = u.shape
-        self.row_windows = ceil_div(self.length, route.hop)
-        self.count = batch * self.row_windows
-        self.element, self.channel_last = ELEMENT_NAMES[u.dtype], is_channel_last(u)
-        self.arrays = b"".join(describe(x, reverse=reverse) for x in (u, factor, gate, y)) + describe(skip)
+class _Signal(NamedTuple):
+    """A `Signal` of windows.cuh, by its operands' names."""
 
-    def transform(self, first_channel: int, first_window: int) -> Tensor:
-        route = self.route
-        shape = (route.slab_windows * route.slab_channels, route.size // 2)
-        slab = torch.empty(shape, dtype=torch.complex64, device=self.device)
-        self._move(slab, first_channel, first_window, epilogue=False)
-        return torch.fft.fft(slab)
+    values: str = ""
+    factor: str = ""
+    length: int = 0
+    lead: int = 0
+    first: int = 0
+    end: int = 0
+    plane: str = ""  # that holds its segments
 
-    def finish(self, spectrum: Tensor, first_channel: int, first_window: int) -> None:
-        self._move(torch.fft.ifft(spectrum, norm="forward"), first_channel, first_window, epilogue=True)
 
-    def _move(self, slab: Tensor, first_channel: int, first_window: int, epilogue: bool) -> None:
-        route = self.route
-        band = _CHANNEL_LAST_BAND if self.channel_last else 1
-        parts = ceil_div(route.hop if epilogue else route.size, _WINDOW_ELEMENTS // band)
-        sizes = integers(
-            *(slab.data_ptr(), route.size, route.overlap, route.hop, self.row_windows, first_window, self.count),
-            *(first_channel, self.channels, route.slab_channels, self.length, self.trimmed),
+def route_of(call: Any) -> FftRoute:
+    return fft_routes.choose(devices.card(call.u.device), _shape_of(call))
+
+
+def _shape_of(call: Any) -> fft_routes.Shape:
+    dy, (groups, taps) = getattr(call, "dy", None), call.h.shape
+    tensors = (call.u, call.gate, call.h, dy, getattr(call, "v", None))
+    dense = all(x is None or x.shape[-1] == 1 or x.stride(-1) == 1 for x in tensors)
+    sizes = (*call.u.shape, groups, min(taps, call.u.shape[2]), call.u.element_size())
+    return fft_routes.Shape._make((*sizes, dense, dy is not None))
+
+
+def _signals(call: Any, route: FftRoute, shape: fft_routes.Shape) -> dict[str, _Signal]:
+    """Return the fields of fft_core.cu that the call has."""
+    h = _Signal("h", "", shape.taps, 0, 0, shape.taps, "h_plane")
+    u = _Signal("u", "v", shape.length, route.overlap, 0, route.size, "u_plane")
+    y = u._replace(values="y", factor="gate", first=route.overlap)
+    if not shape.gradients:
+        return {"filter": h, "u": u, "y": y}
+    g = _Signal("dy", "gate", shape.length, 0, 0, route.size, "g_plane")
+    own = g._replace(factor="", end=route.hop)
+    found = {"filter": h, "g": g, "du": own._replace(values="du"), "own_u": own._replace(values="u", plane="u_plane")}
+    found["dh"] = h._replace(values="dh_parts" if route.radix == 1 and route.parts > 1 else "dh", plane="dh_plane")
+    if call.gate is not None:
+        found["y"] = y._replace(values="dgate", factor="dy")
+        if route.hop < shape.length:
+            found |= {"u": u._replace(plane="y_plane"), "y": found["y"]._replace(plane="y_plane")}
+    return found
+
+
+def _scratch(call: Any, route: FftRoute, shape: fft_routes.Shape, signals: dict[str, _Signal]) -> dict[str, Tensor]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    if route.radix > 1:
+        rows = {"h_plane": 1, "dh_plane": route.parts}
+        for signal in signals.values():
+            shapes[signal.plane] = (route.groups * rows.get(signal.plane, route.members * route.windows), route.size)
+    elif shape.gradients and route.parts > 1:
+        shapes["dh_parts"] = (shape.groups * route.parts, fold.padded(shape.taps))
+    if shape.gradients and call.skip is not None:
+        windows = shape.batch * ceil_div(shape.length, route.hop)
+        shapes["dskip_parts"] = (windows * route.size // (2 * THREAD_POINTS * WARP), 1, fold.padded(shape.channels))
+    return {name: call.u.new_empty(sizes, dtype=torch.float32) for name, sizes in shapes.items()}
+
+
+def _runs(first: int, count: int, step: int) -> Iterator[range]:
+    return (range(start, min(start + step, first + count)) for start in range(first, first + count, step))
+
+
+def _as_sequence(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 3 else tensor[None]
+
+
+class _Launches:
+    def __init__(self, call: Any, results: dict[str, Tensor]) -> None:
+        self.route, self.shape = route_of(call), _shape_of(call)
+        self.signals = _signals(call, self.route, self.shape)
+        self.scratch = _scratch(call, self.route, self.shape, self.signals)
+        self.planner, self.tensors = Planner(call, results, self.scratch), call._asdict() | results
+        self.sequence_windows = ceil_div(self.shape.length, self.route.hop)
+
+    def _signal(self, signal: _Signal) -> list[Field]:
+        return [*(self.planner.array(name, _as_sequence) for name in signal[:2]), integers(*signal[2:6])]
+
+    def _slab(self, windows: range, channels: range) -> bytes:
+        bounds = (windows.start, len(windows), channels.start, len(channels))
+        return integers(*bounds, self.route.hop) + divisor(self.sequence_windows)
+
+    def _level(self, passes: int) -> bytes:
+        segments, in_thirds = self.route.radix * MIDDLE_RADIX**passes, self.route.radix % 3 == 0
+        return integers(in_thirds, (segments // (3 if in_thirds else 1)).bit_length() - 1)
+
+    def _middle(self, plane: Field, rows: int, inverse: bool) -> None:
+        route, passes = self.route, range(self.route.middle_passes)
+        for done in reversed(passes) if inverse else passes:
+            points = route.points * MIDDLE_RADIX ** (route.middle_passes - done - 1)
+            blocks = rows * route.size // (2 * MIDDLE_RADIX * _THREADS)
+            self.planner.launch(MIDDLE[inverse], blocks, plane, self._level(done), integers(points))
+
+    def edge(self, field: str, windows: range, channels: range) -> None:
+        """Move a signal into its plane, or a result out of it."""
+        if self.route.radix == 1 or field not in self.signals:
+            return
+        route, signal, inverse = self.route, self.signals[field], field in _RESULTS
+        tensor, plane = _as_sequence(self.tensors[signal.values]), self.planner.array(signal.plane)
+        band, parts = _BAND if is_channel_last(tensor) else 1, route.parts if field == "dh" else 1
+        points = route.size // (2 * route.radix)
+        bands, runs = ceil_div(len(channels), band), points * band // _THREADS
+        if inverse:
+            self._middle(plane, len(windows) * len(channels) * parts, inverse)
+        self.planner.launch(
+            edge_kernel(route.radix, ELEMENT_NAMES[tensor.dtype], band > 1, inverse),
+            len(windows) * bands * runs,
+            *(*self._signal(signal), plane, self._slab(windows, channels)),
+            integers(points, parts) + divisor(bands) + divisor(runs),
         )
-        blocks = route.slab_windows * parts * ceil_div(route.slab_channels, band)
-        window_kernel(self.element, self.channel_last, epilogue).on(self.device)(blocks, self.arrays + sizes)
+        if not inverse:
+            self._middle(plane, len(windows) * len(channels), inverse)
 
-
-class _Sweep:
-    """Goes through a call's channels in slabs, with the spectra of their filters."""
-
-    def __init__(self, u: Tensor, h: Tensor) -> None:
-        batch, self.channels, length = u.shape
-        self.group_size = self.channels // len(h)
-        self.route = route = routes.choose_fft(batch, self.channels, length, *h.shape, u.element_size())
-        filter_route = routes.FftRoute(route.size, 0, route.size, route.filter_rows, 1, route.filter_rows)
-        self._filters = _Windows(filter_route, h[None, :, :length])
-        self._response: Any = None
-        self._first_channel = self._first_group = 0
-
-    def __iter__(self) -> Iterator[int]:
-        """Yield each slab's first channel."""
-        for channel in range(0, self.channels, self.route.slab_channels):
-            self._first_channel = channel
-            last_group = (min(channel + self.route.slab_channels, self.channels) - 1) // self.group_size
-            if self._response is None or last_group >= self._first_group + self.route.filter_rows:
-                self._response, self._first_group = None, channel // self.group_size  # frees the old one
-                self._response = self._filters.transform(self._first_group, 0)
-            yield channel
-
-    def convolve(self, spectrum: Tensor) -> Tensor:
-        return self._multiply(CONVOLVE, spectrum, self._response)
-
-    def correlate(self, spectrum: Tensor, other: Tensor) -> Tensor:
-        return self._multiply(CORRELATE, spectrum, other)
-
-    def _multiply(self, kernel: Kernel, spectrum: Tensor, other: Tensor) -> Tensor:
-        rows, bins = spectrum.shape
-        parameters = integers(
-            *(spectrum.data_ptr(), other.data_ptr(), bins),
-            *(self._first_channel, self.channels, self.route.slab_channels, self.group_size, self._first_group),
+    def core(self, groups: range, windows: range, channels: range, continues: bool) -> None:
+        route, members = self.route, len(channels) // len(groups)
+        signals = [self.signals.get(field, _Signal()) for field in _CORE_FIELDS]
+        if route.radix == 1:
+            elements = (ELEMENT_NAMES[self.tensors["u"].dtype], ELEMENT_NAMES[self.tensors["h"].dtype])
+            fields = [field for signal in signals for field in self._signal(signal)]
+        else:
+            elements, blank = None, self._signal(_Signal())[1:]
+            fields = [field for signal in signals for field in (self.planner.array(signal.plane), *blank)]
+        self.planner.launch(
+            core_kernel(route.points, self.shape.gradients, elements),
+            len(groups) * route.parts * route.segments,
+            *(*fields, self.planner.array("skip"), self.planner.array("dskip_parts")),
+            self._slab(windows, channels) + self._level(route.middle_passes) + divisor(members) + divisor(route.parts),
+            integers(groups.start, ceil_div(members * len(windows), route.parts), continues),
         )
-        kernel.on(spectrum.device)(rows * ceil_div(bins // 2, _THREADS * _PRODUCT_OWN), parameters)
-        return spectrum
+
+    def sweep(self, groups: range) -> None:
+        route, members = self.route, self.shape.channels // self.shape.groups
+        self.edge("filter", range(1), groups)
+        slabs = [
+            (windows, channels)
+            for channels in _runs(groups.start * members, len(groups) * members, len(groups) * route.members)
+            for windows in _runs(0, self.shape.batch * self.sequence_windows, route.windows)
+        ]
+        for i, slab in enumerate(slabs):
+            for field in ("u", "own_u", "g"):
+                self.edge(field, *slab)
+            self.core(groups, *slab, continues=i > 0)
+            for field in ("y", "du"):
+                self.edge(field, *slab)
+        self.edge("dh", range(1), groups)
+
+    def add_up_parts(self) -> None:
+        array, shape, jobs = self.planner.array, self.shape, []
+        if "dh_parts" in self.scratch:
+            ends = (array(name, lambda rows: rows[:, None]) for name in ("dh_parts", "dh"))
+            jobs.append(fold.Job._make((*ends, self.route.parts, shape.groups, 1, shape.taps)))
+        if "dskip_parts" in self.scratch:
+            target, parts = array("dskip", lambda row: row[None, None]), len(self.scratch["dskip_parts"])
+            jobs.append(fold.Job(array("dskip_parts"), target, parts, 1, 1, shape.channels))
+        fold.launch(self.planner, jobs)
 
 
-def _convolve(u: Tensor, h: Tensor, skip: Tensor | None, gate: Tensor | None, y: Tensor) -> None:
-    sweep = _Sweep(u, h)
-    signal = _Windows(sweep.route, u, gate, y, skip)
-    for channel in sweep:
-        for window in range(0, signal.count, sweep.route.slab_windows):
-            signal.finish(sweep.convolve(signal.transform(channel, window)), channel, window)
+def plan(call: Any) -> Implementation:
+    """Plan an `FftCall`, its gradients, or a `ValuedFftCall`."""
+    has_gradients = isinstance(call, calls.FftGradients)
 
+    def allocate(call: Any) -> dict[str, Tensor]:
+        return calls.gradients(call) if has_gradients else {"y": calls.fft_results(call)[0]}
 
-def fft_conv(call: FftCall) -> list[Tensor]:
-    (y,) = calls.fft_results(call)
-    if y.numel() > 0:
-        _convolve(*call, y)
-    return [y]
+    if call.u.numel() == 0:
+        return lambda call: [result.zero_() for result in allocate(call).values()]
+    launches = _Launches(call, allocate(call))
+    for groups in _runs(0, launches.shape.groups, launches.route.groups):
+        launches.sweep(groups)
+    launches.add_up_parts()
+    run, length = launches.planner.plan(), call.u.shape[2]
+    if not has_gradients or call.h.shape[1] <= length:
+        return run
 
+    def with_unused_taps(call: Any) -> list[Tensor]:
+        gradients = run(call)
+        gradients[1][:, length:] = 0
+        return gradients
 
-def _add_up_groups(dh: Tensor, rows: Tensor, channel: int, group_size: int, carried: Tensor | None) -> Tensor | None:
-    """Sum the channels' `rows` from `channel` on into their groups. Returns the sum so far of a group that goes on."""
-    head = min(-channel % group_size, len(rows))
-    if head:
-        carried = rows[:head].sum(0).add_(carried)  # type: ignore[arg-type]
-        dh[channel // group_size] = carried
-    first, whole = ceil_div(channel, group_size), (len(rows) - head) // group_size
-    middle, tail = rows[head:].tensor_split([whole * group_size])
-    dh[first : first + whole] = middle if group_size == 1 else middle.unflatten(0, (whole, group_size)).sum(1)
-    return tail.sum(0) if len(tail) else carried
-
-
-def gradients(call: Any) -> list[Tensor]:
-    """Backwards in time, u's gradient is a convolution, and the filter's is a correlation with the same spectra."""
-    found, (u, h, skip, gate, dy) = calls.gradients(call), call
-    if u.numel() == 0:
-        return [gradient.zero_() for gradient in found.values()]
-    if gate is not None:
-        _convolve(u, h, skip, dy, found["dgate"])
-    sweep, taps = _Sweep(u, h), min(h.shape[1], u.shape[2])
-    route, carried = sweep.route, None
-    given = _Windows(route, dy, None, found["du"], skip, factor=gate, reverse=True)
-    inputs = _Windows(route, u, reverse=True, trimmed=True)
-    found["dh"][:, taps:] = 0
-    for channel in sweep:
-        total: Any = None
-        for window in range(0, given.count, route.slab_windows):
-            spectrum = given.transform(channel, window)
-            part = sweep.correlate(inputs.transform(channel, window), spectrum)
-            if route.slab_windows > 1:
-                part = part.unflatten(0, (route.slab_windows, -1)).sum(0)
-            total = part if total is None else total.add_(part)
-            given.finish(sweep.convolve(spectrum), channel, window)
-            del spectrum, part
-        rows = torch.fft.ifft(total, norm="forward").view(torch.float32)[: sweep.channels - channel, :taps]
-        carried = _add_up_groups(found["dh"][:, :taps], rows, channel, sweep.group_size, carried)
-        if skip is not None:
-            found["dskip"][channel : channel + len(rows)] = rows[:, 0]
-        del rows
-    return list(found.values())
+    return with_unused_taps

@@ -26,6 +26,8 @@ struct Filter {
     for (int mode = lane_id(); mode < MODES; mode += WARP) {
       const bool continues = mode < p.size && !(DEFERS && p.summarise);
       scratch.carry[mode] = continues ? earlier_segments(p, span, channel, mode, scratch.log_pole[mode]) : 0.f;
+      if (!DEFERS && continues && span.first == 0)
+        scratch.carry[mode] = p.state_in.load_or(0.f, span.sequence, channel, mode);
     }
     __syncwarp();
 
@@ -70,7 +72,7 @@ struct Filter {
       multiply_add(y, before_even, before_odd, read_out[member][block]);
     }
 
-    if (!DEFERS && place.start <= 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
+    if (!DEFERS && place.start < 0 && p.state_in) add_initial_state(p, span, opaque(channel), scratch, place, y);
   }
 
   DEVICE void restart(int, Scratch& scratch) {

@@ -107,6 +107,7 @@ struct Mover {
     const bool vectorises = array<OUT>(slot).stride[2] == 1 && (origin - p.x1.at<T>(batch, opaque(band))) % VECTOR == 0;
     const u32 misfits = __ballot_sync(ALL_LANES, is_moved<OUT>(slot) && !vectorises);
     Origins& origins = scratch.origins[OUT];
+    __syncwarp();  // every lane has read the old ones
     if (lane_id() < INPUTS) origins.of[slot] = origin;
     if (lane_id() == 0) origins.batch = batch, origins.vectorise = !misfits && p.leads && p.x1.stride[2] == 1;
     __syncwarp();

@@ -1,0 +1,115 @@
+"""A pure function from a shape and a card to a route of the FFT kernels. The constants were measured on an H200."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ridgeline.runtime.device import Card
+from ridgeline.runtime.launch import ceil_div
+
+THREAD_POINTS = 16  # as in block_fft.cuh
+CORE_POINTS = (512, 1024, 2048, 4096)
+EDGE_RADICES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+MIDDLE_RADIX = 16
+MAX_TAPS = 2**29  # steps within a window are counted in 32 bits
+RESIDENT_THREADS = 512  # of the core kernel, on a multiprocessor
+
+_MAX_MIDDLE_PASSES = 4
+_ALIGNMENT = 64  # of windows, in steps
+_SPLIT_COST, _MIDDLE_COST = 2.4, 1.7  # of a transform, over that of a fused one
+_MIN_SCRATCH = 2**27  # bytes; smaller slabs leave the card idle between launches
+_SCRATCH_SHARE = 4  # the output's size over the planes'
+_WAVES = 8  # with fewer, the last one's idle multiprocessors cost more than transforming the filter again
+_MIN_PART = 4  # windows for each transform of the filter, once the card is full
+
+
+class Shape(NamedTuple):
+    batch: int
+    channels: int
+    length: int
+    groups: int
+    taps: int  # at most `length`
+    itemsize: int
+    dense: bool  # every tensor is contiguous in time
+    gradients: bool = False
+
+
+@dataclass(frozen=True)
+class FftRoute:
+    """Overlap-save: each window gives `hop` results, and has `overlap` more steps for the filter to reach into."""
+
+    points: int  # complex, of a thread block
+    radix: int = 1  # segments that the edge kernel makes; with 1 there is only the core kernel
+    middle_passes: int = 0
+    overlap: int = 0
+    hop: int = 0
+    # A slab is some whole groups, or some members of one, in some of the batch's windows.
+    groups: int = 1
+    members: int = 1
+    windows: int = 1
+    parts: int = 1  # thread blocks that share a group's windows in a slab, for each segment
+
+    @property
+    def name(self) -> str:
+        return "fused" if self.radix == 1 else "split"
+
+    @property
+    def segments(self) -> int:
+        return self.radix * MIDDLE_RADIX**self.middle_passes
+
+    @property
+    def size(self) -> int:
+        """Return the real steps of a window."""
+        return 2 * self.points * self.segments
+
+
+def _transforms(dense: bool) -> Iterator[FftRoute]:
+    yield from (FftRoute(points) if dense else FftRoute(points, EDGE_RADICES[0]) for points in CORE_POINTS)
+    for passes in range(_MAX_MIDDLE_PASSES + 1):
+        yield from (FftRoute(CORE_POINTS[-1], radix, passes) for radix in EDGE_RADICES)
+
+
+def windowed(route: FftRoute, shape: Shape) -> FftRoute:
+    """Lay a route's windows over the sequence. The hop is not positive if they are too short."""
+    if shape.length + shape.taps - 1 <= route.size:
+        return replace(route, overlap=0, hop=shape.length)
+    overlap = _ALIGNMENT * ceil_div(shape.taps - 1, _ALIGNMENT)
+    return replace(route, overlap=overlap, hop=route.size - overlap)
+
+
+def _cost(route: FftRoute, shape: Shape) -> float:
+    transforms = 2 * shape.batch * shape.channels * ceil_div(shape.length, route.hop) + shape.groups
+    return transforms * route.size * ((1 if route.radix == 1 else _SPLIT_COST) + route.middle_passes * _MIDDLE_COST)
+
+
+def _evenly(count: int, most: int) -> int:
+    return ceil_div(count, ceil_div(count, max(most, 1)))
+
+
+def in_slabs(route: FftRoute, card: Card, shape: Shape, scratch_bytes: int) -> FftRoute:
+    """Divide the work into slabs whose planes take about `scratch_bytes`, and each slab's into thread blocks."""
+    groups, members = shape.groups, shape.channels // shape.groups
+    windows = shape.batch * ceil_div(shape.length, route.hop)
+    if route.radix > 1:
+        signals, filters = (2 + (route.overlap > 0), 2) if shape.gradients else (1, 1)
+        rows = scratch_bytes // (4 * route.size)
+        fitting = (rows - filters) // signals
+        # Channel-last tensors need many channels in a slab. The others do better with few filters.
+        wanted = 1 if shape.dense else min(shape.channels, _ALIGNMENT)
+        windows = _evenly(windows, fitting // max(members, wanted))
+        groups, members = _evenly(groups, rows // (signals * members * windows + filters)), _evenly(members, fitting)
+    slots = card.multiprocessors * RESIDENT_THREADS * THREAD_POINTS // route.points
+    items, blocks = members * windows, groups * route.segments
+    parts = max(min(ceil_div(_WAVES * slots, blocks), items // _MIN_PART), slots // blocks, 1)
+    return replace(
+        route, groups=groups, members=members, windows=windows, parts=ceil_div(items, ceil_div(items, parts))
+    )
+
+
+def choose(card: Card, shape: Shape) -> FftRoute:
+    candidates = [windowed(route, shape) for route in _transforms(shape.dense)]
+    route = min((route for route in candidates if route.hop > 0), key=lambda route: _cost(route, shape))
+    output_bytes = shape.batch * shape.channels * shape.length * shape.itemsize
+    return in_slabs(route, card, shape, max(_MIN_SCRATCH, output_bytes // _SCRATCH_SHARE))

@@ -1,0 +1,76 @@
+// Splits windows that are too long for a thread block into RADIX segments in a plane of fp32 pairs, or if INVERSE
+// merges them back into the tensor. A thread has one point of every segment, so nothing is exchanged.
+#include "windows.cuh"
+
+constexpr int THIRDS = RADIX % 3 ? 1 : 3;
+constexpr int HALVINGS = RADIX / THIRDS;
+// Adjacent channels of a block, and of a warp. With 8, its 4 adjacent points still fill a sector of the plane.
+constexpr int BAND = CHANNEL_LAST ? 32 : 1, WARP_BAND = CHANNEL_LAST ? 8 : 1;
+
+struct Params {
+  Signal signal;
+  Array plane;  // (row and part, segment and point)
+  Slab slab;
+  i64 points;  // of a segment
+  i64 parts;   // rows of the plane that are added up for each window
+  Divisor bands, runs;
+};
+
+DEVICE void transform_thirds(Complex* x) {
+  constexpr Level LEVEL{true, 0};
+#pragma unroll
+  for (int i = 0; i < HALVINGS; ++i) {
+    const Complex given[3] = {x[i], x[i + HALVINGS], x[i + 2 * HALVINGS]};
+#pragma unroll
+    for (int to = 0; to < 3; ++to) {
+      Complex sum{};
+#pragma unroll
+      for (int from = 0; from < 3; ++from)
+        sum = sum.plus_product(given[from],
+                               half_turns(INVERSE ? -2 * to * LEVEL.angle(from) : 2 * from * LEVEL.angle(to)));
+      x[i + to * HALVINGS] = sum;
+    }
+  }
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+  constexpr int WARP_POINTS = WARP / WARP_BAND, SIDE_BY_SIDE = BAND / WARP_BAND;
+  u32 index = blockIdx.x;
+  const u32 warp = threadIdx.x / WARP, band = CHANNEL_LAST ? p.bands.take(index) : 0;
+  const u32 point = p.runs.take(index) * (THREADS / BAND) + warp / SIDE_BY_SIDE * WARP_POINTS + lane_id() % WARP_POINTS;
+  const u32 channel =
+      CHANNEL_LAST ? band * BAND + warp % SIDE_BY_SIDE * WARP_BAND + lane_id() / WARP_POINTS : p.bands.take(index);
+  await_earlier_kernels();
+  admit_next_kernel();
+  if (channel >= p.slab.channels) return;
+
+  const Window window = p.slab.at(index, channel);
+  const Steps<ELEMENT, RADIX, false> steps{p.signal, window, point, u32(p.points)};
+  const auto cell = [&](int part, int segment) -> Complex& {
+    return reinterpret_cast<Complex*>(p.plane.at<float>(window.row * p.parts + part))[point + segment * p.points];
+  };
+  const auto splitter = [](int third) { return Splitter<HALVINGS>::at(Level{THIRDS > 1, 0}.angle(third)); };
+  Complex x[RADIX];
+
+#if INVERSE
+#pragma unroll
+  for (int i = 0; i < RADIX; ++i) x[i] = cell(0, i);
+#pragma unroll 1
+  for (int part = 1; part < p.parts; ++part)
+#pragma unroll
+    for (int i = 0; i < RADIX; ++i) x[i] = x[i] + cell(part, i);
+  const auto factor = steps.load_factor();
+#pragma unroll
+  for (int third = 0; third < THIRDS; ++third) splitter(third).merge(x + third * HALVINGS);
+  if (THIRDS > 1) transform_thirds(x);
+  steps.apply_factor(x, factor);
+  steps.write(x);
+#else
+  steps.read<true>(x);
+  if (THIRDS > 1) transform_thirds(x);
+#pragma unroll
+  for (int third = 0; third < THIRDS; ++third) splitter(third).split(x + third * HALVINGS);
+#pragma unroll
+  for (int i = 0; i < RADIX; ++i) cell(0, i) = x[i];
+#endif
+}

@@ -32,7 +32,9 @@ def check_options(size, dtype, device):
 
 
 @pytest.mark.parametrize(("size", "dtype"), STRUCTURES)
-def test_each_structure(kernel_device, guard_bands, size, dtype):
+def test_each_structure(kernel_device, request, size, dtype):
+    if size > 1:  # which is a plain product
+        request.getfixturevalue("guard_bands")
     check(torch.randn(rows_for(size), size).to(kernel_device, dtype))
 
 

@@ -117,7 +117,9 @@ def test_routes_waste_little_work_and_memory(sizes, share, dense, gradients):
     assert dense or route.name == "split"
     assert route.hop + taps - 1 <= route.size <= max(4 * route.hop, 2048)
     rows = route.groups * route.members * route.windows
-    assert route.name == "fused" or rows == 1 or 4 * route.size * rows <= max(2**28, batch * groups * members * length)
+    assert (
+        route.name == "fused" or rows == 1 or 4 * route.size * rows <= max(2**28, 2 * batch * groups * members * length)
+    )
 
 
 @pytest.mark.parametrize(("modes", "length"), [(1, 1), (16, 0), (16, 513), (5, 40001), (70, 300)])

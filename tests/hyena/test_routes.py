@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ridgeline.hyena import routes
+from ridgeline.hyena.kernels import filters
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
-from tests.common import CARDS, ELEMENTS, assert_accurate, forget_plans
+from tests.common import CARDS, ELEMENTS, assert_accurate, assert_gradients, forget_plans
 from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 H200 = CARDS[2]
-CHOOSE = routes.choose
+CHOOSE, KERNEL_FOR = routes.choose, filters.kernel_for
 BLOCKS = {"fir7": 2, "fir128": 9, "modal16": 1}
 kinds = pytest.mark.parametrize("kind", BLOCKS)
 
@@ -103,3 +104,45 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
     found = run(x, cu_seqlens=bounds.to(kernel_device))
     expected = torch.cat([exact(part) for part in x.split(lengths, 2)], 2)
     assert_accurate(found[..., lengths[0] :], expected[..., lengths[0] :])
+
+
+@kinds
+@pytest.mark.parametrize("form", ["rows", "columns", "block"])
+@settings(max_examples=max(settings().max_examples // 6, 1))
+@given(batch=st.integers(9, 20), length=st.sampled_from([2, 33, 256, 301]))
+def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, form, batch, length):
+    torch.manual_seed(0)
+    monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
+    monkeypatch.setattr(filters, "_PACKED_WAVES", 0)
+    forget_plans()
+    chosen = []
+    monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
+    if form == "block":
+        mixer, z = make_mixer(kind, 3, kernel_device), torch.randn(batch, length, 9).to(kernel_device)
+        z[0] = math.nan
+        y, exact = mixer(z), mixer_reference(mixer, z[1:])
+    else:
+        inner, x = Filter.make(kind, 3, 3, kernel_device), streams((batch, 3, length), kernel_device, layout=form)
+        x[0][0] = math.nan
+        y, exact = inner(*x), inner.reference(*(stream[1:] for stream in x))[0]
+        assert y.stride() == x[0].stride()
+    assert chosen[0].batch > 1 if form == "rows" else chosen[0].joined
+    assert_accurate(y[1:], exact)
+
+
+@pytest.mark.parametrize(("kind", "form"), [("fir7", "filter"), ("modal16", "block")])
+def test_odd_widths_of_channel_last_rows(kernel_device, kind, form):
+    if form == "block":
+        mixer, z = (
+            make_mixer(kind, 37, kernel_device, torch.bfloat16),
+            torch.randn(2, 900, 111).to(kernel_device).bfloat16(),
+        )
+        leaves, run, exact = [z], lambda: [mixer(z)], lambda dtype: [mixer_reference(mixer, z, dtype)]
+    else:
+        inner, leaves = (
+            Filter.make(kind, 37, 37, kernel_device),
+            streams((2, 37, 900), kernel_device, torch.bfloat16, "columns"),
+        )
+        run, exact = lambda: [inner(*leaves)], lambda dtype: inner.reference(*leaves, dtype=dtype)[:1]
+    assert_accurate(run()[0], exact(torch.float64)[0], exact(torch.bfloat16)[0])
+    assert_gradients(run, exact, leaves)

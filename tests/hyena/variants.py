@@ -10,6 +10,7 @@ from tests.common import ELEMENTS
 
 EVO2 = {"short_taps": 3, "triples": True}
 EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
+SHIFTED = EVO2 | {"shifted": True}
 
 
 SIZES = [
@@ -31,17 +32,19 @@ def _forward_routes(card, features, blocks):
     )
 
 
-def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION)):
+def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION, SHIFTED)):
     for features, blocks in _fitting(element, modal, size, options):
         yield from (kernel_for(route, features) for route in _forward_routes(card, features, blocks))
 
 
-def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION), bands=None):
+def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION, SHIFTED), bands=None):
     """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
     for features, blocks in _fitting(element, modal, size, options):
         for route in _forward_routes(card, features, blocks)[:bands]:
             if joined := routes.joined(route, features):
                 yield kernel_for(joined, features)
+            if route.name == "rows":
+                yield kernel_for(routes.batched(route, card, routes.Shape(4096, 4096, 256, size)), features)
             if modal:
                 yield from (
                     kernel_for(route, features, True),
@@ -70,4 +73,7 @@ def fft_kernels(exhaustive):
         if exhaustive
         else [(16, "bf16", False), (32, "f32", True)]
     )
-    yield from (fft.edge_kernel(*edge, inverse) for edge in edges for inverse in (False, True))
+    shapes = list(product((0, 4096), (False, True))) if exhaustive else [(4096, True)]
+    yield from (
+        fft.edge_kernel(*edge, inverse, *sizes) for edge in edges for inverse in (False, True) for sizes in shapes
+    )

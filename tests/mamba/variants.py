@@ -39,7 +39,7 @@ def conv_kernels(card, element, taps, packed, weight=None):
 
 
 def kernels(card, exhaustive):
-    yield from (fold.NARROW, fold.DEEP, steps.CONV, steps.scan_kernel("bf16", 4), *conv.STATES, *conv.WIDE.values())
+    yield from (fold.NARROW, fold.DEEP, steps.CONV, steps.scan_kernel("bf16", 4), *conv.STATES, conv.STARTS)
     if not exhaustive:
         yield from scan_kernels(card, scan_features("bf16", channel_last=True))
         yield from conv_kernels(card, "bf16", 4, False)

@@ -96,7 +96,7 @@ def test_cublas_takes_one_product_only_for_weights_side_by_side(kernel_device, m
 
 @forced((route, size) for size in DTYPES for route in packed_variants.routes_of(HOPPER, size))
 def test_nvfp4_routes_take_gate_and_up_at_once(kernel_device, runnable, guard_bands, monkeypatch, route, itemsize):
-    monkeypatch.setattr(packed_routes, "choose_linear", lambda *_: route)
+    monkeypatch.setattr(packed_routes, "choose_parts", lambda _, rows, *__: [(route, rows)])
     for hidden in (1024, 1040) if kernel_device.type == "cuda" else (272,):
         arguments = operands(2 * route.rows - 1, hidden, 139, kernel_device, DTYPES[itemsize], bias=True)
         check_forward(arguments | {name: nvfp4.quantize(arguments[name]) for name in NAMES[1:3]}, "gelu")

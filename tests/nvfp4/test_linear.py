@@ -137,7 +137,7 @@ def test_derivatives_of_every_kind_in_float64():
 @pytest.mark.parametrize("expands", [False, True])
 def test_a_result_can_be_changed_in_place(device, monkeypatch, expands):
     if expands:
-        monkeypatch.setattr("ridgeline.nvfp4.routes.choose_linear", lambda *_: None)
+        monkeypatch.setattr("ridgeline.nvfp4.routes.choose_parts", lambda *_: [])
     x, weight = torch.randn(2, 3, 64, device=device, requires_grad=True), random_weight(8, 64, device)
     y = nvfp4.linear(x, weight, torch.randn(8, device=device))
     y *= 2

@@ -19,7 +19,7 @@ def force(route, itemsize, device, monkeypatch):
     card = devices.card(device)
     if (isinstance(route, Groups) and card.architecture != 90) or route.shared_bytes(itemsize) > card.shared_bytes:
         pytest.skip("this card cannot run the route")
-    monkeypatch.setattr(routes, "choose_linear", lambda *_: route)
+    monkeypatch.setattr(routes, "choose_parts", lambda _, rows, *__: [(route, rows)])
 
 
 @pytest.mark.parametrize(("route", "itemsize"), FORCED, ids=str)
@@ -83,3 +83,12 @@ def test_more_than_65535_rows_and_matrices():
     check_linear(torch.randn(70000, 64, device="cuda", dtype=torch.bfloat16), random_weight(8, 64, "cuda"))
     operands = gemv_operands(3, 32, 70000, "cuda")
     assert torch.equal(nvfp4.gemv(*operands)[..., -9:], nvfp4.gemv(*(operand[..., -9:] for operand in operands)))
+
+
+@pytest.mark.parametrize("extra", [1, 9])
+def test_a_few_rows_beyond_whole_tiles_take_a_launch_of_their_own(kernel_device, monkeypatch, guard_bands, extra):
+    parts = routes.choose_parts(HOPPER, 256 + extra, 14336, 256, 2)
+    assert [(type(route), rows) for route, rows in parts] == [(Groups, 256), (Vector if extra == 1 else Tiles, extra)]
+    force(parts[0][0], 2, kernel_device, monkeypatch)
+    monkeypatch.setattr(routes, "choose_parts", lambda *_: parts)
+    check_linear(torch.randn(256 + extra, 256).to(kernel_device, torch.bfloat16), random_weight(40, 256, kernel_device))

@@ -96,7 +96,7 @@ def _in_slabs(
 def _route(kernels: Any, *calls: ScanCall | ConvCall) -> str:
     if why_no_kernels(calls[0][0].device):
         return "portable"
-    return "/".join(dict.fromkeys(kernels.route_of(call).name for call in calls))
+    return "/".join(dict.fromkeys(getattr(kernels.route_of(call), "name", "wide") for call in calls))
 
 
 def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:

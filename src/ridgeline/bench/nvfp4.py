@@ -62,11 +62,11 @@ def decode_parts(parts: list[Tensor]) -> Tensor:
 def _linear(rows: int, setting: Setting, device: torch.device) -> Instance:
     weight = ops.quantize(setting.dense(device) / setting.inputs**0.5)
     x = torch.randn(rows, setting.inputs, device=device, dtype=setting.dtype)
-    route = None if why_no_kernels(device) else products.route_of(x, weight.scales)
+    parts = [] if why_no_kernels(device) else products.parts_of(x, weight.scales)
     return Instance(
         partial(ops.linear, x, weight),
         lambda dtype: reference.linear(for_reference(x), _exact(weight), None, dtype),
-        _route(device, route.name if route else "expanded"),
+        _route(device, "/".join(route.name for route, _ in parts) or "expanded"),
         nvfp4_peers.linear(x, weight),
     )
 

@@ -18,9 +18,12 @@ RESIDENT_THREADS = 512  # of the core kernel, on a multiprocessor
 
 _MAX_MIDDLE_PASSES = 4
 _ALIGNMENT = 64  # of windows, in steps
-_SPLIT_COST, _MIDDLE_COST = 2.4, 1.7  # of a transform, over that of a fused one
+_FUSED_COST = {512: 0.86, 1024: 0.89, 2048: 0.93, 4096: 1.0}  # of a transform, for each step
+_SPLIT_COST, _MIDDLE_COST = 2.4, 1.7
 _MIN_SCRATCH = 2**27  # bytes; smaller slabs leave the card idle between launches
-_SCRATCH_SHARE = 4  # the output's size over the planes'
+_SCRATCH_SHARE = (0.25, 0.75)  # of the output's size, forward and backward
+_START_COST = 0.7  # of a thread block, in transforms
+_MOST_JOBS = 8
 _WAVES = 8  # with fewer, the last one's idle multiprocessors cost more than transforming the filter again
 _MIN_PART = 4  # windows for each transform of the filter, once the card is full
 
@@ -49,7 +52,8 @@ class FftRoute:
     groups: int = 1
     members: int = 1
     windows: int = 1
-    parts: int = 1  # thread blocks that share a group's windows in a slab, for each segment
+    parts: int = 1  # of a group's windows in a slab
+    jobs: int = 1  # parts that a thread block takes in turn
 
     @property
     def name(self) -> str:
@@ -81,7 +85,8 @@ def windowed(route: FftRoute, shape: Shape) -> FftRoute:
 
 def _cost(route: FftRoute, shape: Shape) -> float:
     transforms = 2 * shape.batch * shape.channels * ceil_div(shape.length, route.hop) + shape.groups
-    return transforms * route.size * ((1 if route.radix == 1 else _SPLIT_COST) + route.middle_passes * _MIDDLE_COST)
+    split_cost = _SPLIT_COST + route.middle_passes * _MIDDLE_COST
+    return transforms * route.size * (_FUSED_COST[route.points] if route.radix == 1 else split_cost)
 
 
 def _evenly(count: int, most: int) -> int:
@@ -103,13 +108,18 @@ def in_slabs(route: FftRoute, card: Card, shape: Shape, scratch_bytes: int) -> F
     slots = card.multiprocessors * RESIDENT_THREADS * THREAD_POINTS // route.points
     items, blocks = members * windows, groups * route.segments
     parts = max(min(ceil_div(_WAVES * slots, blocks), items // _MIN_PART), slots // blocks, 1)
-    return replace(
-        route, groups=groups, members=members, windows=windows, parts=ceil_div(items, ceil_div(items, parts))
-    )
+    parts = ceil_div(items, ceil_div(items, parts))
+
+    def cost(jobs: int) -> float:
+        waves = ceil_div(ceil_div(groups * parts, jobs) * route.segments, slots)
+        return waves * (jobs * (2 * ceil_div(items, parts) + 1) + _START_COST)
+
+    jobs = min(range(1, _MOST_JOBS + 1), key=cost) if items < _MIN_PART else 1
+    return replace(route, groups=groups, members=members, windows=windows, parts=parts, jobs=jobs)
 
 
 def choose(card: Card, shape: Shape) -> FftRoute:
     candidates = [windowed(route, shape) for route in _transforms(shape.dense)]
     route = min((route for route in candidates if route.hop > 0), key=lambda route: _cost(route, shape))
     output_bytes = shape.batch * shape.channels * shape.length * shape.itemsize
-    return in_slabs(route, card, shape, max(_MIN_SCRATCH, output_bytes // _SCRATCH_SHARE))
+    return in_slabs(route, card, shape, max(_MIN_SCRATCH, int(output_bytes * _SCRATCH_SHARE[shape.gradients])))

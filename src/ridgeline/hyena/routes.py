@@ -16,7 +16,7 @@ TERMS = {"bf16": 1, "f16": 2, "f32": 3}
 
 # Compiled sizes, in blocks of 16 lags or modes. Other filters are padded up to one of these.
 FIR_BLOCKS = (2, 3, 5, 9, 17)
-MODAL_BLOCKS = (1, 2, 4)
+MODAL_BLOCKS = (1, 2, 3, 4)
 MAX_MODES = CHUNK * MODAL_BLOCKS[-1]
 
 MEASURED_ARCHITECTURE = 90
@@ -26,6 +26,8 @@ _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
 _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
 _JOINED_ROW_WORKERS = 12  # that have the registers for 128 taps and packed sequences
+SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
+_BATCH = 8
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
 _START_TILES = 3  # what starting a block of the columns kernel costs
@@ -45,6 +47,7 @@ class Features(NamedTuple):
     flipped: bool = False
     masks_input: bool = False
     valued: bool = True  # only the backward kernel takes a gate without v
+    shifted: bool = False  # the width or the pitch of channel-last rows is no whole number of vectors
 
 
 class Shape(NamedTuple):
@@ -66,6 +69,7 @@ class Route:
     lanes: int = 0  # of the step kernel, for each channel
     segments: int = 1  # parts that each sequence is cut into; a modal filter then takes two launches
     joined: bool = False  # packed sequences are walked as one; see joins.cuh
+    batch: int = 1  # sequences of a thread block, in the rows kernel
 
     @property
     def band(self) -> int:
@@ -73,7 +77,7 @@ class Route:
         return self.warps * (WARP // self.lanes if self.name == "step" else self.warp_channels)
 
     def grid(self, sequences: int, channels: int) -> int:
-        return (1 if self.joined else sequences) * self.segments * ceil_div(channels, self.band)
+        return (1 if self.joined else ceil_div(sequences, self.batch)) * self.segments * ceil_div(channels, self.band)
 
 
 def shared_bytes(route: Route, features: Features) -> int:
@@ -117,7 +121,7 @@ def _has_costly_options(features: Features) -> bool:
 def is_tuned(card: Card, features: Features, blocks: int) -> bool:
     """Whether this is one of Evo 2's filters on the measured card, where 16 warps fit without spilling."""
     measured = card.architecture == MEASURED_ARCHITECTURE and features.element == "bf16"
-    return measured and (features.modal, blocks) in _TUNED and not _has_costly_options(features)
+    return measured and (features.modal, blocks) in _TUNED and not (_has_costly_options(features) or features.shifted)
 
 
 def rows_route(card: Card, features: Features, blocks: int) -> Route:
@@ -172,7 +176,7 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
 
 def joined(route: Route, features: Features) -> Route | None:
     """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
-    if route.blocks in (MODAL_BLOCKS[-1], FIR_BLOCKS[-1]) or (
+    if route.blocks >= (MODAL_BLOCKS if features.modal else FIR_BLOCKS)[-1 - features.modal] or (
         route.warp_channels > 2 and _has_costly_options(features)
     ):
         return None
@@ -183,6 +187,14 @@ def joined(route: Route, features: Features) -> Route | None:
             route = replace(route, warps=8, warp_channels=route.band // 8)
         route = replace(route, resident_blocks=min(route.resident_blocks, _JOINED_ROW_WORKERS))
     return replace(route, joined=True)
+
+
+def batched(route: Route, card: Card, shape: Shape) -> Route:
+    """Return the route that takes several sequences of the rows kernel at once, if they are short and plenty."""
+    plenty = shape.sequences > 1 and shape.sequences * shape.channels >= _BATCH * _ROW_WORKERS * card.multiprocessors
+    if route.name != "rows" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not plenty:
+        return route
+    return replace(route, batch=_BATCH, resident_blocks=min(route.resident_blocks, _JOINED_ROW_WORKERS))
 
 
 def choose_step(size: int) -> Route:

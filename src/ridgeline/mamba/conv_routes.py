@@ -12,7 +12,6 @@ from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
 THREADS = 128
 MAX_PATCH_TAPS = 8
 _TUNED_TAPS = 4
-_WIDE_SPAN = 4096
 _LEAST_SPAN, _MOST_SPANS = 16, 2**31  # conv.cu numbers the spans of all rows in 32 bits
 
 
@@ -43,7 +42,7 @@ class ConvRoute:
     """Each row is cut into spans of `span_steps`, and `time_lanes` threads share a span."""
 
     name: str
-    patch: Patch | None
+    patch: Patch
     span_steps: int
     time_lanes: int = 1
 
@@ -78,9 +77,10 @@ def patch_for(card: Card, features: ConvFeatures) -> Patch:
     return patch
 
 
-def choose_conv(card: Card, features: ConvFeatures, batch: int, channels: int, length: int) -> ConvRoute:
+def choose_conv(card: Card, features: ConvFeatures, batch: int, channels: int, length: int) -> ConvRoute | None:
+    """Return None for what conv.cu cannot take."""
     if features.taps > MAX_PATCH_TAPS or batch * channels * ceil_div(length, _LEAST_SPAN) >= _MOST_SPANS:
-        return ConvRoute("wide", None, _WIDE_SPAN)
+        return None
     patch, walk = patch_for(card, features), _tuned(features)[1]
     patches = ceil_div(length, patch.steps)
     lanes = 1 if features.channel_last else min(next_power_of_two(patches // 2), WARP)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ridgeline.mamba import calls, portable, routes
+from ridgeline.mamba import calls, portable, routes, wide_conv
 from ridgeline.mamba.calls import ConvCall, ScanCall
 from ridgeline.mamba.kernels import conv, scan, steps
 from ridgeline.runtime.dispatch import Operation, listed, needs_gradients, unchecked
@@ -46,14 +46,14 @@ SCAN_SUMMARIES = Operation(
 CONV_BACKWARD = Operation(
     "causal_conv1d_backward",
     ConvCall,
-    plan=lambda call, _: conv.plan_backward(call),
+    plan=lambda call, _: conv.plan_backward(call) or wide_conv.backward,
     portable=portable.conv_backward,
     allocate=listed(calls.gradients),
 )
 CONV = Operation(
     "causal_conv1d",
     ConvCall,
-    plan=lambda call, _: conv.plan_forward(call),
+    plan=lambda call, _: conv.plan_forward(call) or wide_conv.forward,
     portable=portable.conv,
     allocate=listed(calls.conv_results),
     backward=CONV_BACKWARD,

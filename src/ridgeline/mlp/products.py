@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ridgeline.mlp.calls import Matrix
 from ridgeline.nvfp4.calls import LinearCall
 from ridgeline.nvfp4.operations import LINEAR
 from ridgeline.runtime.dispatch import unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows
+
+# cuBLAS is several times slower on lines that are not aligned. From so many rows on, padding both operands costs less.
+_ALIGNED_VALUES, _PADDED_ROWS = 8, 512
 
 
 def _packed(x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
@@ -22,10 +26,13 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
     if matrix.is_packed:
         return _packed(x, matrix, False) if out is None else out.copy_(_packed(x, matrix, False))
     out = x.new_empty((*x.shape[:-1], len(matrix.weight))) if out is None else out
+    rows, weight, spare = flat_rows(x), matrix.weight, -x.shape[-1] % _ALIGNED_VALUES
+    if spare and x.is_cuda and x.element_size() == 2 and len(rows) >= _PADDED_ROWS:
+        rows, weight = pad(rows, (0, spare)), pad(weight, (0, spare))
     if matrix.bias is None:
-        torch.mm(flat_rows(x), matrix.weight.T, out=as_rows(out))
+        torch.mm(rows, weight.T, out=as_rows(out))
     else:
-        torch.addmm(matrix.bias.to(x.dtype), flat_rows(x), matrix.weight.T, out=as_rows(out))
+        torch.addmm(matrix.bias.to(x.dtype), rows, weight.T, out=as_rows(out))
     return out
 
 

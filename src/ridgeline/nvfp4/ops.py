@@ -50,7 +50,7 @@ def quantize(
         raise ValueError("signs belong to a rotation, and rotation is None; pass its size")
     else:
         codes, scales, *found = QUANTIZE(QuantizeCall(w, given, bool(search)), checks.quantize)
-    return NVFP4Tensor(codes, scales, found[0] if given is None else given)
+    return NVFP4Tensor._of_results(codes, scales, found[0] if given is None else given)
 
 
 def dequantize(weight: NVFP4Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -18,6 +18,7 @@ GROUP_STEP = 128  # values of K that a warpgroup takes at a time
 _VECTOR_STEP_BLOCKS, _VECTOR_WARPS = 16, 16  # the second are those that a multiprocessor has registers for
 _FEWEST_STAGES = 2
 _MOST_FP32_ROWS = 256  # beyond that, PyTorch's product can use TF32 if the user allows it
+_LARGE_TILE_ROWS, _MOST_EXTRA_ROWS = 128, 16
 _SUM_BYTES, _SUM_PADDING = 4, 4
 
 
@@ -160,6 +161,25 @@ def choose_linear(card: Card, rows: int, outputs: int, blocks: int, itemsize: in
     best = min(candidates(card, itemsize), key=lambda candidate: candidate.time_us(*shape))
     wins = best.time_us(*shape) < _expanded_us(*shape, matrices) if itemsize == 2 else rows <= _MOST_FP32_ROWS
     return best.route if wins else None
+
+
+def _time_us(card: Card, rows: int, outputs: int, blocks: int, matrices: int) -> float:
+    shape = (card, rows, outputs, blocks * BLOCK)
+    return min(_expanded_us(*shape, matrices), *(candidate.time_us(*shape) for candidate in candidates(card, 2)))
+
+
+def choose_parts(
+    card: Card, rows: int, outputs: int, blocks: int, itemsize: int, matrices: int = 1
+) -> list[tuple[Route, int]]:
+    """Return routes with their rows. A few rows beyond whole tiles may cost less in a launch of their own."""
+    divisions, extra = [[rows]], rows % _LARGE_TILE_ROWS
+    if itemsize == 2 and 0 < extra <= _MOST_EXTRA_ROWS < rows:
+        divisions.append([rows - extra, extra])
+    division = min(divisions, key=lambda counts: sum(_time_us(card, n, outputs, blocks, matrices) for n in counts))
+    chosen = [choose_linear(card, count, outputs, blocks, itemsize, matrices) for count in division]
+    if len(chosen) > 1 and (None in chosen or isinstance(chosen[1], Groups)):  # only the first part is arranged
+        chosen, division = [choose_linear(card, rows, outputs, blocks, itemsize, matrices)], [rows]
+    return [(route, count) for route, count in zip(chosen, division, strict=True) if route]
 
 
 def admits_down(card: Card, route: Route, blocks: int) -> bool:

@@ -47,6 +47,15 @@ class NVFP4Tensor:
         if self.scales.dtype != SCALE_DTYPE:
             self.scales = self.scales.view(SCALE_DTYPE)
 
+    @staticmethod
+    def _of_results(codes: Tensor, scales: Tensor, global_scale: Tensor) -> NVFP4Tensor:
+        """Skip the checks, which cost the host as much as the call that made the parts."""
+        if torch.compiler.is_compiling():
+            return NVFP4Tensor(codes, scales, global_scale)
+        made = object.__new__(NVFP4Tensor)
+        made.codes, made.scales, made.global_scale = codes, scales.view(SCALE_DTYPE), global_scale
+        return made
+
     @property
     def shape(self) -> torch.Size:
         """The shape of the values, `(N, K)`."""

@@ -28,6 +28,7 @@ KERNEL(WARPS* WARP, 1, Params) {
   const u32 item = (blockIdx.x - (index ? p.jobs[index - 1].end_block : 0)) * WARP + lane_id();
   const i64 k = i64(item % quads) * QUAD, j = item / quads % u32(job.rows), i = item / quads / u32(job.rows);
 
+  await_earlier_kernels();
   float total[QUAD] = {}, term[QUAD];
   const auto add = [&](const void* quad) {
     load_vector<QUAD>(term, static_cast<const float*>(quad));

@@ -14,7 +14,9 @@ _FEW_BLOCKS = 1024  # too few to hide the latency of walking many parts
 _FEW_PARTS = 16
 
 NARROW, DEEP = (
-    Kernel(Path(__file__).with_suffix(".cu"), warps * WARP, warps * WARP * QUAD * 4, JOBS=_JOBS, WARPS=warps)
+    Kernel(
+        Path(__file__).with_suffix(".cu"), warps * WARP, warps * WARP * QUAD * 4, JOBS=_JOBS, WARPS=warps, EARLY_START=1
+    )
     for warps in (4, 16)
 )
 

@@ -128,5 +128,7 @@ def plan(call: HadamardCall) -> Implementation:
     if call.x.numel() == 0:
         return Planner(call, calls.results(call)).plan()
     size = calls.size_of(call)
+    if size == 1 and call.signs is None:  # the kernel would move one value at a time
+        return lambda call: [torch.mul(call.x, 1.0 if call.scale is None else call.scale, out=calls.results(call)["y"])]
     alignment = min(VECTOR_BYTES, (size & -size) * call.x.element_size())
     return fitted(call, {"x": Need(alignment, _lines), "signs": need_of_signs(call.signs)}, _plan)

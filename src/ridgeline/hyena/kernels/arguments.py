@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ridgeline.hyena.calls import extents, is_block
 from ridgeline.hyena.routes import Features, Shape
-from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Planner, ceil_div, integers
+from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Planner, ceil_div, integers
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
 
 # The arrays of params.cuh, by the names of a call's fields and results.
@@ -25,6 +25,9 @@ def takes_columns(call: Any) -> bool:
 
 def features_of(call: Any) -> Features:
     common = Features(ELEMENT_NAMES[call[0].dtype], call.log_poles is not None, masked=call.mask is not None)
+    if takes_columns(call) and extents(call)[1] > 1:
+        steps = (call[0].stride(1 if is_block(call) else 2), extents(call)[0])
+        common = common._replace(shifted=any(count * call[0].element_size() % VECTOR_BYTES for count in steps))
     if not is_block(call):
         return common._replace(gated=call.x2 is not None, valued=call.v is not None)
     return common._replace(
@@ -38,7 +41,7 @@ def features_of(call: Any) -> Features:
 
 def stream_parameters(features: Features) -> dict[str, int | str]:
     """Return what streams.cuh and the short filter are compiled for."""
-    names = ("short_taps", "short_bias", "triples", "flipped", "masks_input")
+    names = ("short_taps", "short_bias", "triples", "flipped", "masks_input", "shifted")
     return {name.upper(): getattr(features, name) for name in names}
 
 

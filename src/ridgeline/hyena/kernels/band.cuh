@@ -1,5 +1,5 @@
-// A band of adjacent channels in shared memory, and the copies that stage it. Misaligned input is fetched an
-// element at a time.
+// A band of adjacent channels in shared memory, and the copies that stage it. Rows that are SHIFTED against
+// each other go through registers, and any other misaligned input an element at a time.
 #pragma once
 #include "streams.cuh"
 #if MODAL
@@ -33,6 +33,8 @@ struct Copier {
 
   static DEVICE int position() { return threadIdx.x % ROW_VECTORS * VECTOR; }
   static DEVICE int first_row() { return threadIdx.x / ROW_VECTORS; }
+
+  static constexpr int BATCH = 3;  // shifted loads in flight
 
   DEVICE Copier(const Params& p, const Span& span, i64 band) {
     const int slot = slot_at(position());
@@ -69,6 +71,26 @@ struct Copier {
       return;
     }
     const int first = opaque(position());
+    // The rows on either side hold the bytes that a shifted load reads beyond its own. Absent channels take any values.
+    const bool is_inner = place.start > HALO && place.remaining > TILE && stride >= 2 * VECTOR;
+    if (SHIFTED && is_inner && has_adjacent_columns(p) && p.stream(slot_at(first)).stride[1] == 1) {
+      if (!exists) return;
+      const T* source = origin + i64(opaque(tile)) * TILE * stride;
+#pragma unroll 1
+      for (int row = opaque(first_row()); row < ROWS; row += BATCH * COPY_ROWS) {
+        Vector<T, VECTOR> loaded[BATCH];
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+          if (row + i * COPY_ROWS < ROWS) load_shifted(loaded[i].word, source);
+          if (row + i * COPY_ROWS < min(ROWS, place.remaining - TILE)) prefetch_line(source + TILE * stride);
+          source += COPY_ROWS * stride;
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i, target += TARGET_STEP)
+          if (row + i * COPY_ROWS < ROWS) *reinterpret_cast<Vector<T, VECTOR>*>(target) = loaded[i];
+      }
+      return;
+    }
 #pragma unroll 1
     for (int i = 0; i < VECTOR; ++i) {
       const int slot = slot_at(first + i);

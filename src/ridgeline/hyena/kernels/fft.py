@@ -50,12 +50,14 @@ def core_kernel(points: int, gradients: bool, elements: tuple[str, str] | None) 
 
 
 @cache
-def edge_kernel(radix: int, element: str, channel_last: bool, inverse: bool) -> Kernel:
+def edge_kernel(radix: int, element: str, channel_last: bool, inverse: bool, points: int, half: bool) -> Kernel:
     return Kernel(
         _FOLDER / "fft_edge.cu",
         _THREADS,
         THREADS=_THREADS,
-        RESIDENT_BLOCKS=1 if radix > MIDDLE_RADIX else 2,
+        RESIDENT_BLOCKS=(1 if radix > MIDDLE_RADIX else 2) * (2 if half and points and not channel_last else 1),
+        POINTS=points,
+        HALF=half,
         RADIX=radix,
         ELEMENT=element,
         CHANNEL_LAST=channel_last,
@@ -163,10 +165,12 @@ class _Launches:
         band, parts = _BAND if is_channel_last(tensor) else 1, route.parts if field == "dh" else 1
         points = route.size // (2 * route.radix)
         bands, runs = ceil_div(len(channels), band), points * band // _THREADS
+        is_usual = points == fft_routes.CORE_POINTS[-1] and (band > 1 or tensor.stride(2) == 1)
+        is_half = min(signal.end, signal.lead + signal.length) <= route.size // 2
         if inverse:
             self._middle(plane, len(windows) * len(channels) * parts, inverse)
         self.planner.launch(
-            edge_kernel(route.radix, ELEMENT_NAMES[tensor.dtype], band > 1, inverse),
+            edge_kernel(route.radix, ELEMENT_NAMES[tensor.dtype], band > 1, inverse, points * is_usual, is_half),
             len(windows) * bands * runs,
             *(*self._signal(signal), plane, self._slab(windows, channels)),
             integers(points, parts) + divisor(bands) + divisor(runs),
@@ -185,10 +189,11 @@ class _Launches:
             fields = [field for signal in signals for field in (self.planner.array(signal.plane), *blank)]
         self.planner.launch(
             core_kernel(route.points, self.shape.gradients, elements),
-            len(groups) * route.parts * route.segments,
+            ceil_div(len(groups) * route.parts, route.jobs) * route.segments,
             *(*fields, self.planner.array("skip"), self.planner.array("dskip_parts")),
             self._slab(windows, channels) + self._level(route.middle_passes) + divisor(members) + divisor(route.parts),
             integers(groups.start, ceil_div(members * len(windows), route.parts), continues),
+            integers(len(groups) * route.parts, route.jobs),
         )
 
     def sweep(self, groups: range) -> None:

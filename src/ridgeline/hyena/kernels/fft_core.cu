@@ -1,8 +1,9 @@
 // Convolves in shared memory: transform, product and inverse transform, with no spectrum ever in global memory.
 //
-// A block transforms its group's filter once and then takes a part of the group's windows. If FUSED, a window fits a
-// block, which reads and writes the tensors itself. Otherwise fft_edge.cu has split each window into segments, and a
-// block has one of those, in place. With GRADIENTS the same spectra give those of the input, the gate and the filter.
+// For each of its jobs, a block transforms a filter once and then takes a part of its group's windows. If FUSED, a
+// window fits a block, which reads and writes the tensors itself. Otherwise fft_edge.cu has split each window into
+// segments, and a block has one of those, in place. With GRADIENTS the same spectra give those of the input, the gate
+// and the filter.
 #include "block_fft.cuh"
 #include "windows.cuh"
 
@@ -22,8 +23,9 @@ struct Params {
   Level level;  // of the segments
   Divisor members, parts;
   i64 first_group;
-  i64 part_items;  // windows of single channels
-  i64 continues;   // dh holds the sum of earlier slabs
+  i64 part_items;        // windows of single channels
+  i64 continues;         // dh holds the sum of earlier slabs
+  i64 jobs, block_jobs;  // parts of all groups, and how many a block takes
 };
 
 struct Shared {
@@ -65,10 +67,11 @@ struct Block {
   }
 
   // Starts to bring a window into L2, while the block computes.
+  template <class Element = T, bool VALUES = true>
   DEVICE void prefetch(const Signal& signal, const Window& window) const {
     if (!FUSED) return prefetch_line(points(signal, window) + opaque(int(threadIdx.x)) * OWN);
-    const Steps<T, OWN, true> run{signal, window, threadIdx.x * 2 * OWN, 1};
-    if (run.holds(0)) prefetch_line(run.origin(signal.values));
+    const Steps<Element, OWN, true> run{signal, window, threadIdx.x * 2 * OWN, 1};
+    if (VALUES && run.holds(0)) prefetch_line(run.origin(signal.values));
     if (run.holds(0) && signal.factor) prefetch_line(run.origin(signal.factor));
   }
 
@@ -117,30 +120,31 @@ struct Block {
   }
 };
 
-KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
-  u32 group = blockIdx.x / p.level.count();
-  const u32 part = p.parts.take(group);
-  const Block block{p, FUSED ? 0 : blockIdx.x % p.level.count()};
-  BlockFft& fft = block.shared.fft;
-  const u32 first = part * u32(p.part_items),
-            end = min(first + u32(p.part_items), u32(p.members.value * p.slab.windows));
-  const auto locate = [&](u32 item) {
+// One part of one group's windows.
+struct Job {
+  const Params& p;
+  u32 group;
+  const u32 part = p.parts.take(group), first = part * u32(p.part_items);
+  const u32 end = min(first + u32(p.part_items), u32(p.members.value* p.slab.windows));
+
+  DEVICE Window filter() const { return {group, 0, p.first_group + group, 0}; }
+  DEVICE Window locate(u32 item) const {
     const u32 member = p.members.take(item);
     return p.slab.at(item, group * u32(p.members.value) + member);
-  };
-  const auto prefetch = [&](u32 item) {
-    if (item >= end) return;
-    const Window window = locate(item);
-    block.prefetch(GRADIENTS ? p.own_u : p.u, window);
-    if (GRADIENTS) block.prefetch(p.g, window);
-  };
+  }
+};
 
+DEVICE void prefetch(const Block& block, const Job& job, u32 item) {
+  if (item >= job.end) return;
+  block.prefetch(GRADIENTS ? job.p.own_u : job.p.u, job.locate(item));
+  if (GRADIENTS) block.prefetch(job.p.g, job.locate(item));
+  else if (FUSED) block.prefetch<T, false>(job.p.y, job.locate(item));
+}
+
+DEVICE void run(const Params& p, const Block& block, const Job& job) {
+  BlockFft& fft = block.shared.fft;
   Complex x[OWN];
-  fft.prepare(p.level, block.segment);
-  await_earlier_kernels();
-  admit_next_kernel();
-  block.read<false, FILTER_ELEMENT>(x, p.filter, {group, 0, p.first_group + group, 0});
-  prefetch(first);
+  block.read<false, FILTER_ELEMENT>(x, p.filter, job.filter());
   fft.forward(x);
 #pragma unroll
   for (int i = 0; i < OWN; ++i) x[i] = x[i] * block.scale();
@@ -154,10 +158,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
 #endif
 
 #pragma unroll 1
-  for (u32 item = first; item < end; ++item) {
-    const auto here = [&] { return locate(opaque(int(item))); };  // cheaper to find again than to keep
+  for (u32 item = job.first; item < job.end; ++item) {
+    const auto here = [&] { return job.locate(opaque(int(item))); };  // cheaper to find again than to keep
     const auto skip = [&] { return p.skip.load_or(0.f, here().channel) * block.scale(); };
-    prefetch(item + 1);
+    prefetch(block, job, item + 1);
 #if !GRADIENTS
     block.read<true>(x, p.u, here());
     const float own_skip = skip();
@@ -195,6 +199,27 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
 #if GRADIENTS
 #pragma unroll
   for (int i = 0; i < OWN; ++i) x[i] = dh(i) * block.scale();
-  block.write_dh(x, group, part);
+  block.write_dh(x, job.group, job.part);
 #endif
+}
+
+KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+  const Block block{p, FUSED ? 0 : blockIdx.x % p.level.count()};
+  // From the last job to the first, so that L2 still holds what the kernel before wrote last.
+  const int first = p.jobs - 1 - (FUSED ? blockIdx.x : blockIdx.x / p.level.count()) * p.block_jobs;
+  const int end = max(first - int(p.block_jobs), -1);
+  const auto approach = [&](int index) {
+    const Job job{p, u32(index)};
+    block.prefetch<FILTER_ELEMENT>(p.filter, job.filter());
+    prefetch(block, job, job.first);
+  };
+  await_earlier_kernels();
+  admit_next_kernel();
+  approach(first);
+  block.shared.fft.prepare(p.level, block.segment);
+#pragma unroll 1
+  for (int index = first; index > end; --index) {
+    if (index - 1 > end) approach(index - 1);
+    run(p, block, {p, u32(index)});
+  }
 }

@@ -1,5 +1,8 @@
 // Splits windows that are too long for a thread block into RADIX segments in a plane of fp32 pairs, or if INVERSE
 // merges them back into the tensor. A thread has one point of every segment, so nothing is exchanged.
+//
+// POINTS, unless 0, is that of `Params`, and promises contiguous time or CHANNEL_LAST. With HALF, the second half of
+// every window is empty.
 #include "windows.cuh"
 
 constexpr int THIRDS = RADIX % 3 ? 1 : 3;
@@ -45,9 +48,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   if (channel >= p.slab.channels) return;
 
   const Window window = p.slab.at(index, channel);
-  const Steps<ELEMENT, RADIX, false> steps{p.signal, window, point, u32(p.points)};
+  const i64 points = POINTS ? POINTS : p.points;
+  const Steps<ELEMENT, RADIX, POINTS && !CHANNEL_LAST, HALF> steps{p.signal, window, point, u32(points)};
   const auto cell = [&](int part, int segment) -> Complex& {
-    return reinterpret_cast<Complex*>(p.plane.at<float>(window.row * p.parts + part))[point + segment * p.points];
+    return reinterpret_cast<Complex*>(p.plane.at<float>(window.row * p.parts + part))[point + segment * points];
   };
   const auto splitter = [](int third) { return Splitter<HALVINGS>::at(Level{THIRDS > 1, 0}.angle(third)); };
   Complex x[RADIX];

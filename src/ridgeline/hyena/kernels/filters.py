@@ -18,6 +18,8 @@ from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import WARP, Kernel, Planner
 
+_PACKED_WAVES = 4
+
 
 @cache
 def kernel_for(route: Route, features: Features, states_only: bool = False, keeps: bool = False) -> Kernel:
@@ -39,7 +41,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, keep
         "KEEPS": keeps,
     }
     if route.name == "rows":
-        parameters["BURST"] = route.burst
+        parameters.update(BURST=route.burst, BATCH=route.batch)
     else:
         parameters.update(arguments.stream_parameters(features), MASKED=features.masked)
     return Kernel(source, route.warps * WARP, routes.shared_bytes(route, features), **parameters)
@@ -51,17 +53,51 @@ def route_of(call: Any) -> Route | None:
         return None
     if calls.extents(call)[1] == 1 and call.cu_seqlens is None:
         return routes.choose_step(call.weights.shape[1])
-    return _joined_route(call) or tiled_route(call)
+    if _is_stateless(call) and call.cu_seqlens is not None:
+        return _joined_route(call) or tiled_route(call)
+    route = tiled_route(call)
+    if route is None or not _is_stateless(call):
+        return route
+    return routes.batched(route, devices.card(call[0].device), arguments.shape_of(call))
+
+
+def _is_stateless(call: Any) -> bool:
+    """The backward kernel lays its tiles from each sequence's start, so its checkpoints count as states."""
+    has_state = call.want_state or call.state is not None or getattr(call, "short_state", None) is not None
+    return not has_state and not isinstance(call, calls.KeepingBlockCall)
 
 
 def _joined_route(call: Any) -> Route | None:
-    states = (call.state, getattr(call, "short_state", None))
-    if call.cu_seqlens is None or call.want_state or any(state is not None for state in states):
-        return None
-    if isinstance(call, calls.KeepingBlockCall):  # the backward kernel lays its tiles from each sequence's start
-        return None
     route = tiled_route(call._replace(cu_seqlens=None))
     return route and routes.joined(route, arguments.features_of(call))
+
+
+def _as_packed(call: Any) -> Any:
+    """Return a channel-last batch as one packed row. RuntimeError means that no view has that shape."""
+    batch, length = len(call[0]), calls.extents(call)[1]
+    if calls.is_block(call):
+        streams = {"z": call.z.view(1, batch * length, -1)}
+    else:
+        present = {name: x for name in ("x1", "x2", "v") if (x := getattr(call, name)) is not None}
+        streams = {name: x.mT.view(1, batch * length, -1).mT for name, x in present.items()}
+    return call._replace(**streams, cu_seqlens=torch.arange(0, batch * length + 1, length, device=call[0].device))
+
+
+def _plan_as_packed(call: Any, route: Route) -> Implementation | None:
+    """Short sequences are quicker joined than with a thread block each, unless those are few."""
+    shape, card = arguments.shape_of(call), devices.card(call[0].device)
+    is_short = route.name == "columns" and shape.sequences > 1 and shape.length <= routes.SHORT_SEQUENCE
+    is_plain = _is_stateless(call) and call.cu_seqlens is None and call.mask is None
+    if not (is_short and is_plain) or route.grid(*shape[:2]) <= _PACKED_WAVES * card.multiprocessors:
+        return None
+    try:
+        packed = _as_packed(call)
+    except RuntimeError:
+        return None
+    run: Any = _joined_route(packed) and plan(packed, ())
+    y = (calls.block_results if calls.is_block(call) else calls.filter_results)(call)[0]
+    layout = (y.shape, y.stride())
+    return run and (lambda call: [run(_as_packed(call))[0].as_strided_(*layout)])
 
 
 def tiled_route(call: Any) -> Route | None:
@@ -95,6 +131,8 @@ def plan(call: Any, updates: tuple[str, ...]) -> Implementation | None:
     route = route_of(call)
     if route is None:
         return None
+    if packed := _plan_as_packed(call, route):
+        return packed
     if calls.is_block(call):
         allocated = dict(zip(("y", "new_short_state", "new_state"), calls.block_results(call), strict=False))
     else:

@@ -159,7 +159,8 @@ struct Mover {
 
   // Where the vectors lie at the start of the first sequence.
   struct Locations {
-    T* origin[VECTORS];  // null unless it is one aligned run of bytes at every step
+    T* origin[VECTORS];   // null unless it is one aligned run of bytes at every step
+    T* shifted[VECTORS];  // the same without the alignment
     i64 batch_stride[VECTORS], step_stride[VECTORS];
   };
 
@@ -230,10 +231,14 @@ struct Mover {
     find<OUT>(vector * VECTOR + VECTOR - 1, last);
     const Array& array = find<OUT>(vector * VECTOR, first);
     T* origin = array.at<T>(0, first);
-    const bool is_run = last >= 0 && array.stride[1] == 1 && (&array == &p.y || has_adjacent_columns(p));
+    const bool is_adjacent = array.stride[1] == 1 && (&array == &p.y || has_adjacent_columns(p));
+    const bool is_run = last >= 0 && is_adjacent;
     const bool aligned = is_aligned(origin, VECTOR_BYTES) && array.stride[2] % VECTOR == 0 &&
                          (array.stride[0] % VECTOR == 0 || p.sequences == 1 || p.cu_seqlens);
     found.origin[vector] = is_run && aligned ? origin : nullptr;
+    // A load may run on past the last channel, into the next step.
+    found.shifted[vector] =
+        (OUT ? last : first) >= 0 && is_adjacent && array.stride[2] >= 2 * VECTOR ? origin : nullptr;
     found.batch_stride[vector] = array.stride[0], found.step_stride[vector] = array.stride[2];
   }
 
@@ -247,6 +252,15 @@ struct Mover {
 #pragma unroll
     for (int i = 0; i < RUN; ++i, pointer += stride) visit(i, pointer, origin && i < steps);
     return origin;
+  }
+
+  // Returns the thread's first step if its vector is a misaligned run, and the steps on either side of its own exist.
+  static DEVICE T* shifted_run(const Share& own, const Stop& stop, const Locations& locations) {
+    T* origin = locations.shifted[own.vector];
+    if (!SHIFTED || !origin || stop.start < 0 || stop.time + own.step == 0 || own.step + RUN >= stop.remaining)
+      return nullptr;
+    return origin + stop.batch * locations.batch_stride[own.vector] +
+           (stop.time + own.step) * locations.step_stride[own.vector];
   }
 
   // Calls `visit(element, i, pointer)` for each of the thread's values that exists.
@@ -270,6 +284,17 @@ struct Mover {
       if (is_run) copy_async(first + i * THREADS, source, exists);
     });
     if (is_run) return;
+    if (const T* source = shifted_run(own, stop, scratch.sources)) {
+      const i64 stride = scratch.sources.step_stride[own.vector];
+#pragma unroll 1
+      for (int i = 0; i < RUN; i += 2, source += 2 * stride) {
+        Across loaded[2];
+        load_shifted(loaded[0].word, source), load_shifted(loaded[1].word, source + stride);
+        first[i * THREADS] = loaded[0], first[(i + 1) * THREADS] = loaded[1];
+        if (stop.time >= TILE) prefetch_line(source - TILE * stride), prefetch_line(source - (TILE - 1) * stride);
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < RUN; ++i) first[i * THREADS] = {};
     for_elements<false>(own, stop, [&](int element, int i, const T* source) {
@@ -310,6 +335,17 @@ struct Mover {
       if (exists) store_words<4>(target, words);
     });
     if (is_run) return;
+    if (T* target = shifted_run(own, stop, scratch.targets)) {
+#pragma unroll 1
+      for (int i = 0; i < RUN; ++i, target += scratch.targets.step_stride[own.vector]) {
+        float values[VECTOR];
+#pragma unroll
+        for (int element = 0; element < VECTOR; ++element)
+          values[element] = widen(cells[element * VECTORS * PITCH + i]);
+        store_shifted(target, to_vector<T, VECTOR>(values).word);
+      }
+      return;
+    }
     for_elements<true>(own, stop,
                        [&](int element, int i, T* target) { *target = cells[element * VECTORS * PITCH + i]; });
   }

@@ -1,5 +1,6 @@
 // Gated filters on time-contiguous input. A block of one warp walks one segment of one channel, a tile at
-// a time, through a ring of asynchronous copies.
+// a time, through a ring of asynchronous copies. Or it walks a BATCH of short sequences without states,
+// which share the work of preparing the filter.
 #include "row.cuh"
 #if MODAL
 #include "modal.cuh"
@@ -24,11 +25,11 @@ struct Walker {
   const Span& span;
   const i64 channel;
   Shared& shared;
+  Filter& filter;
   const Row x1 = row(p.x1), v = row(p.v), x2 = row(p.x2), out = row(p.y);
   const int first_plain = span.first_far();
   const u32 plain_tiles =
       x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? span.far_tiles() : 0;
-  Filter filter;
   NextJoin join{p, span.first, span.first};
 
   DEVICE Row row(const Array& array) const {
@@ -108,16 +109,15 @@ struct Walker {
   }
 };
 
-KERNEL(WARP, RESIDENT_BLOCKS, Params) {
-  const u32 row = blockIdx.x / u32(p.segments);
-  const i64 channel = row % u32(p.channels);
-  Span span(p, row / u32(p.channels), blockIdx.x % u32(p.segments));
+DEVICE void walk(const Params& p, i64 sequence, int segment, i64 channel, Filter& filter, bool is_prepared) {
+  Span span(p, sequence, segment);
   if (!span.lay_tiles(p, lead_of(p, span.batch, channel, span.offset), Filter::HAS_HISTORY)) return;
 
-  Walker walker{p, span, channel, shared_memory<Shared>()};
+  Walker walker{p, span, channel, shared_memory<Shared>(), filter};
 #pragma unroll 1
   for (int stage = 0; stage < STAGES - 1; ++stage) walker.fetch_burst(stage * BURST);
-  walker.filter.prepare(0, p, span, channel, walker.shared.scratch);
+  if (is_prepared) filter.restart(0, walker.shared.scratch);
+  else filter.prepare(0, p, span, channel, walker.shared.scratch);
 
 #pragma unroll 1
   for (int tile = 0; tile < span.tiles; ++tile) {
@@ -130,5 +130,24 @@ KERNEL(WARP, RESIDENT_BLOCKS, Params) {
     if (walker.is_plain(tile) && !walker.join.cuts(tile)) walker.process<true>(tile);
     else walker.process<false>(tile);
   }
-  walker.filter.finish(0, p, span, channel, walker.shared.scratch);
+  filter.finish(0, p, span, channel, walker.shared.scratch);
+}
+
+KERNEL(WARP, RESIDENT_BLOCKS, Params) {
+  const u32 row = blockIdx.x / u32(p.segments);
+  const i64 channel = row % u32(p.channels);
+  const u32 first = row / u32(p.channels) * BATCH;
+  Filter filter;
+  if (BATCH == 1) return walk(p, first, blockIdx.x % u32(p.segments), channel, filter, false);
+
+  const u32 end = min(first + BATCH, u32(p.sequences));
+#pragma unroll 1
+  for (u32 sequence = first; sequence < end; ++sequence) {
+    // A lane for each line of the next row of each stream.
+    const int slot = lane_id() % 4, step = lane_id() / 4 * (LINE_BYTES / sizeof(T));
+    if (sequence + 1 < end && slot < 3 && p.stream(slot) && step < p.length)
+      prefetch_line(p.stream(slot).at<T>(sequence + 1, channel, step));
+    walk(p, sequence, 0, opaque(channel), filter, sequence > first);
+    __syncwarp();
+  }
 }

@@ -28,8 +28,9 @@ struct Slab {
   }
 };
 
-// A thread's share of a window: 2 * COUNT steps, `spacing` apart. DENSE promises that time is contiguous.
-template <class T, int COUNT, bool DENSE>
+// A thread's share of a window: 2 * COUNT steps, `spacing` apart. DENSE promises that time is contiguous, and
+// FIRST_HALF that no later step exists.
+template <class T, int COUNT, bool DENSE, bool FIRST_HALF = false>
 struct Steps {
   using Bits = typename Choose<SAME<T, f32>, u32, u16>::Type;
 
@@ -57,7 +58,7 @@ struct Steps {
   DEVICE void for_each(const Array& array, Visit visit) const {
     const i64 bytes = spacing * stride(array) * i64(sizeof(T));
 #pragma unroll
-    for (int half = 0; half < 2 * COUNT; half += COUNT) {
+    for (int half = 0; half < (FIRST_HALF ? 1 : 2) * COUNT; half += COUNT) {
       const auto walk = [&](auto exists) {
         char* pointer = reinterpret_cast<char*>(origin(array)) + half * bytes;
 #pragma unroll

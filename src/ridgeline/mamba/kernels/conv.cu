@@ -142,6 +142,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   const u32 second = (CHANNEL_LAST ? p.spans : p.row_groups).take(batch);
   const u32 span = CHANNEL_LAST ? second : first, channel = (CHANNEL_LAST ? first : second) * ROWS;
   Place place = {channel, batch, int(min(u32(p.channels) - channel, u32(ROWS)))};
+  await_earlier_kernels();
+  admit_next_kernel();
   const RawFilters raw(p, place);
 
   // Patches lie where the row's address is aligned, so that rows of any length move as vectors.

@@ -9,7 +9,6 @@ struct Params {
   Array final_state;  // backward, its gradient
   Array dx, dstate;
   Array dweight;  // parts: (batch * spans, taps + 1, channels), the last row for the bias
-  Array dsums;    // the gradient before the activation; conv_wide.cu only
   Sequences sequences;
   i64 batch, channels, taps, silu;
   i64 span_steps, lane_bits;  // 2^lane_bits threads share a span of a row

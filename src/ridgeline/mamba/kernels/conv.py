@@ -1,4 +1,4 @@
-"""Plan launches of conv.cu, conv_wide.cu and conv_states.cu."""
+"""Plan launches of conv.cu, conv_starts.cu and conv_states.cu."""
 
 from __future__ import annotations
 
@@ -14,21 +14,18 @@ from ridgeline.mamba.conv_routes import THREADS, ConvFeatures, ConvRoute, Patch
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
 from ridgeline.runtime.dispatch import Implementation
-from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channel_last
 
 _FOLDER = Path(__file__).parent
-WIDE = {
-    task: Kernel(_FOLDER / "conv_wide.cu", THREADS, THREADS=THREADS, TASK=task)
-    for task in ("OUTPUT", "STARTS", "SUM_GRADIENT", "INPUT_GRADIENT", "WEIGHT_GRADIENT")
-}
+STARTS = Kernel(_FOLDER / "conv_starts.cu", THREADS, THREADS=THREADS)
 STATES = [Kernel(_FOLDER / "conv_states.cu", THREADS, THREADS=THREADS, BACKWARD=way) for way in (False, True)]
 
 
 @cache
 def kernel_for(patch: Patch, features: ConvFeatures) -> Kernel:
     parameters: dict[str, Any] = {name.upper(): value for name, value in (vars(patch) | features._asdict()).items()}
-    return Kernel(_FOLDER / "conv.cu", THREADS, THREADS=THREADS, **parameters)
+    return Kernel(_FOLDER / "conv.cu", THREADS, THREADS=THREADS, **parameters, EARLY_START=True)
 
 
 def _features(call: ConvCall) -> ConvFeatures:
@@ -40,7 +37,7 @@ def _features(call: ConvCall) -> ConvFeatures:
     return ConvFeatures(x, weight, bias, call.weight.shape[1], *flags)
 
 
-def route_of(call: ConvCall) -> ConvRoute:
+def route_of(call: ConvCall) -> ConvRoute | None:
     return conv_routes.choose_conv(devices.card(call.x.device), _features(call), *call.x.shape)
 
 
@@ -48,31 +45,26 @@ def _launch(planner: Planner, call: ConvCall, route: ConvRoute) -> None:
     (batch, channels, length), taps, backward = call.x.shape, call.weight.shape[1], call.dy is not None
     sequences, spans = count_sequences(call.x, call.cu_seqlens), ceil_div(length, route.span_steps)
     y, final = ("dy", "dfinal") if backward else ("y", "final")
-    names = ("x", y, "weight", "bias", "state", final, "dx", "dstate", "parts", "dsums", "cu_seqlens")
+    names = ("x", y, "weight", "bias", "state", final, "dx", "dstate", "parts", "cu_seqlens")
     sizes = (sequences, length, batch, channels, taps, call.silu, route.span_steps, route.time_lanes.bit_length() - 1)
-    row_groups = ceil_div(channels, route.patch.rows if route.patch else 1)
+    row_groups = ceil_div(channels, route.patch.rows)
     fields: list[Field] = [*map(planner.array, names), integers(*sizes), divisor(spans), divisor(row_groups)]
 
     def launch(kernel: Kernel, threads: int) -> None:
         planner.launch(kernel, ceil_div(threads, THREADS), *fields)
 
-    if route.patch is not None:
-        launch(kernel_for(route.patch, _features(call)), batch * spans * row_groups * route.time_lanes)
-        if call.cu_seqlens is not None and not backward:  # it has run over the boundaries, at full speed
-            launch(WIDE["STARTS"], sequences * channels * (taps - 1))
-    elif backward:
-        launch(WIDE["SUM_GRADIENT"], call.x.numel())
-        launch(WIDE["INPUT_GRADIENT"], call.x.numel())
-        launch(WIDE["WEIGHT_GRADIENT"], batch * spans * channels * (taps + 1) * WARP)
-    else:
-        launch(WIDE["OUTPUT"], call.x.numel())
+    launch(kernel_for(route.patch, _features(call)), batch * spans * row_groups * route.time_lanes)
+    if call.cu_seqlens is not None and not backward:  # it has run over the boundaries, at full speed
+        launch(STARTS, sequences * channels * (taps - 1))
     if (call.state is not None or call.dfinal is not None) if backward else call.want_state:
         launch(STATES[backward], sequences * channels * (taps - 1))
 
 
-def plan_forward(call: ConvCall) -> Implementation:
+def plan_forward(call: ConvCall) -> Implementation | None:
+    if (route := route_of(call)) is None:
+        return None
     planner = Planner(call, calls.conv_results(call))
-    _launch(planner, call, route_of(call))
+    _launch(planner, call, route)
     return planner.plan()
 
 
@@ -80,16 +72,16 @@ def _with_gradient_like_input(call: Any) -> ConvCall:
     return call._replace(dy=empty_sequence(call.x).copy_(call.dy))
 
 
-def plan_backward(call: Any) -> Implementation:
+def plan_backward(call: Any) -> Implementation | None:
+    if (route := route_of(call)) is None:
+        return None
     if is_channel_last(call.dy) != is_channel_last(call.x):  # a copy costs less than loading it across its grain
-        plan = plan_backward(_with_gradient_like_input(call))
+        plan: Any = plan_backward(_with_gradient_like_input(call))
         return lambda call: plan(_with_gradient_like_input(call))
 
-    (batch, channels, length), taps, route = call.x.shape, call.weight.shape[1], route_of(call)
+    (batch, channels, length), taps = call.x.shape, call.weight.shape[1]
     parts = batch * ceil_div(length, route.span_steps)
     scratch = {"parts": call.x.new_empty((parts, taps + 1, fold.padded(channels)), dtype=torch.float32)}
-    if route.patch is None:
-        scratch["dsums"] = torch.empty_like(call.x, dtype=torch.float32)
     planner = Planner(call, calls.gradients(call), scratch)
     _launch(planner, call, route)
     weight = planner.array("parts"), planner.array("dweight", lambda whole: whole.T[None])

@@ -55,6 +55,15 @@ struct Window {
       for (int k = FIRST; k < END; ++k) pieces[k - FIRST] = cursor.piece(start, k * PIECE_STEPS);
       return;
     }
+    if constexpr (CHANNEL_LAST)
+      if (place.rows == ROWS && place.holds(start + FIRST, END - FIRST)) {  // odd widths: no load waits for another
+        const Element* source = &cursor.element(0, opaque(start) + FIRST);
+#pragma unroll
+        for (int k = 0; k < END - FIRST; ++k, source += cursor.array.stride[2])
+#pragma unroll
+          for (int row = 0; row < ROWS; ++row) push(pieces[k], source[row * cursor.array.stride[1]]);
+        return;
+      }
     const int low = IS_INPUT && state ? place.low - HISTORY : place.low;
 #pragma unroll
     for (int k = FIRST; k < END; ++k) {

@@ -53,6 +53,13 @@ struct Tile {
           // An aligned piece cannot start before the allocation, but it can end after it.
           if (stride == 1 && is_aligned(global, PIECE_BYTES) && global + PIECE <= place.template end<T>())
             return copy_async<PIECE_BYTES>(shared, global);
+          if constexpr (CHANNEL_LAST && PIECE_BYTES == VECTOR_BYTES)
+            if (stride == 1 && global + 2 * PIECE <= place.template end<T>()) {
+              Piece piece;
+              load_shifted(piece.word, global);
+              *reinterpret_cast<Piece*>(shared) = piece;
+              return;
+            }
 #pragma unroll 1
           for (int i = from; i < to; ++i) shared[i] = global[i * stride];
         });

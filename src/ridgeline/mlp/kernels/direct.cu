@@ -32,6 +32,12 @@ struct Lines {
   INPUT* start[COUNT];
 
   DEVICE void load(Unit (&units)[LOADS][COUNT], int first, int inputs) const {
+    if (!ALIGNED && first >= N && first + STEP <= inputs) {  // with a vector to spare at each end
+#pragma unroll
+      for (int n = 0; n < COUNT * LOADS; ++n)
+        load_shifted(units[n % LOADS][n / LOADS].word, start[n / LOADS] + first + n % LOADS * 4 * N);
+      return;
+    }
 #pragma unroll
     for (int n = 0; n < COUNT * LOADS; ++n) {
       const int at = first + n % LOADS * 4 * N;

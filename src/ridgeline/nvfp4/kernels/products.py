@@ -45,18 +45,18 @@ def _code_alignment(grain: int) -> int:
     return min(grain * BLOCK_BYTES, VECTOR_BYTES)
 
 
-def route_of(x: Tensor, scales: Tensor, matrices: int = 1) -> Route | None:
-    """Return None where the weights are to be expanded instead."""
+def parts_of(x: Tensor, scales: Tensor, matrices: int = 1) -> list[tuple[Route, int]]:
+    """Return each route with its rows, or none where the weights are to be expanded instead."""
     if x.numel() == 0 or scales.numel() == 0:
-        return None
+        return []
     outputs, blocks = scales.shape
     sizes = (x.shape[:-1].numel(), matrices * outputs, blocks)
-    return routes.choose_linear(devices.card(x.device), *sizes, x.element_size(), matrices)
+    return routes.choose_parts(devices.card(x.device), *sizes, x.element_size(), matrices)
 
 
-def _arrange(route: Groups, call: LinearCall | GatedCall) -> Planner:
-    """Return a planner that has begun by putting the activations into `arranged`."""
-    rows, width = as_rows(call.x).shape
+def _arrange(route: Groups, call: LinearCall | GatedCall, rows: int) -> Planner:
+    """Return a planner that has begun by putting the first rows of the activations into `arranged`."""
+    width = call.x.shape[-1]
     steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
     values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
     planner = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)})
@@ -77,9 +77,11 @@ def _prefixes(call: LinearCall | GatedCall) -> tuple[str, ...]:
     return ("", "up_") if isinstance(call, GatedCall) else ("",)
 
 
-def _plan_linear(route: Route, call: LinearCall | GatedCall) -> Implementation:
-    planner = _arrange(route, call) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
-    rows, (outputs, blocks) = call.x.shape[:-1].numel(), call.scales.shape
+def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_row: int, rows: int) -> None:
+    def own_rows(tensor: Tensor) -> Tensor:
+        return as_rows(tensor)[first_row:]
+
+    outputs, blocks = call.scales.shape
     output_tiles = ceil_div(outputs * len(_prefixes(call)), route.outputs)
     row_tiles = ceil_div(rows, route.rows)
     views = {"codes": None, "scales": None, "global_scale": partial(calls.scale_of_rows, rows=outputs), "bias": None}
@@ -88,25 +90,33 @@ def _plan_linear(route: Route, call: LinearCall | GatedCall) -> Implementation:
     planner.launch(
         kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), activation, admits),
         output_tiles * row_tiles,
-        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", as_rows),
+        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", own_rows),
         planner.array("x_scales"),
         *(planner.array(prefix + name, view) for prefix in _prefixes(call) for name, view in views.items()),
-        planner.array("y", as_rows),
+        planner.array("y", own_rows),
         integers(rows, outputs, blocks),
         divisor(output_tiles if isinstance(route, Vector) else row_tiles),
     )
+
+
+def _plan_linear(parts: list[tuple[Route, int]], call: LinearCall | GatedCall) -> Implementation:
+    (route, rows), first_row = parts[0], 0
+    planner = _arrange(route, call, rows) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
+    for route, rows in parts:
+        _launch(planner, route, call, first_row, rows)
+        first_row += rows
     return planner.plan()
 
 
 def plan_linear(call: LinearCall | GatedCall) -> Implementation | None:
     """Return None where the weights are to be expanded instead."""
-    if call.transposed or (route := route_of(call.x, call.scales, len(_prefixes(call)))) is None:
+    if call.transposed or not (parts := parts_of(call.x, call.scales, len(_prefixes(call)))):
         return None
     grain = _grain(call.scales.shape[1])
     needs = {"x": Need(VECTOR_BYTES, as_rows)}
     for prefix in _prefixes(call):
         needs |= {f"{prefix}codes": Need(_code_alignment(grain), as_rows), f"{prefix}scales": Need(grain, as_rows)}
-    return fitted(call, needs, partial(_plan_linear, route))
+    return fitted(call, needs, partial(_plan_linear, parts))
 
 
 def _by_matrix(tensor: Tensor) -> Tensor:

@@ -113,6 +113,33 @@ DEVICE void store_vector(T* target, const float* values) {
   *reinterpret_cast<Vector<T, N>*>(target) = to_vector<T, N>(values);
 }
 
+// Reads 16 bytes that are only aligned to their elements. The aligned vectors that they lie in must exist whole.
+DEVICE void load_shifted(u32* words, const void* global) {
+  const int shift = reinterpret_cast<i64>(global) % VECTOR_BYTES;
+  const auto* aligned = reinterpret_cast<const Vector<f32, 4>*>(static_cast<const char*>(global) - shift);
+  const Vector<f32, 4> low = aligned[0], high = aligned[shift > 0];
+  u32 both[8];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) both[i] = low.word[i], both[i + 4] = high.word[i];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) both[i] = shift & 8 ? both[i + 2] : both[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) both[i] = shift & 4 ? both[i + 1] : both[i];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words[i] = __byte_perm(both[i], both[i + 1], shift & 2 ? 0x5432 : 0x3210);
+}
+
+// Writes 16 bytes that are only aligned to their elements.
+DEVICE void store_shifted(void* global, const u32* words) {
+  u16* halves = static_cast<u16*>(global);
+  const bool is_odd = !is_aligned(global, sizeof(u32));
+  u32* aligned = reinterpret_cast<u32*>(halves + is_odd);
+#pragma unroll
+  for (int i = 0; i < 3; ++i) aligned[i] = __byte_perm(words[i], words[i + 1], is_odd ? 0x5432 : 0x3210);
+  if (is_odd) halves[0] = words[0], halves[7] = words[3] >> 16;
+  else aligned[3] = words[3];
+}
+
 // Divides numbers below 2^31 in three instructions instead of twenty-five. `launch.divisor` packs it.
 struct Divisor {
   i64 value, multiplier, shift;

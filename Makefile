@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 SETUP := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 
-.PHONY: demo test test-gpu lint cross-compile
+.PHONY: demo test test-gpu memcheck racecheck lint cross-compile
 
 demo: $(SETUP)
 	$(BIN)/python -m ridgeline info
@@ -13,7 +13,13 @@ test: $(SETUP)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not cross_compile"
 
 test-gpu: $(SETUP)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m gpu
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu
+
+# Without PyTorch's caching allocator, each tensor's own end is what the sanitizer sees. Every kernel is named `kernel`.
+memcheck racecheck: $(SETUP)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
+		--report-api-errors no --kernel-name kne=kernel \
+		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu tests/test_every_route.py
 
 lint: $(SETUP)
 	$(BIN)/python -m ruff check .

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 from unittest import mock
@@ -55,6 +57,7 @@ def _costs(case: Case, contenders: Sequence[Sequence[timing.Call]], device: torc
 
 def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
+    timing.make_room(device)
     instances = [case.build(device) for _ in range(timing.input_sets(device, case.moved_bytes))]
     first, own = instances[0], [instance.run for instance in instances]
     found: dict[str, Any] = {"route": first.route, "error": _check(first, case.dtype)}
@@ -80,6 +83,16 @@ def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     return found | {"peers": peers}
 
 
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Each case collects garbage, which need not go through all that PyTorch has imported."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def run(
     families: Sequence[str], device: torch.device, quick: bool, progress: Callable[[str, int, int], None]
 ) -> dict[str, Any]:
@@ -89,7 +102,7 @@ def run(
     bandwidth = timing.bandwidth(device)
     rows: list[dict[str, Any]] = []
     strict = {} if why_no_kernels(device) else {"RIDGELINE_STRICT": "1"}
-    with torch.no_grad(), mock.patch.dict(os.environ, strict):
+    with torch.no_grad(), mock.patch.dict(os.environ, strict), _quick_collections():
         for family, case in cases:
             progress(f"{family}: {case.name}", len(rows), len(cases))
             row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}

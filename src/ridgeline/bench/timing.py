@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -18,11 +19,13 @@ ROUNDS = 9
 _ROUND_US = 3000  # a graph repeats its calls up to this, so that its own launch is negligible
 _MAX_REPEATS = 50
 _HOST_CALLS = 100
-_HOST_ROUND_US = 25000
+_HOST_ROUND_US = 10000
 _SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
 _CACHE_MULTIPLE = 6
 _EXPONENTIALS_A_CLOCK = 16  # of a multiprocessor
-_SETTLE_SECONDS = 0.2  # a capture frees gigabytes of cached memory, and kernels run slower just after that
+_SETTLE_SECONDS = 0.2  # kernels run slower just after gigabytes of memory have been freed
+_REST_SECONDS = 0.05  # lets the card's clock recover from the check before
+_CACHED_SHARE = 0.4  # of the card's memory
 
 
 def synchronize(device: torch.device) -> None:
@@ -47,21 +50,46 @@ def _between_events(call: Call) -> float:
     return 1e3 * start.elapsed_time(end)
 
 
+@cache
+def _graph_pool() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """Return a stream to capture on, and a graph whose memory all others share, so that none has to be freed."""
+    stream, holder = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(holder, stream=stream):
+        torch.ones(1, device="cuda")
+    return stream, holder
+
+
+def make_room(device: torch.device) -> None:
+    """Free cached memory if there is much of it. The graphs' pool and the usual one cannot use each other's."""
+    if device.type != "cuda":
+        return
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if cached > _CACHED_SHARE * torch.cuda.get_device_properties(device).total_memory:
+        _graph_pool.cache_clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        time.sleep(_SETTLE_SECONDS)
+
+
 def _capture(calls: Sequence[Call]) -> Callable[[], float]:
     """Return what times one round, in microseconds a call."""
     estimate = min(_between_events(calls[0]) for _ in range(2))
     repeats = max(min(int(_ROUND_US / estimate), _MAX_REPEATS) // len(calls), 1)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            held = [call() for call in calls]  # the outputs rotate too
-            del held
+    graph, (stream, holder) = torch.cuda.CUDAGraph(), _graph_pool()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(holder.pool())
+        try:
+            for _ in range(repeats):
+                held = [call() for call in calls]  # the outputs rotate too
+                del held
+        finally:
+            graph.capture_end()
     return lambda: _between_events(graph.replay) / (repeats * len(calls))
 
 
 def _in_graphs(contenders: Sequence[Sequence[Call]], rounds: int) -> list[float]:
     timers = [_capture(calls) for calls in contenders]
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(_REST_SECONDS)
     times: list[list[float]] = [[] for _ in timers]
     for first in range(1 + rounds):
         for i in range(first, first + len(timers)):  # each goes first in turn, since the card warms within a round
@@ -88,6 +116,7 @@ def device_us(contenders: Sequence[Sequence[Call]], device: torch.device, rounds
         calls[0]()
     synchronize(device)
     if device.type == "cuda":
+        make_room(device)
         return _in_graphs(contenders, rounds)
     return [_by_clock(calls[0], device) for calls in contenders]
 

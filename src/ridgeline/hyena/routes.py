@@ -25,7 +25,6 @@ _OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
 _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
 _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
-_JOINED_ROW_WORKERS = 12  # that have the registers for 128 taps and packed sequences
 SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
 _BATCH = 8
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
@@ -125,7 +124,8 @@ def is_tuned(card: Card, features: Features, blocks: int) -> bool:
 
 
 def rows_route(card: Card, features: Features, blocks: int) -> Route:
-    resident = 16 if is_tuned(card, features, blocks) else 8
+    is_tuned_as_half = features.element == "f16" and is_tuned(card, features._replace(element="bf16"), blocks)
+    resident = 16 if is_tuned(card, features, blocks) else 12 if is_tuned_as_half and not features.modal else 8
     return Route("rows", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident)
 
 
@@ -174,6 +174,11 @@ def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> 
     return min(candidates, key=lambda route: _columns_cost(route, card, modal, shape))
 
 
+def _crowded(route: Route) -> int:
+    """Return the blocks of a multiprocessor that have the registers to walk several sequences."""
+    return {16: 12, 12: 8}.get(route.resident_blocks, route.resident_blocks)
+
+
 def joined(route: Route, features: Features) -> Route | None:
     """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
     if route.blocks >= (MODAL_BLOCKS if features.modal else FIR_BLOCKS)[-1 - features.modal] or (
@@ -185,7 +190,7 @@ def joined(route: Route, features: Features) -> Route | None:
     if not features.modal and route.blocks > FIR_BLOCKS[0] and not (features.short_taps and route.warp_channels > 1):
         if route.warps > 8:
             route = replace(route, warps=8, warp_channels=route.band // 8)
-        route = replace(route, resident_blocks=min(route.resident_blocks, _JOINED_ROW_WORKERS))
+        route = replace(route, resident_blocks=_crowded(route))
     return replace(route, joined=True)
 
 
@@ -194,7 +199,7 @@ def batched(route: Route, card: Card, shape: Shape) -> Route:
     plenty = shape.sequences > 1 and shape.sequences * shape.channels >= _BATCH * _ROW_WORKERS * card.multiprocessors
     if route.name != "rows" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not plenty:
         return route
-    return replace(route, batch=_BATCH, resident_blocks=min(route.resident_blocks, _JOINED_ROW_WORKERS))
+    return replace(route, batch=_BATCH, resident_blocks=_crowded(route))
 
 
 def choose_step(size: int) -> Route:

@@ -34,7 +34,7 @@ struct Copier {
   static DEVICE int position() { return threadIdx.x % ROW_VECTORS * VECTOR; }
   static DEVICE int first_row() { return threadIdx.x / ROW_VECTORS; }
 
-  static constexpr int BATCH = 3;  // shifted loads in flight
+  static constexpr int BATCH = !SAME<T, bf16> || BLOCKS > (MODAL ? 1 : 9) ? 1 : MODAL ? 4 : 6;  // loads in flight
 
   DEVICE Copier(const Params& p, const Span& span, i64 band) {
     const int slot = slot_at(position());

@@ -55,7 +55,7 @@ struct Window {
       for (int k = FIRST; k < END; ++k) pieces[k - FIRST] = cursor.piece(start, k * PIECE_STEPS);
       return;
     }
-    if constexpr (CHANNEL_LAST)
+    if constexpr (CHANNEL_LAST && !PACKED)
       if (place.rows == ROWS && place.holds(start + FIRST, END - FIRST)) {  // odd widths: no load waits for another
         const Element* source = &cursor.element(0, opaque(start) + FIRST);
 #pragma unroll

@@ -47,6 +47,7 @@ struct Tile {
 
   template <class Place>
   DEVICE void fetch(const Place& place) {
+    if (!CHANNEL_LAST && SLOTS < WARP && !place.is_plain && fetch_shifted(place)) return;  // the widest would spill
     for_each_piece(
         place, [](T* shared, T* global) { copy_async<PIECE_BYTES>(shared, global); },
         [&](T* shared, T* global, i64 stride, int from, int to) {
@@ -105,6 +106,26 @@ struct Tile {
     if (CHANNEL_LAST) return 0;
     const u32 origin = reinterpret_cast<i64>(place.template origin<T>());
     return (origin / u32(sizeof(T)) + row * u32(place.array.stride[1])) % PIECE;
+  }
+
+  // Copies a complete tile of misaligned rows without the checks of each piece, or returns false.
+  template <class Place>
+  DEVICE bool fetch_shifted(const Place& place) {
+    const Extent extent = place.extent();
+    const i64 across = place.array.stride[1];
+    const T* origin = place.template origin<T>() + i64(place.chunk) * CHUNK;
+    const bool has_room = origin + (extent.rows - 1) * across + CHUNK + PIECE <= place.template end<T>();
+    if (place.array.stride[2] != 1 || extent.low > 0 || extent.high < CHUNK || !has_room) return false;
+    const u32 thread = opaque(int(threadIdx.x));
+    const auto copy = [&](int row, int first) {
+      const i64 address = reinterpret_cast<i64>(origin + row * across + first);
+      if (row < extent.rows)
+        copy_async<PIECE_BYTES>(line(row) + first, reinterpret_cast<const T*>(address & -PIECE_BYTES));
+    };
+#pragma unroll
+    for (int done = 0; done < ROWS; done += THREADS / PIECES) copy(done + thread / PIECES, thread % PIECES * PIECE);
+    if (thread < ROWS) copy(thread, CHUNK);
+    return true;
   }
 
   // Calls `whole` on each piece of a plain tile, else `part` with the elements of a piece that exist.

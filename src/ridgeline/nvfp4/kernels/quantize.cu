@@ -109,17 +109,14 @@ DEVICE float choose_global_scale(const Params& p) {
 }
 
 KERNEL(THREADS, RESIDENT, Params) {
-  int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x;
-  Pair pair;
-  // The first pass does not change the tensor, and has awaited whatever did.
-  if (!p.peaks) await_earlier_kernels();
-  if (chunk >= 0) pair.load(p.w, p.blocks, chunk);
   await_earlier_kernels();
   admit_next_kernel();
   float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);
   if (p.global_scale && blockIdx.x == 0 && threadIdx.x == 0) *p.global_scale.at<float>(0) = global_scale;
 
-  while (chunk >= 0) {
+  for (int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x; chunk >= 0; chunk -= int(p.grid)) {
+    Pair pair;
+    pair.load(p.w, p.blocks, chunk);
     pair.each(p.signs, [&](int i, const Values& values) {
       const i64 block = pair.block(i);
       if constexpr (PER_ROW) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
@@ -130,6 +127,5 @@ KERNEL(THREADS, RESIDENT, Params) {
       reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values, scale_value(byte) * unit);
       p.scales.data[block] = __float_as_uint(peak * REST_OF_SCALE) < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
     });
-    if ((chunk -= int(p.grid)) >= 0) pair.load(p.w, p.blocks, chunk);
   }
 }

@@ -10,7 +10,19 @@ import torch
 
 import ridgeline
 from ridgeline import cli
-from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, run, timing, training, training_problems
+from ridgeline.bench import (
+    accuracy,
+    hadamard,
+    hyena,
+    mamba,
+    mlp,
+    neighbours,
+    nvfp4,
+    run,
+    timing,
+    training,
+    training_problems,
+)
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -155,6 +167,8 @@ def test_the_peer_computes_the_same_thing(small_cases, real_device):
     [
         (["bench", "nope"], "there is no family 'nope'"),
         (["bench", "--json", "missing/results.json"], "cannot write"),
+        (["bench", "--plot", "missing/chart.png"], "cannot write"),
+        (["bench", "--plot", "chart.txt"], "must end in .png"),
         (["show", "missing.json"], "No such file"),
         (["show", __file__], "is not JSON"),
     ],
@@ -165,9 +179,35 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+def test_a_chart_shows_peers_and_losses(small_cases, monkeypatch, tmp_path):
+    matplotlib = pytest.importorskip("matplotlib")
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
+    build = small_cases[3].build
+    small_cases[:] = [replace(small_cases[3], build=lambda device: replace(build(device), peers={"idle": lambda: str}))]
+    monkeypatch.setattr(timing, "device_us", lambda contenders, *_: [1.0 if contenders[0][0] is str else 9.0])
+    assert cli.main(["bench", "hyena", "--plot", str(tmp_path / "chart.svg")]) == 0
+    chart = (tmp_path / "chart.svg").read_text()
+    assert all(text in chart for text in ("Hyena block, 7 taps", "idle", "The worst losses"))
+
+
+def test_a_cliff_is_reported(small_cases, monkeypatch, tmp_path, capsys):
+    base = training_problems.Setting("filter", 7, 32, 300, torch.float32)
+    changes = {"rows of 100": {"batch": 3, "length": 100}, "ten times the length": {"length": 3000}}
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setitem(run.FAMILIES, "neighbours", lambda *_: neighbours._sequences("few", base, changes, [True]))
+    times = iter((10.0, 20.0, 105.0))
+    monkeypatch.setattr(timing, "device_us", lambda *_: [next(times)])
+    assert cli.main(["bench", "neighbours", "--json", str(tmp_path / "results.json")]) == 0
+    assert capsys.readouterr().out.count("its neighbour") == 1
+    assert cli.main(["show", str(tmp_path / "results.json"), "--markdown"]) == 0
+    assert "rows of 100 **2.00**; ten times the length 1.05" in capsys.readouterr().out
+
+
 def test_a_file_of_format_1_opens(capsys):
     assert cli.main(["show", str(Path(__file__).with_name("data") / "results-format-1.json")]) == 0
     assert "vtx: " in capsys.readouterr().out
+    assert cli.main(["show", str(Path(__file__).with_name("data") / "results-format-1.json"), "--markdown"]) == 0
+    assert "| vtx |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("version", "message"), [(2, "has format 2"), (1, "is damaged: KeyError('device')")])

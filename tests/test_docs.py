@@ -9,16 +9,56 @@ from pathlib import Path
 
 import pytest
 
+from ridgeline.bench import markdown, results
 
-def snippets(page):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text()
-    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def run(page):
-    names = {}
+def snippets(page, language="python"):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+
+
+def run(page, **names):
     exec(snippets(page), names)
     return names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_snippet_has_a_test_and_every_link_a_target(page):
+    text = page.read_text()
+    assert "```python" not in text or any(
+        f'{page.name}"' in test.read_text() for test in ROOT.glob("tests/**/test_*.py")
+    )
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_figures_are_those_of_the_results_file():
+    found = results.load(ROOT / "benchmarks" / "results" / "h200.json")
+    assert (ROOT / "docs" / "figures.md").read_text() == markdown.page(found)
+
+
+def test_the_readme(capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=176, num_hidden_layers=2)
+    run("../README.md", model=transformers.LlamaForCausalLM(config))
+    assert "2 x fused MLP" in capsys.readouterr().out
+
+
+def test_the_moving_page():
+    assert run("moving.md")["weight"].shape == (3, 16)
+
+
+def test_the_page_on_adding_a_kernel(kernel_device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scale.cu").write_text(snippets("adding-a-kernel.md", "cuda"))
+    names = run("adding-a-kernel.md", __name__=__name__)
+    assert names["kernel_for"].cache_info().currsize == 1
 
 
 def test_the_hyena_page():

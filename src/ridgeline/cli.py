@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ridgeline import __version__
-from ridgeline.bench import report, results, run
+from ridgeline.bench import markdown, plot, report, results, run
 from ridgeline.integrations.nvfp4 import command as quantize_command
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import nvrtc
@@ -31,6 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     show = commands.add_parser("show", help="print the tables of a file that bench --json wrote")
     show.add_argument("file", type=Path, metavar="FILE")
+    show.add_argument("--markdown", action="store_true", help="print them as the manual's page of figures")
+    for command in (bench, show):
+        command.add_argument("--plot", type=Path, metavar="IMAGE", help="also draw a chart, as PNG, SVG or PDF")
     quantize = commands.add_parser("quantize", help="write a language model as an NVFP4 checkpoint")
     quantize.add_argument("model", metavar="MODEL", help="a transformers checkpoint's folder, or its name on the Hub")
     quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
@@ -53,7 +57,7 @@ def _info() -> int:
     lines |= {name: version or "not installed" for name, version in results.versions().items()}
     if reason is None:
         lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
-    for family in run.FAMILIES:
+    for family in [name for name in run.FAMILIES if name != "neighbours"]:
         lines[family] = f"portable path ({reason})" if reason else "CUDA kernels"
     for name, value in lines.items():
         print(f"{name:<15}{value}")
@@ -75,8 +79,24 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
         yield progress
 
 
-def _show(found: dict[str, Any]) -> int:
-    report.show(found, Console(highlight=False))
+def _check_outputs(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """Refuse now what would otherwise fail after a long run."""
+    for path in (getattr(arguments, "json", None), arguments.plot):
+        if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+            parser.error(f"cannot write {path}: it must be a file in a writable folder")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        parser.error(f"cannot draw {arguments.plot}: its name must end in .png, .svg or .pdf")
+    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
+        parser.error("--plot needs matplotlib; run: pip install matplotlib")
+
+
+def _show(found: dict[str, Any], arguments: argparse.Namespace) -> int:
+    if getattr(arguments, "markdown", False):
+        print(markdown.page(found), end="")
+    else:
+        report.show(found, Console(highlight=False))
+    if arguments.plot:
+        plot.save(found, arguments.plot)
     for case in results.wrong(found):
         print(f"wrong result: {case['name']}, {case['dtype']}, {case['shape']}: {case['error']}", file=sys.stderr)
     return 1 if results.wrong(found) else 0
@@ -93,9 +113,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (ImportError, OSError, ValueError) as error:
             parser.exit(2, f"ridgeline quantize: error: {error}\n")
         return 0
+    _check_outputs(parser, arguments)
     if arguments.command == "show":
         try:
-            return _show(results.load(arguments.file))
+            return _show(results.load(arguments.file), arguments)
         except (OSError, ValueError) as error:
             parser.error(str(error))
         except (KeyError, TypeError) as error:
@@ -104,13 +125,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for family in arguments.families:
         if family not in run.FAMILIES:
             parser.error(f"there is no family {family!r}; choose from {', '.join(run.FAMILIES)}")
-    path = arguments.json
-    if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
-        parser.error(f"cannot write {path}: it must be a file in a writable folder")
     families = list(dict.fromkeys(arguments.families or run.FAMILIES))
     with _progress() as progress:
         found = run.run(families, devices.best_device(), arguments.quick, progress)
-    status = _show(found)
-    if path:
-        results.save(found, path)
+    try:
+        if arguments.json:
+            results.save(found, arguments.json)
+    finally:  # a full disk should not cost the tables
+        status = _show(found, arguments)
     return status

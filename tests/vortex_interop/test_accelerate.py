@@ -11,6 +11,7 @@ import torch
 
 import ridgeline
 from tests.common import assert_accurate
+from tests.test_docs import run as run_page
 
 only_portable = pytest.mark.parametrize("device", ["portable"], indirect=True)
 PARTS = [f"blocks.{layer}.{part}" for layer in range(7) for part in ("filter", "mlp") if (layer, part) != (3, "filter")]
@@ -182,9 +183,8 @@ def test_a_loaded_checkpoint_is_fine_tuned(build, device, tmp_path):
         evo2_model.load(tmp_path / "weights.pt", evo2_model.settings("tiny")),
         dna(1, 30, device).repeat(1, 10),
     )
-    for weight in model.parameters():  # vortex loads them in inference mode
-        weight.data = weight.data.clone()
-    ridgeline.accelerate(model.requires_grad_())
+    with torch.enable_grad():
+        run_page("evo2.md", torch=torch, ridgeline=ridgeline, model=model, tokens=tokens)
     optimiser, losses = torch.optim.Adam(model.parameters(), 2e-3), []
     filters = {name: weight.detach().clone() for name, weight in model.named_parameters() if ".filter." in name}
     with torch.enable_grad():

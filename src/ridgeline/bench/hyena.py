@@ -13,7 +13,8 @@ from torch import Tensor
 from ridgeline.bench import hyena_peers, peers
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.hyena import ops, reference
-from ridgeline.hyena.calls import BlockCall, FilterCall
+from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall
+from ridgeline.hyena.kernels import fft
 from ridgeline.hyena.kernels.filters import route_of
 from ridgeline.nn import HyenaMixer
 from ridgeline.runtime.device import why_no_kernels
@@ -134,7 +135,7 @@ def _fft(setting: Setting, device: torch.device) -> Instance:
     return Instance(
         partial(ops.fft_conv, u, h, skip, gate=gate),
         lambda dtype: setting.in_slabs(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
-        "portable" if why_no_kernels(device) else "fft",
+        "portable" if why_no_kernels(device) else fft.route_of(FftCall(u, h, skip, gate)).name,
         setting.peers(hyena_peers.fft_conv, u, h, skip, gate),
     )
 

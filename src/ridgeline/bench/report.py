@@ -12,13 +12,28 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_MIB = 2**20
+from ridgeline.bench import verdicts
+
+MIB = 2**20
+_DTYPES = {"bfloat16": "", "float16": ", fp16", "float32": ", fp32"}
 _FEWEST_FOR_A_MEAN = 3
 _COLUMNS = ("case", "route", "error", "µs", "floor", "x floor", "target", "MiB")
 
 
-def _number(value: float | None, unit: float = 1) -> str:
+def number(value: float | None, unit: float = 1) -> str:
     return "-" if value is None else f"{value / unit:,.{int(value / unit < 100)}f}"
+
+
+def dimensions(case: dict[str, Any]) -> str:
+    """Return a case's shape in short, with what is usual left out."""
+    shape = case["shape"]
+    axes = [
+        f"{size:,}"
+        for name, size in shape.items()
+        if name not in ("groups", "states") and (name, size) != ("matrices", 1)
+    ]
+    states = f", N = {shape['states']}" if case["name"].startswith("scan") and shape.get("states", 16) != 16 else ""
+    return " x ".join(axes) + states + _DTYPES.get(case["dtype"], f", {case['dtype']}")
 
 
 def _setting(case: dict[str, Any]) -> str:
@@ -44,9 +59,9 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
     rows = [
         [
             *(case["name"], case["route"], f"{error['rms']:.1e}" if error["passes"] else "[bold red]WRONG[/]"),
-            *(_number(case["time_us"]), _number(case["floor_us"]), f"{ratio:.2f}"),
+            *(number(case["time_us"]), number(case["floor_us"]), f"{ratio:.2f}"),
             "" if target is None else f"{target:g}" if ratio <= target else f"[yellow]over {target:g}[/]",
-            _number(case["peak_bytes"], _MIB),
+            number(case["peak_bytes"], MIB),
         ]
     ]
     for name, peer in case["peers"].items():
@@ -55,8 +70,8 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
         else:
             relative, least = peer["time_us"] / case["time_us"], case.get("peer_target")
             goal = "" if least is None else f"{least:.2f}x" if relative >= least else f"[yellow]under {least:.2f}x[/]"
-            times = (_number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", goal)
-            rows.append([f"  {name}: {relative:.2f}x", "", "", *times, _number(peer["peak_bytes"], _MIB)])
+            times = (number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", goal)
+            rows.append([f"  {name}: {relative:.2f}x", "", "", *times, number(peer["peak_bytes"], MIB)])
     return rows
 
 
@@ -99,6 +114,12 @@ def show(results: dict[str, Any], console: Console) -> None:
         for name, peer in case.get("peers", {}).items():
             if "failed" in peer:
                 console.print(f"{name} failed on {case['name']} ({_setting(case)}): {peer['failed']}", markup=False)
+    if misses := verdicts.misses(results):
+        console.print("\n[bold]Missed targets, the furthest first[/]")
+    for case, measure, found, limit in misses:
+        console.print(
+            f"{case['name']} ({dimensions(case)}): {found:.2f} times {measure}, against {limit:.2f}.", markup=False
+        )
     host = sorted(case["host_us"] for case in results["cases"] if case.get("host_us"))
     if host:
         plain = results["plain_host_us"]

@@ -13,7 +13,9 @@ from ridgeline.hyena import calls, fft_routes, portable, routes
 from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
 from ridgeline.hyena.kernels import backward, fft, filters, modal_filter
 from ridgeline.runtime import autograd
-from ridgeline.runtime.dispatch import Implementation, Operation, listed, unchecked
+from ridgeline.runtime.dispatch import Operation, listed, unchecked
+from ridgeline.runtime.operands import changed
+from ridgeline.runtime.plans import Implementation
 
 _GRADIENTS = listed(calls.gradients)
 
@@ -55,12 +57,8 @@ def _is_plain_convolution(call: Any) -> bool:
     return all(option is None for option in options) and call.weights.shape[1] <= fft_routes.MAX_TAPS
 
 
-def _plan_transforms(call: Any) -> Implementation:
-    def convolution(call: Any) -> calls.ValuedFftCall:
-        return calls.ValuedFftCall(call.x1, call.weights, call.skip, call.x2, call.v)
-
-    run = fft.plan(convolution(call))
-    return lambda call: run(convolution(call))
+def _as_convolution(call: Any) -> calls.ValuedFftCall:
+    return calls.ValuedFftCall(call.x1, call.weights, call.skip, call.x2, call.v)
 
 
 def _gradients_by_transforms(call: Any) -> list[Tensor]:
@@ -94,7 +92,11 @@ def _filters(
     def plan(call: Any, updates: tuple[str, ...]) -> Implementation:
         if direct := filters.plan(call, updates):
             return direct
-        return _plan_transforms(call) if _is_plain_convolution(call) else _composed(steps, allocate, updates)
+        return (
+            changed(call, _as_convolution, fft.plan)
+            if _is_plain_convolution(call)
+            else _composed(steps, allocate, updates)
+        )
 
     gradients = Operation(
         f"{name}_gradients",

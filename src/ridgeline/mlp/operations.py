@@ -9,8 +9,9 @@ from torch import Tensor
 from ridgeline.mlp import backward, calls, chunks, portable, products, steps
 from ridgeline.mlp.calls import DownCall, MLPCall
 from ridgeline.mlp.kernels import fused
-from ridgeline.runtime.dispatch import Implementation, Operation, unchecked
+from ridgeline.runtime.dispatch import Operation, unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows
+from ridgeline.runtime.plans import Implementation
 
 
 def _by_chunks(parts: list[slice], call: MLPCall) -> list[Tensor]:

@@ -10,10 +10,11 @@ from ridgeline.mlp.kernels import elementwise, fused
 from ridgeline.mlp.kernels.elementwise import Finish
 from ridgeline.nvfp4.calls import GatedCall
 from ridgeline.nvfp4.kernels import products as packed
-from ridgeline.runtime.dispatch import Implementation, Operation, listed
+from ridgeline.runtime.dispatch import Operation, listed
 from ridgeline.runtime.launch import VECTOR_BYTES
 from ridgeline.runtime.layouts import flat_rows
 from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.plans import Implementation
 
 
 def _unfused_hidden() -> Implementation:

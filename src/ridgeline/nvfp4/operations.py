@@ -14,8 +14,9 @@ from ridgeline.hadamards.operations import HADAMARD
 from ridgeline.nvfp4 import calls, portable, slabs
 from ridgeline.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
 from ridgeline.nvfp4.kernels import conversions, products
-from ridgeline.runtime.dispatch import NO_FLOAT64, Implementation, Operation, listed, unchecked
+from ridgeline.runtime.dispatch import NO_FLOAT64, Operation, listed, unchecked
 from ridgeline.runtime.layouts import flat_rows, working_dtype
+from ridgeline.runtime.plans import Implementation
 
 _SLAB_VALUES = 2**28  # bounds the memory of expanded weights
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.runtime.dispatch import Implementation
+from ridgeline.runtime.plans import Implementation
 
 _LARGEST_STRIDE = 2**31 - 1  # in bytes
 
@@ -36,6 +36,12 @@ def _has_layout(tensor: Tensor, need: Need) -> bool:
     aligned = all(stride % need.alignment == 0 for stride in outer)
     apart = lines.shape[-2] == 1 or lines.shape[-1] * lines.element_size() * need.apart <= outer[-1] <= _LARGEST_STRIDE
     return aligned and apart and (lines.shape[-1] == 1 or inner == lines.element_size())
+
+
+def changed(call: Any, change: Callable[[Any], Any], plan: Callable[[Any], Any]) -> Implementation:
+    """Return what runs `change(call)`, for a change that every such call needs."""
+    run = plan(change(call))
+    return lambda call: run(change(call))
 
 
 def fitted(call: Any, needs: Mapping[str, Need], plan: Callable[[Any], Implementation]) -> Implementation:

@@ -15,9 +15,9 @@ from ridgeline.hadamards import calls, matrices, routes
 from ridgeline.hadamards.calls import HadamardCall
 from ridgeline.hadamards.phases import Ahead, Pass
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.plans import Implementation
 
 LONGEST_LINE = 2**30  # a Divisor takes numbers below 2^31
 _SOURCE = Path(__file__).with_name("transform.cu")

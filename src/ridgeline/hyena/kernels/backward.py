@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from ridgeline.hyena.kernels import arguments, filters
 from ridgeline.hyena.routes import Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import WARP, Kernel, Planner, integers
 from ridgeline.runtime.layouts import is_channel_last
+from ridgeline.runtime.operands import changed
+from ridgeline.runtime.plans import Implementation
 
 _ALIASES = {"y": "dy", "new_state": "dfinal", "new_short_state": "dshort_final", "carries": "adjoints"}
 _WEIGHTS = ("weights", "log_poles", "skip", "bias", "short_weight", "short_bias")
@@ -94,8 +95,7 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
     if route is None:
         return None
     if _runs_across_the_grain(call):  # a copy costs less than loading it an element at a time
-        dense: Any = plan(_with_gradient_like_output(call), states_only)
-        return lambda call: dense(_with_gradient_like_output(call))
+        return changed(call, _with_gradient_like_output, partial(plan, states_only=states_only))
     if states_only:
         planner = Planner(call, {"dstate": calls.summary(call)[0]}, _adjoints(call, route))
         _launch(planner, call, route, states_only)

@@ -14,9 +14,9 @@ from ridgeline.hyena import calls, fft_routes
 from ridgeline.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import is_channel_last
+from ridgeline.runtime.plans import Implementation
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256

@@ -15,8 +15,8 @@ from ridgeline.hyena import calls, routes
 from ridgeline.hyena.kernels import arguments
 from ridgeline.hyena.routes import Features, Route
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import WARP, Kernel, Planner
+from ridgeline.runtime.plans import Implementation
 
 _PACKED_WAVES = 4
 

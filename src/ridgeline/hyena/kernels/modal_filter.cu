@@ -58,14 +58,20 @@ KERNEL(THREADS, 1, Params) {
     for (int pass = 0; pass * PASS < steps; ++pass) {
       float scale[MODE_BLOCK];
       load_vector<MODE_BLOCK>(scale, shared.scale[pass]);
+      float sums[OWN] = {}, *own = out + pass * PASS + threadIdx.x;
 #pragma unroll
-      for (int i = 0; i < OWN; ++i) {
-        const int step = pass * PASS + i * THREADS + threadIdx.x;
-        float sum = first_mode > 0 && step < steps ? out[step] : 0.f;
+      for (int mode = 0; mode < MODE_BLOCK; ++mode)
 #pragma unroll
-        for (int mode = 0; mode < MODE_BLOCK; ++mode) sum += scale[mode] * power[i][mode];
-        if (step < steps) out[step] = sum;
+        for (int i = 0; i < OWN; ++i) sums[i] += scale[mode] * power[i][mode];
+      const int left = steps - pass * PASS;
+      if (first_mode == 0 && left >= PASS) {
+#pragma unroll
+        for (int i = 0; i < OWN; ++i) own[i * THREADS] = sums[i];
+        continue;
       }
+#pragma unroll
+      for (int i = 0; i < OWN; ++i)
+        if (i * THREADS + int(threadIdx.x) < left) own[i * THREADS] = sums[i] + (first_mode ? own[i * THREADS] : 0.f);
     }
   }
 }

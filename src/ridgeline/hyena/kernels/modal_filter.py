@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ridgeline.hyena.calls import ModalFilterCall, gradients, modal_filter_results
 from ridgeline.runtime import fold
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import Kernel, Planner, ceil_div, integers
+from ridgeline.runtime.operands import changed
+from ridgeline.runtime.plans import Implementation
 
 _THREADS = 128
 _PASSES = 64
@@ -56,8 +57,7 @@ def _times_gradient(call: Any) -> Tensor:
 
 def plan_backward(call: Any) -> Implementation:
     if call.length > 1 and call.dy.stride(1) != 1:
-        dense = plan_backward(call._replace(dy=call.dy.contiguous()))
-        return lambda call: dense(call._replace(dy=call.dy.contiguous()))
+        return changed(call, lambda call: call._replace(dy=call.dy.contiguous()), plan_backward)
     (groups, modes), names = call.residues.shape, ("residues", "log_poles")
     parts = ceil_div(call.length, _BACKWARD_PASSES * _THREADS * _BACKWARD_OWN)
     shape = (groups * parts, 1, fold.padded(modes))

@@ -13,9 +13,10 @@ from ridgeline.mamba.calls import ConvCall
 from ridgeline.mamba.conv_routes import THREADS, ConvFeatures, ConvRoute, Patch
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channel_last
+from ridgeline.runtime.operands import changed
+from ridgeline.runtime.plans import Implementation
 
 _FOLDER = Path(__file__).parent
 STARTS = Kernel(_FOLDER / "conv_starts.cu", THREADS, THREADS=THREADS)
@@ -76,8 +77,7 @@ def plan_backward(call: Any) -> Implementation | None:
     if (route := route_of(call)) is None:
         return None
     if is_channel_last(call.dy) != is_channel_last(call.x):  # a copy costs less than loading it across its grain
-        plan: Any = plan_backward(_with_gradient_like_input(call))
-        return lambda call: plan(_with_gradient_like_input(call))
+        return changed(call, _with_gradient_like_input, plan_backward)
 
     (batch, channels, length), taps = call.x.shape, call.weight.shape[1]
     parts = batch * ceil_div(length, route.span_steps)

@@ -14,9 +14,9 @@ from ridgeline.mamba.calls import ScanCall
 from ridgeline.mamba.routes import MatrixKind, ScanFeatures, ScanRoute, ScanShape, Tiling
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, integers, next_power_of_two
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
+from ridgeline.runtime.plans import Implementation
 
 _FEWEST_STATES = 8
 _PARTS = ("A_parts", "D_parts", "delta_bias_parts", "B_parts", "C_parts")

@@ -8,7 +8,6 @@ from typing import Any
 
 from ridgeline.mamba import calls
 from ridgeline.mamba.routes import QUAD
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import (
     ELEMENT_NAMES,
     WARP,
@@ -19,6 +18,7 @@ from ridgeline.runtime.launch import (
     integers,
     next_power_of_two,
 )
+from ridgeline.runtime.plans import Implementation
 
 _FOLDER = Path(__file__).parent
 _THREADS = 128

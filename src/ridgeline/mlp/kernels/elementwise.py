@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ridgeline.mlp.kernels.fused import targets
 from ridgeline.mlp.routes import Mode
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor
 from ridgeline.runtime.layouts import as_rows
+from ridgeline.runtime.plans import Implementation
 
 _THREADS = 256
 

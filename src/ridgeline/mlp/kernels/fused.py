@@ -13,11 +13,11 @@ from ridgeline.mlp import calls, routes
 from ridgeline.mlp.calls import DownCall, GradientCall, HiddenCall
 from ridgeline.mlp.routes import Direct, Mode, Pipeline, Route
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.driver import BOX_VALUES
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.plans import Implementation
 
 Call = HiddenCall | DownCall | GradientCall
 

@@ -11,7 +11,6 @@ from ridgeline.hadamards.kernels.transform import need_of_signs
 from ridgeline.nvfp4 import calls
 from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall, RotateCall
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import (
     ELEMENT_NAMES,
     VECTOR_BYTES,
@@ -24,6 +23,7 @@ from ridgeline.runtime.launch import (
     integers,
 )
 from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.plans import Implementation
 
 FUSED_ROTATIONS = (16, 32, 64, 128)
 _HERE = Path(__file__).parent

@@ -13,10 +13,10 @@ from ridgeline.nvfp4 import calls, routes
 from ridgeline.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
 from ridgeline.nvfp4.routes import GROUP_STEP, Groups, Route, Vector
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.dispatch import Implementation
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.plans import Implementation
 
 _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)

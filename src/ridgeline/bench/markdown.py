@@ -1,0 +1,131 @@
+"""Write results as the manual's page of figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
+from typing import Any
+
+from ridgeline.bench import verdicts
+from ridgeline.bench.report import MIB, dimensions, number
+from ridgeline.bench.verdicts import over_floor
+
+_TITLES = {
+    "hyena": "Hyena",
+    "mamba": "Mamba",
+    "mlp": "Gated MLP",
+    "nvfp4": "NVFP4",
+    "hadamard": "Hadamard transform",
+    "training": "Training",
+    "neighbours": "Neighbours",
+}
+_SHORTEST_LOSS = 1.02  # anything less is within the noise between runs
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield ""
+    yield from ("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _beside_floor(case: dict[str, Any]) -> str:
+    ratio, target = over_floor(case), case["target"]
+    return (
+        f"{ratio:.2f}"
+        if target is None
+        else f"{ratio:.2f} ({target:g})"
+        if ratio <= target
+        else f"**{ratio:.2f}** ({target:g})"
+    )
+
+
+def _beside_peer(case: dict[str, Any], name: str) -> str:
+    peer = case["peers"].get(name)
+    if peer is None or "failed" in peer:
+        return "" if peer is None else "failed"
+    return f"{peer['time_us'] / case['time_us']:.2f}x, {number(peer['peak_bytes'], MIB)}"
+
+
+def _by_case(cases: list[dict[str, Any]]) -> Iterator[str]:
+    peers = list(dict.fromkeys(name for case in cases for name in case["peers"]))
+    rows = (
+        [case["name"], dimensions(case), number(case["time_us"]), _beside_floor(case), number(case["peak_bytes"], MIB)]
+        + [_beside_peer(case, name) for name in peers]
+        for case in cases
+    )
+    yield from _table(["Case", "Shape", "µs", "Over the floor", "MiB", *peers], rows)
+
+
+def _by_dtype(cases: list[dict[str, Any]]) -> Iterator[str]:
+    cells: dict[str, dict[str, str]] = {}
+    for case in cases:
+        peers = "".join(f"; {name} {_beside_peer(case, name).split(',')[0]}" for name in case["peers"])
+        cells.setdefault(case["name"], {})[case["dtype"]] = _beside_floor(case) + peers
+    dtypes = list(dict.fromkeys(case["dtype"] for case in cases))
+    yield from _table(
+        ["Over the floor", *dtypes], ([name, *(row.get(d, "") for d in dtypes)] for name, row in cells.items())
+    )
+
+
+def _by_neighbour(cases: list[dict[str, Any]], results: dict[str, Any]) -> Iterator[str]:
+    changes: dict[str, list[str]] = {}
+    for case in cases:
+        if base := verdicts.neighbour_of(case, results):
+            ratio = over_floor(case) / over_floor(base)
+            text = f"{ratio:.2f}" if ratio <= case["neighbour"]["limit"] else f"**{ratio:.2f}**"
+            if case["shape"].get("length") == 10 * base["shape"].get("length", 0) and base["peak_bytes"]:
+                text += f", with {case['peak_bytes'] / base['peak_bytes']:.1f} times the memory"
+            changes.setdefault(base["name"], []).append(f"{case['name'].removeprefix(base['name'] + ': ')} {text}")
+    rows = (
+        [case["name"], dimensions(case), number(case["time_us"]), "; ".join(changes[case["name"]])]
+        for case in cases
+        if case["name"] in changes
+    )
+    yield from _table(["Case", "Shape", "µs", "Each neighbour's time for a byte, over this case's"], rows)
+
+
+def _shortfalls(title: str, found: Sequence[verdicts.Miss]) -> Iterator[str]:
+    rows = [[m.case["name"], dimensions(m.case), m.measure, f"{m.found:.2f}", f"{m.limit:.2f}"] for m in found]
+    yield from ("", f"## {title}")
+    yield from _table(["Case", "Shape", "Time over", "Found", "Target"], rows) if rows else ("", "None.")
+
+
+def _host_times(results: dict[str, Any]) -> Iterator[str]:
+    times: dict[tuple[str, str], list[float]] = {}
+    for case in verdicts.measured(results):
+        if case["host_us"] and case["family"] not in ("training", "neighbours"):
+            name = case["name"].split(",")[0]
+            times.setdefault((case["family"], "transform" if name.startswith(("n =", "13")) else name), []).append(
+                case["host_us"]
+            )
+    if plain := results["plain_host_us"]:
+        yield from ("", "## Host time", "", f"The median over a call's shapes, where `x + x` takes {plain:.1f} µs.")
+        rows = ([*key, number(median(found)), f"{median(found) / plain:.1f}"] for key, found in times.items())
+        yield from _table(["Family", "Call", "µs", "Over `x + x`"], rows)
+
+
+def _lines(results: dict[str, Any]) -> Iterator[str]:
+    cases = verdicts.measured(results)
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items() if version)
+    yield from (
+        *("# Figures", "", "<!-- Written by `ridgeline show FILE --markdown`. -->", ""),
+        f"{len(cases)} cases from one run on {results['device']}, {results['date']}, with {versions}.",
+        f"The floor is at {results['bandwidth_gb_s']:,.0f} GB/s. [Benchmarks](benchmarks.md) describes the cases.",
+        "",
+        "A target stands in brackets, and a miss in bold.",
+        "A peer's cell holds its time over Ridgeline's, then its peak MiB.",
+    )
+    yield from _shortfalls("Missed targets", [m for m in verdicts.misses(results) if m.case["family"] != "neighbours"])
+    yield from _shortfalls("Slower than a peer", [m for m in verdicts.losses(results) if m.found >= _SHORTEST_LOSS])
+    for family in dict.fromkeys(case["family"] for case in cases):
+        own = [case for case in cases if case["family"] == family]
+        yield from ("", f"## {_TITLES.get(family, family)}")
+        yield from (
+            _by_neighbour(own, results)
+            if family == "neighbours"
+            else (_by_dtype if family == "hadamard" else _by_case)(own)
+        )
+    yield from _host_times(results)
+
+
+def page(results: dict[str, Any]) -> str:
+    return "\n".join(_lines(results)) + "\n"

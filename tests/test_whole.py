@@ -1,0 +1,108 @@
+"""What holds for the package as a whole."""
+
+import ast
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import ridgeline
+from ridgeline import nvfp4
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import driver, launch
+from tests.common import CARDS
+
+PACKAGE = Path(ridgeline.__file__).parent
+# Each part imports only those before it.
+LAYERS = (
+    "runtime",
+    "hyena",
+    "mamba",
+    "hadamards",
+    "nvfp4",
+    "mlp",
+    "nn",
+    "compat",
+    "integrations",
+    "distributed",
+    "bench",
+)
+FAMILY_FILES = {
+    "ops.py",
+    "calls.py",
+    "checks.py",
+    "operations.py",
+    "routes.py",
+    "kernels",
+    "portable.py",
+    "reference.py",
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    """`nvfp4`'s lazy import of its model functions is in a function, and does not count."""
+    imported = set()
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom):
+                imported |= {tuple(f"{node.module}.{alias.name}".split(".")[:2]) for alias in node.names}
+    own = {name for package, name in imported if package == "ridgeline"}
+    assert layer in own
+    assert own <= {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+
+
+@pytest.mark.parametrize("family", ["hyena", "mamba", "mlp", "nvfp4", "hadamards"])
+def test_every_family_has_the_same_shape(family):
+    assert {path.name for path in (PACKAGE / family).iterdir()} >= FAMILY_FILES
+
+
+def test_the_wheel_is_pure_and_holds_every_source(tmp_path):
+    builders = pytest.importorskip("hatchling.builders.wheel")
+    (wheel,) = builders.WheelBuilder(str(Path(__file__).parents[1])).build(
+        directory=str(tmp_path), versions=["standard"]
+    )
+    sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh")]
+    assert wheel.endswith("py3-none-any.whl")
+    assert {path.relative_to(PACKAGE.parent).as_posix() for path in sources} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def new(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def sequences(length):
+    return [new(2, 4096, length) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("call", "most"),
+    [
+        pytest.param(lambda n: ridgeline.hyena_fir(*sequences(n), new(256, 128)), 2, id="hyena_fir"),
+        pytest.param(lambda n: ridgeline.hyena_modal(*sequences(n), new(4096, 16), new(4096, 16)), 2, id="hyena_modal"),
+        pytest.param(lambda n: ridgeline.fft_conv(new(2, 64, n), new(64, n)), 30, id="fft_conv"),
+        pytest.param(lambda n: ridgeline.causal_conv1d(new(2, 4096, n), new(4096, 4)), 1, id="causal_conv1d"),
+        pytest.param(
+            lambda n: ridgeline.selective_scan(*sequences(n)[:2], new(4096, 16), new(2, 16, n), new(2, 16, n)),
+            6,
+            id="scan",
+        ),
+        pytest.param(
+            lambda n: ridgeline.gated_mlp(new(n // 20, 512), new(2048, 512), new(2048, 512), new(512, 2048)),
+            20,
+            id="mlp",
+        ),
+        pytest.param(lambda n: nvfp4.linear(new(n // 200 + 1, 4096), nvfp4.quantize(new(4096, 4096))), 15, id="nvfp4"),
+        pytest.param(lambda n: ridgeline.hadamard(new(n, 4096)), 1, id="hadamard"),
+    ],
+)
+def test_200_lengths_draw_on_a_small_set_of_kernels(monkeypatch, call, most):
+    loaded = set()
+    monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
+    monkeypatch.setattr(devices, "card", lambda device: CARDS[2])
+    monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
+    monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: loaded.add(kernel.variant) or (lambda *_: None))
+    for length in range(100, 100000, 499):
+        call(length)
+    assert 0 < len(loaded) <= most

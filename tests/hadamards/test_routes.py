@@ -15,7 +15,8 @@ def test_each_bit_is_mixed_once_within_the_card_s_limits(card, element_bytes, is
     for size in matrices.SIZES:
         route, (order, power) = routes.choose(card, size, element_bytes, is_plain), matrices.factors(size)
         assert order << power == size
-        assert len(route) == 1 + (size > (32768 if card.shared_bytes > 99 * KIB else 20480))
+        halves = 49152 if card.shared_bytes > 163 * KIB and element_bytes == 2 else 32768
+        assert len(route) == 1 + (size > (halves if card.shared_bytes > 99 * KIB else 20480))
         mixed = []
         for work in route:
             first = work.phases[0]

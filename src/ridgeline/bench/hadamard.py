@@ -21,10 +21,10 @@ from ridgeline.nvfp4.kernels.conversions import FUSED_ROTATIONS
 from ridgeline.runtime import device as devices
 
 _VALUES, _VALUES_OFF_THE_GPU = 2**27, 2**21
-_LARGEST_ONE_PASS = 32768
+_LARGEST_USUAL = 32768
 _TARGET, _TIGHT_TARGET, _TIGHT_SIZES = 1.5, 1.15, (32, 4096)
 _QUICK_SIZES = (128, 4096, 14336, 32768)
-_TWO_PASS_SIZES = (2**16, 2**17, 2**18, 2**19, 2**20, 49152, 40960, 57344, 917504)
+_LARGER_SIZES = (2**16, 2**17, 2**18, 2**19, 2**20, 49152, 40960, 57344, 917504)
 _WIDTH = 4096  # of the matrices that are rotated in blocks
 
 
@@ -43,7 +43,7 @@ class Setting(NamedTuple):
 
 def _peers(x: Tensor) -> Peers:
     package, size = peers.optional("fast_hadamard_transform"), x.shape[-1]
-    if package is None or not x.is_cuda or size > _LARGEST_ONE_PASS:
+    if package is None or not x.is_cuda or size > _LARGEST_USUAL:
         return {}
     order = matrices.factors(size)[0]
     name = "hadamard_transform" + f"_{order}N" * (order > 1)
@@ -96,7 +96,7 @@ def _quantize(setting: Setting, device: torch.device, *, rotation: int, has_scal
 
 def _target(size: int) -> float | None:
     if size.bit_count() > 1 or _TIGHT_SIZES[1] < size:
-        return _TARGET if size <= _LARGEST_ONE_PASS else None
+        return _TARGET if size <= _LARGEST_USUAL else None
     return _TIGHT_TARGET if size >= _TIGHT_SIZES[0] else None
 
 
@@ -125,12 +125,10 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         yield from (size_case(setting, size, None) for size in _QUICK_SIZES)
         return
 
-    one_pass = sorted((size for size in matrices.SIZES if size <= _LARGEST_ONE_PASS), key=matrices.factors)
+    one_pass = sorted((size for size in matrices.SIZES if size <= _LARGEST_USUAL), key=matrices.factors)
     for dtype in (torch.bfloat16,) if quick else (torch.bfloat16, torch.float16, torch.float32):
         setting = Setting(dtype, _VALUES)
-        yield from (
-            size_case(setting, n, _target(n)) for n in (_QUICK_SIZES if quick else (*one_pass, *_TWO_PASS_SIZES))
-        )
+        yield from (size_case(setting, n, _target(n)) for n in (_QUICK_SIZES if quick else (*one_pass, *_LARGER_SIZES)))
         if quick:
             yield _quantize_case(setting, FUSED_ROTATIONS[0], True)
             return

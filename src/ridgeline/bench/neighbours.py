@@ -95,5 +95,5 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     yield from _sequence_cases()
     yield from _product_cases()
     transform = partial(hadamard.size_case, hadamard.Setting(torch.bfloat16, _CHANNELS * _LENGTH), target=None)
-    for size, others in ((2, (1,)), (32768, (28672, 40960, 65536))):
+    for size, others in ((2, (1,)), (32768, (28672, 40960)), (49152, (57344, 65536))):
         yield from _beside(f"hadamard of {size:,}", transform(size), {f"n = {n:,}": transform(n) for n in others})

@@ -134,7 +134,7 @@ def host_us(call: Call, device: torch.device, device_us: float) -> float:
 
 
 def _cpu_peak_bytes(call: Call) -> int:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or a CUDA build complains that there is no GPU
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or a CUDA build complains that there is no GPU
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]

@@ -37,8 +37,14 @@ _HALF = {
         9: Shape(6, 1, 96, 7, _IN_L2),
         10: Shape(6, 1, 192, 3, _IN_L2),
         11: _LARGEST_HALF,
+        12: Shape(7, 1, 384, 1, _IN_L2),
     },
-    20: {**_SHORT_HALF, 9: Shape(6, 1, 160, 4, _IN_L2), 10: Shape(6, 1, 320, 2, _IN_L2)},
+    20: {
+        **_SHORT_HALF,
+        9: Shape(6, 1, 160, 4, _IN_L2),
+        10: Shape(6, 1, 320, 2, _IN_L2),
+        11: Shape(7, 1, 320, 1, _IN_L2),
+    },
     28: {
         **_SHORT_HALF,
         8: Shape(4, 1, 64, 6, _IN_L2, tile_bits=10, last_bits=0),

@@ -199,6 +199,8 @@ def batched(route: Route, card: Card, shape: Shape) -> Route:
     plenty = shape.sequences > 1 and shape.sequences * shape.channels >= _BATCH * _ROW_WORKERS * card.multiprocessors
     if route.name != "rows" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not plenty:
         return route
+    if route.blocks == MODAL_BLOCKS[-1]:  # no register is left
+        return route
     return replace(route, batch=_BATCH, resident_blocks=_crowded(route))
 
 

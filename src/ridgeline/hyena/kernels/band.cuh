@@ -34,6 +34,7 @@ struct Copier {
   static DEVICE int position() { return threadIdx.x % ROW_VECTORS * VECTOR; }
   static DEVICE int first_row() { return threadIdx.x / ROW_VECTORS; }
 
+  static constexpr bool SHIFTS = SHIFTED && !(JOINED && SAME<T, f32>);  // which has no register to spare
   static constexpr int BATCH = !SAME<T, bf16> || BLOCKS > (MODAL ? 1 : 9) ? 1 : MODAL ? 4 : 6;  // loads in flight
 
   DEVICE Copier(const Params& p, const Span& span, i64 band) {
@@ -73,7 +74,7 @@ struct Copier {
     const int first = opaque(position());
     // The rows on either side hold the bytes that a shifted load reads beyond its own. Absent channels take any values.
     const bool is_inner = place.start > HALO && place.remaining > TILE && stride >= 2 * VECTOR;
-    if (SHIFTED && is_inner && has_adjacent_columns(p) && p.stream(slot_at(first)).stride[1] == 1) {
+    if (SHIFTS && is_inner && has_adjacent_columns(p) && p.stream(slot_at(first)).stride[1] == 1) {
       if (!exists) return;
       const T* source = origin + i64(opaque(tile)) * TILE * stride;
 #pragma unroll 1

@@ -91,11 +91,12 @@ def _plan_route(route: Route, call: Call) -> Implementation:
     planner.launch(
         kernel,
         clusters * route.cluster,
-        planner.boxes("x", route.rows),
+        planner.boxes("x", min(route.rows, rows)),
         *(planner.boxes(name, box_lines) for name in _weights(call)),
         *finished,
         integers(ceil_div(inputs, route.slabs * BOX_VALUES), row_tiles, output_tiles),
         integers(routes.BAND_ROWS // (route.rows * route.cluster), clusters),
+        integers(max(rows - route.rows, 0), max(route.rows - rows, 0)),
     )
     return planner.plan()
 

@@ -20,6 +20,9 @@ struct Params {
   TensorMap x, weights[MATRICES];
   Targets targets;
   i64 steps, row_tiles, output_tiles, band, clusters;  // a row tile is a whole cluster's
+  // Boxes that reach past the last row are slow. So the last tile starts early, and repeats some results bit for bit,
+  // and with fewer rows than a tile the box of activations is lower.
+  i64 last_start, absent_rows;
 };
 
 // With under 64 rows, the products read on into the weights, and nothing stores those sums.
@@ -53,6 +56,7 @@ struct Tiles {
     const u32 first = index / (u32(p.band) * u32(p.output_tiles)) * u32(p.band);
     const u32 place = index - first * u32(p.output_tiles), height = min(u32(p.band), u32(p.row_tiles) - first);
     row = ((first + place % height) * CLUSTER + blockIdx.x % CLUSTER) * ROWS, output = place / height * OUTPUTS;
+    row = min(row, int(p.last_start));
     index += u32(p.clusters);
     return true;
   }
@@ -66,7 +70,7 @@ DEVICE void copy_x(const Params& p, Shared& shared, int stage, int row, int step
 
 DEVICE void copy_weights(const Params& p, Shared& shared, int stage, int first_output, int step) {
   Phases& filled = shared.filled[stage];
-  filled.arrive_after(sizeof(Stage));
+  filled.arrive_after(sizeof(Stage) - int(p.absent_rows) * SLABS * BOX_LINE_BYTES);
 #pragma unroll
   for (int n = 0; n < SLABS * PARTS; ++n) {
     const int slab = n % SLABS, part = n / SLABS, first = part * PART_LINES;

@@ -64,8 +64,9 @@ def test_accuracy_through_both_states(device, kind, layout, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_accuracy_of_the_block(device, kind, dtype):
     # Slow modes have nearly one gradient, so over a few groups the largest error would be luck.
-    mixer = make_mixer(kind, 40, device, dtype, groups=40 if kind == "modal16" else 8)
-    check_mixer(mixer, torch.randn(2, 700, 120).to(device, dtype))
+    channels = 1000 if device.type == "cuda" else 40
+    mixer = make_mixer(kind, channels, device, dtype, groups=channels if kind == "modal16" else 8)
+    check_mixer(mixer, torch.randn(2, 700, 3 * channels).to(device, dtype))
 
 
 @pytest.mark.parametrize("kind", ["fir1", "fir17", "fir129", "fir257", "fir300", "modal1", "modal17", "modal64"])

@@ -114,6 +114,7 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
     monkeypatch.setattr(filters, "_PACKED_WAVES", 0)
+    monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1))  # as with enough channels
     forget_plans()
     chosen = []
     monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))

@@ -117,7 +117,9 @@ def test_memory_against_eager(real_device):
     arguments = operands(rows, hidden, width, real_device, dtype)
 
     def peaks(function):
-        with_gradients(function, arguments, arguments["x"])  # so that cuBLAS has its workspaces
+        # This gives cuBLAS its workspaces. It is small, since autograd's thread may free its gradients late.
+        small = operands(64, 64, 64, real_device, dtype)
+        with_gradients(function, small, small["x"])
         both = peak_bytes(lambda: with_gradients(function, arguments, arguments["x"]), real_device)
         return peak_bytes(lambda: function(arguments), real_device), both
 

@@ -45,7 +45,7 @@ def edit_tensors(folder, changes):
         ("GPTNeoX", torch.float32, {}),
         ("Mixtral", torch.float32, {"num_key_value_heads": 2}),
         ("Mamba", torch.bfloat16, {"intermediate_size": 128, "time_step_rank": 16}),
-        ("Mamba2", torch.float32, {"num_heads": 4, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 8}),
+        ("Mamba2", torch.float32, {"num_heads": 8, "head_dim": 16, "n_groups": 1, "state_size": 16, "chunk_size": 8}),
     ],
 )
 def test_a_round_trip_changes_no_bit(real_device, tmp_path, kind, dtype, changes):

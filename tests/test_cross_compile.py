@@ -26,7 +26,7 @@ def kernels(card):
     yield from mlp_variants.kernels(card, exhaustive)
     yield from nvfp4_variants.kernels(card, exhaustive)
     yield from variants.small_kernels()
-    yield from variants.fft_kernels(exhaustive)
+    yield from variants.fft_kernels(card, exhaustive)
     if exhaustive:
         for element in ELEMENTS:
             for modal, size in variants.SIZES:

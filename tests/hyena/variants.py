@@ -62,12 +62,12 @@ def small_kernels():
     yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))
 
 
-def fft_kernels(exhaustive):
+def fft_kernels(card, exhaustive):
     """By default those that need the most registers."""
     yield from fft.MIDDLE
     elements = [None, *((e, h) for e in ELEMENTS for h in ELEMENTS)] if exhaustive else [None, ("bf16", "f32")]
     for points in fft_routes.CORE_POINTS[0 if exhaustive else -1 :]:
-        yield from (fft.core_kernel(points, way, pair) for pair in elements for way in (False, True))
+        yield from (fft.core_kernel(card, points, way, pair) for pair in elements for way in (False, True))
     edges = (
         product(fft_routes.EDGE_RADICES, ELEMENTS, (False, True))
         if exhaustive
@@ -75,5 +75,5 @@ def fft_kernels(exhaustive):
     )
     shapes = list(product((0, 4096), (False, True))) if exhaustive else [(4096, True)]
     yield from (
-        fft.edge_kernel(*edge, inverse, *sizes) for edge in edges for inverse in (False, True) for sizes in shapes
+        fft.edge_kernel(card, *edge, inverse, *sizes) for edge in edges for inverse in (False, True) for sizes in shapes
     )

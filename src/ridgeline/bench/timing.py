@@ -25,7 +25,7 @@ _CACHE_MULTIPLE = 6
 _EXPONENTIALS_A_CLOCK = 16  # of a multiprocessor
 _SETTLE_SECONDS = 0.2  # kernels run slower just after gigabytes of memory have been freed
 _REST_SECONDS = 0.05  # lets the card's clock recover from the check before
-_CACHED_SHARE = 0.4  # of the card's memory
+_CACHED_SHARE = 0.25  # of the card's memory
 
 
 def synchronize(device: torch.device) -> None:
@@ -71,10 +71,11 @@ def make_room(device: torch.device) -> None:
         time.sleep(_SETTLE_SECONDS)
 
 
-def _capture(calls: Sequence[Call]) -> Callable[[], float]:
+def _capture(calls: Sequence[Call], device: torch.device) -> Callable[[], float]:
     """Return what times one round, in microseconds a call."""
     estimate = min(_between_events(calls[0]) for _ in range(2))
     repeats = max(min(int(_ROUND_US / estimate), _MAX_REPEATS) // len(calls), 1)
+    make_room(device)  # nothing can be freed during a capture
     graph, (stream, holder) = torch.cuda.CUDAGraph(), _graph_pool()
     with torch.cuda.stream(stream):
         graph.capture_begin(holder.pool())
@@ -87,8 +88,8 @@ def _capture(calls: Sequence[Call]) -> Callable[[], float]:
     return lambda: _between_events(graph.replay) / (repeats * len(calls))
 
 
-def _in_graphs(contenders: Sequence[Sequence[Call]], rounds: int) -> list[float]:
-    timers = [_capture(calls) for calls in contenders]
+def _in_graphs(contenders: Sequence[Sequence[Call]], device: torch.device, rounds: int) -> list[float]:
+    timers = [_capture(calls, device) for calls in contenders]
     time.sleep(_REST_SECONDS)
     times: list[list[float]] = [[] for _ in timers]
     for first in range(1 + rounds):
@@ -116,8 +117,7 @@ def device_us(contenders: Sequence[Sequence[Call]], device: torch.device, rounds
         calls[0]()
     synchronize(device)
     if device.type == "cuda":
-        make_room(device)
-        return _in_graphs(contenders, rounds)
+        return _in_graphs(contenders, device, rounds)
     return [_by_clock(calls[0], device) for calls in contenders]
 
 

@@ -14,6 +14,7 @@ from ridgeline.hyena import calls, fft_routes
 from ridgeline.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
+from ridgeline.runtime.device import Card
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import is_channel_last
 from ridgeline.runtime.plans import Implementation
@@ -31,8 +32,12 @@ MIDDLE = [
 ]
 
 
+def _needs_more_registers(card: Card) -> bool:
+    return card.architecture > devices.HOPPER
+
+
 @cache
-def core_kernel(points: int, gradients: bool, elements: tuple[str, str] | None) -> Kernel:
+def core_kernel(card: Card, points: int, gradients: bool, elements: tuple[str, str] | None) -> Kernel:
     """With the `elements` of the sequences and of the filter, it is the fused kernel."""
     threads, (element, filter_element) = points // THREAD_POINTS, elements or ("f32", "f32")
     return Kernel(
@@ -40,7 +45,9 @@ def core_kernel(points: int, gradients: bool, elements: tuple[str, str] | None) 
         threads,
         8 * (2 * points + threads + _STORED * threads * gradients) + 64 * (threads + THREAD_POINTS + 1),
         THREADS=threads,
-        RESIDENT_BLOCKS=fft_routes.RESIDENT_THREADS // threads,
+        RESIDENT_BLOCKS=fft_routes.RESIDENT_THREADS
+        // threads
+        // (2 if gradients and _needs_more_registers(card) else 1),
         GRADIENTS=gradients,
         FUSED=elements is not None,
         ELEMENT=element,
@@ -50,12 +57,15 @@ def core_kernel(points: int, gradients: bool, elements: tuple[str, str] | None) 
 
 
 @cache
-def edge_kernel(radix: int, element: str, channel_last: bool, inverse: bool, points: int, half: bool) -> Kernel:
+def edge_kernel(
+    card: Card, radix: int, element: str, channel_last: bool, inverse: bool, points: int, half: bool
+) -> Kernel:
+    is_light = half and points and not channel_last and not _needs_more_registers(card)
     return Kernel(
         _FOLDER / "fft_edge.cu",
         _THREADS,
         THREADS=_THREADS,
-        RESIDENT_BLOCKS=(1 if radix > MIDDLE_RADIX else 2) * (2 if half and points and not channel_last else 1),
+        RESIDENT_BLOCKS=(1 if radix > MIDDLE_RADIX else 2) * (2 if is_light else 1),
         POINTS=points,
         HALF=half,
         RADIX=radix,
@@ -132,7 +142,7 @@ def _as_sequence(tensor: Tensor) -> Tensor:
 
 class _Launches:
     def __init__(self, call: Any, results: dict[str, Tensor]) -> None:
-        self.route, self.shape = route_of(call), _shape_of(call)
+        self.card, self.route, self.shape = devices.card(call.u.device), route_of(call), _shape_of(call)
         self.signals = _signals(call, self.route, self.shape)
         self.scratch = _scratch(call, self.route, self.shape, self.signals)
         self.planner, self.tensors = Planner(call, results, self.scratch), call._asdict() | results
@@ -170,7 +180,9 @@ class _Launches:
         if inverse:
             self._middle(plane, len(windows) * len(channels) * parts, inverse)
         self.planner.launch(
-            edge_kernel(route.radix, ELEMENT_NAMES[tensor.dtype], band > 1, inverse, points * is_usual, is_half),
+            edge_kernel(
+                self.card, route.radix, ELEMENT_NAMES[tensor.dtype], band > 1, inverse, points * is_usual, is_half
+            ),
             len(windows) * bands * runs,
             *(*self._signal(signal), plane, self._slab(windows, channels)),
             integers(points, parts) + divisor(bands) + divisor(runs),
@@ -188,7 +200,7 @@ class _Launches:
             elements, blank = None, self._signal(_Signal())[1:]
             fields = [field for signal in signals for field in (self.planner.array(signal.plane), *blank)]
         self.planner.launch(
-            core_kernel(route.points, self.shape.gradients, elements),
+            core_kernel(self.card, route.points, self.shape.gradients, elements),
             ceil_div(len(groups) * route.parts, route.jobs) * route.segments,
             *(*fields, self.planner.array("skip"), self.planner.array("dskip_parts")),
             self._slab(windows, channels) + self._level(route.middle_passes) + divisor(members) + divisor(route.parts),

@@ -38,7 +38,8 @@ def test_dtypes_and_layouts(device, dtype, layout):
 
 
 @pytest.mark.parametrize(
-    ("taps", "layout"), [(1, "rows"), (2, "columns"), (8, "rows"), (8, "columns"), (9, "rows"), (40, "columns")]
+    ("taps", "layout"),
+    [(1, "rows"), (2, "columns"), (8, "rows"), (8, "columns"), (9, "rows"), (40, "columns"), (300, "rows")],
 )
 def test_any_width(device, taps, layout):
     for length in (3, 200):

@@ -121,3 +121,14 @@ def test_routes_are_few_and_fit_the_card(card):
         assert all(route.shared_bytes(mode) <= card.shared_bytes for route in found)
         assert card is HOPPER or all(isinstance(route, Direct) for route in found)
     assert isinstance(routes.choose(card, Mode.HIDDEN, 1, 14336, 4096, 2, True), Direct)
+
+
+def test_cublas_gets_aligned_operands_from_many_rows_on(kernel_device, monkeypatch):
+    monkeypatch.setattr(routes, "choose", lambda *_: None)
+    widths, addmm = [], torch.addmm
+    monkeypatch.setattr(
+        torch, "addmm", lambda *factors, out: widths.append(len(factors[2])) or addmm(*factors, out=out)
+    )
+    for rows in (511, 512):
+        check_forward(operands(rows, 27, 43, kernel_device, torch.float16, bias=True))
+    assert widths == [27, 27, 43, 32, 32, 48]

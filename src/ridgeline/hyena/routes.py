@@ -27,6 +27,7 @@ _MAX_REGISTERS = 140  # for one
 _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
 SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
 _BATCH = 8
+_JOINED_MODAL_BLOCKS = 2
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
 _START_TILES = 3  # what starting a block of the columns kernel costs
@@ -181,9 +182,8 @@ def _crowded(route: Route) -> int:
 
 def joined(route: Route, features: Features) -> Route | None:
     """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
-    if route.blocks >= (MODAL_BLOCKS if features.modal else FIR_BLOCKS)[-1 - features.modal] or (
-        route.warp_channels > 2 and _has_costly_options(features)
-    ):
+    is_large = route.blocks > _JOINED_MODAL_BLOCKS if features.modal else route.blocks == FIR_BLOCKS[-1]
+    if is_large or (route.warp_channels > 2 and _has_costly_options(features)):
         return None
     if features.modal and route.segments > 1:  # their summaries know no boundaries
         return None

@@ -27,7 +27,7 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
         return _packed(x, matrix, False) if out is None else out.copy_(_packed(x, matrix, False))
     out = x.new_empty((*x.shape[:-1], len(matrix.weight))) if out is None else out
     rows, weight, spare = flat_rows(x), matrix.weight, -x.shape[-1] % _ALIGNED_VALUES
-    if spare and x.is_cuda and x.element_size() == 2 and len(rows) >= _PADDED_ROWS:
+    if spare and x.element_size() == 2 and len(rows) >= _PADDED_ROWS:
         rows, weight = pad(rows, (0, spare)), pad(weight, (0, spare))
     if matrix.bias is None:
         torch.mm(rows, weight.T, out=as_rows(out))

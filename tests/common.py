@@ -1,8 +1,10 @@
 """Inputs and comparisons that every family's tests share."""
 
+import pytest
 import torch
 
 from ridgeline.bench import accuracy
+from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
 from ridgeline.runtime.device import Card
 
@@ -70,3 +72,8 @@ def assert_gradients(run, reference, leaves):
         assert_accurate(found[i], exact[i].double(), plain[i], f"gradient {i}")
         torch.testing.assert_close(leaf, before[i], rtol=0, atol=0, equal_nan=True)
     return found
+
+
+def skip_if_emulated(device):
+    if device.type == "cpu" and not devices.why_no_kernels(device):
+        pytest.skip("each emulated variant takes seconds to build")

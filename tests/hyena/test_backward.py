@@ -14,7 +14,16 @@ from ridgeline.hyena.backward_routes import BackwardRoute, Shape
 from ridgeline.hyena.routes import Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
-from tests.common import CARDS, DTYPES, ELEMENTS, LAYOUTS, assert_accurate, assert_gradients, forget_plans
+from tests.common import (
+    CARDS,
+    DTYPES,
+    ELEMENTS,
+    LAYOUTS,
+    assert_accurate,
+    assert_gradients,
+    forget_plans,
+    skip_if_emulated,
+)
 from tests.hyena.common import Filter, check_gradients, make_mixer, mixer_reference, streams, views
 
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
@@ -51,9 +60,8 @@ def check_mixer(mixer, z):
 @layouts
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_accuracy_through_both_states(device, kind, layout, dtype):
-    is_emulated = device.type == "cpu" and not devices.why_no_kernels(device)
-    if is_emulated and dtype != torch.float32 and (kind, layout, dtype) not in EMULATED_IN_16_BITS:
-        pytest.skip("each emulated variant takes seconds to build")
+    if dtype != torch.float32 and (kind, layout, dtype) not in EMULATED_IN_16_BITS:
+        skip_if_emulated(device)
     inner, inputs = Filter.make(kind, 20, 10, device), streams((2, 20, 601), device, dtype, layout)
     gradients = check_gradients(inner, inputs, inner.state(2, dtype))
     if not devices.why_no_kernels(device):

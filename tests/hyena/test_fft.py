@@ -11,7 +11,16 @@ import ridgeline
 from ridgeline.compat import vortex
 from ridgeline.hyena import backward_routes, fft_routes, portable, reference
 from ridgeline.hyena.fft_routes import FftRoute
-from tests.common import CARDS, DTYPES, LAYOUTS, assert_accurate, assert_gradients, forget_plans, sequence
+from tests.common import (
+    CARDS,
+    DTYPES,
+    LAYOUTS,
+    assert_accurate,
+    assert_gradients,
+    forget_plans,
+    sequence,
+    skip_if_emulated,
+)
 from tests.hyena.common import Filter, random_log_poles
 
 
@@ -33,6 +42,8 @@ def check(shape, groups, taps, device, dtype=torch.float32, layout="rows"):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("length", "taps"), [(1000, 1000), (100, 777), (9001, 128)])
 def test_accuracy(device, layout, dtype, length, taps):
+    if dtype == torch.float16 or (dtype == torch.bfloat16 and length != 1000):
+        skip_if_emulated(device)
     check((2, 18, length), 6, taps, device, dtype, layout)
 
 

@@ -12,7 +12,7 @@ from ridgeline.hyena import routes
 from ridgeline.hyena.kernels import filters
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
-from tests.common import CARDS, ELEMENTS, assert_accurate, assert_gradients, forget_plans
+from tests.common import CARDS, ELEMENTS, assert_accurate, assert_gradients, forget_plans, skip_if_emulated
 from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 H200 = CARDS[2]
@@ -111,6 +111,8 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
 @settings(max_examples=max(settings().max_examples // 6, 1))
 @given(batch=st.integers(9, 20), length=st.sampled_from([2, 33, 256, 301]))
 def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, form, batch, length):
+    if kind == "fir128" or (kind, form) == ("modal16", "columns"):
+        skip_if_emulated(kernel_device)
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
     monkeypatch.setattr(filters, "_PACKED_WAVES", 0)

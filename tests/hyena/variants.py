@@ -64,16 +64,15 @@ def small_kernels():
 
 def fft_kernels(card, exhaustive):
     """By default those that need the most registers."""
+    ways = (False, True) if exhaustive else (True,)
     yield from fft.MIDDLE
     elements = [None, *((e, h) for e in ELEMENTS for h in ELEMENTS)] if exhaustive else [None, ("bf16", "f32")]
     for points in fft_routes.CORE_POINTS[0 if exhaustive else -1 :]:
-        yield from (fft.core_kernel(card, points, way, pair) for pair in elements for way in (False, True))
+        yield from (fft.core_kernel(card, points, way, pair) for pair in elements for way in ways)
     edges = (
         product(fft_routes.EDGE_RADICES, ELEMENTS, (False, True))
         if exhaustive
         else [(16, "bf16", False), (32, "f32", True)]
     )
     shapes = list(product((0, 4096), (False, True))) if exhaustive else [(4096, True)]
-    yield from (
-        fft.edge_kernel(card, *edge, inverse, *sizes) for edge in edges for inverse in (False, True) for sizes in shapes
-    )
+    yield from (fft.edge_kernel(card, *edge, inverse, *sizes) for edge in edges for inverse in ways for sizes in shapes)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +24,9 @@ OTHERS = {
     "gradient": Call(X, WEIGHT.clone().requires_grad_()),
     "subclass": Call(X, WEIGHT.as_subclass(type("Other", (torch.Tensor,), {}))),
     "sparse": Call(X, WEIGHT.to_sparse_csr()),
+    "negated": Call(X, torch._neg_view(WEIGHT)),
+    "zeros without memory": Call(X, torch._efficientzerotensor(6, 6)),
+    "array": Call(X, WEIGHT, np.ones(2)),
     "absent": Call(X),
     "list": Call(X, [1]),
     "flag": Call(X, WEIGHT, True),

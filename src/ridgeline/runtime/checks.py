@@ -19,6 +19,8 @@ def require_tensor(name: str, value: object) -> Tensor:
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided:
         raise TypeError(f"{name} has layout {value.layout}, expected a dense tensor")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor, expected a dense one")
     return value
 
 

@@ -15,10 +15,11 @@ from torch.autograd import forward_ad
 
 from ridgeline.runtime import autograd, registration
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.plans import PLAIN_TENSORS, Implementation, Plans
+from ridgeline.runtime.plans import Implementation, Plans, is_plain
 
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
-_HIGHER_ORDER = "second derivatives, forward-mode gradients and torch.func have no kernel"
+_HIGHER_ORDER = "second derivatives, forward-mode or batched gradients and torch.func have no kernel"
+_BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")  # the older vmap, behind is_grads_batched
 NO_FLOAT64 = "there is no float64 kernel"
 _warned: set[str] = set()
 OPERATIONS: list[Operation] = []
@@ -80,18 +81,23 @@ def _is_eager() -> bool:
 
 
 def is_transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        # Compiled autograd comes here, and cannot trace this test.
+        or (not torch.compiler.is_compiling() and torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS))
+    )
 
 
 def _are_plain(arguments: Any) -> bool:
-    return all(type(a) in PLAIN_TENSORS for a in arguments if isinstance(a, Tensor))
+    return all(is_plain(a) for a in arguments if isinstance(a, Tensor))
 
 
 class Operation:
     """One operation's implementations. Each takes a `call`: a named tuple of arguments, led by a tensor.
 
     An eager call is checked and planned once for each signature, and then goes straight to its plan.
-    Compilers and tensor subclasses see `torch.ops.ridgeline.<name>` instead.
+    Compilers, and tensors that are not plain, see `torch.ops.ridgeline.<name>` instead.
 
     Args:
         plan: Takes a call and the fields that it updates in place, and returns what runs such calls on the GPU.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 Implementation = Callable[[Any], list[Tensor]]
 
-PLAIN_TENSORS = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _FACTS = attrgetter("shape", "dtype", "device")
 _TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _MAX_PLANS = 4096
@@ -20,9 +20,14 @@ _MAX_SHORTCUTS = 8  # for one shape of the first argument
 _GUARDS: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
+def is_plain(argument: Any) -> bool:
+    """Whether it is a tensor whose memory holds its values. PyTorch's dispatcher has to resolve any other."""
+    return type(argument) in _PLAIN_TYPES and not (argument.is_neg() or argument._is_zerotensor())
+
+
 def _signature(call: Any) -> tuple[Any, ...]:
     facts = _TRACKED_FACTS if torch.is_grad_enabled() else _FACTS
-    return tuple([(facts(a), a.stride()) if type(a) in PLAIN_TENSORS else a for a in call])
+    return tuple([(facts(a), a.stride()) if is_plain(a) else a for a in call])
 
 
 def _getter(indices: list[int]) -> Callable[[Any], tuple[Any, ...]]:
@@ -52,7 +57,7 @@ class Plans:
                 if matches(*tensors(call)) and others(call) == values:
                     return plan
             plan = self._by_signature.get((variant, _signature(call)))
-        except (AttributeError, TypeError, RuntimeError):  # an argument that the checks will name
+        except (AttributeError, TypeError, ValueError, RuntimeError):  # an argument that the checks will name
             return None
         if plan is not None:  # so only a call that comes again pays for this
             self._add_shortcut(self._shortcuts.setdefault(hint, []), call, plan)
@@ -70,7 +75,7 @@ class Plans:
     def _add_shortcut(shortcuts: list[tuple[Any, ...]], call: Any, plan: Implementation) -> None:
         if _GUARDS is None or len(shortcuts) >= _MAX_SHORTCUTS:
             return
-        places = [i for i, a in enumerate(call) if type(a) in PLAIN_TENSORS]
+        places = [i for i, a in enumerate(call) if is_plain(a)]
         if len({id(call[i]) for i in places}) < len(places):  # guards refuse a tensor that stands twice
             return
         tensors, others = _getter(places), _getter([i for i in range(len(call)) if i not in places])

@@ -14,6 +14,7 @@ from ridgeline.bench import (
     accuracy,
     hadamard,
     hyena,
+    journal,
     mamba,
     mlp,
     neighbours,
@@ -23,6 +24,7 @@ from ridgeline.bench import (
     training,
     training_problems,
 )
+from ridgeline.bench.results import identity
 from ridgeline.hyena import ops
 from ridgeline.runtime import device as devices
 
@@ -53,6 +55,91 @@ def test_bench_writes_what_show_reads(small_cases, tmp_path, capsys):
     assert all(0 < case["error"]["rms"] < 0.01 and case["time_us"] > 0 for case in results["cases"])
     assert cli.main(["show", str(path)]) == 0
     assert "block, 16 modes" in capsys.readouterr().out
+
+
+def broken(case, error):
+    def build(device):
+        raise error
+
+    return replace(case, build=build)
+
+
+def stored(path):
+    return json.loads(path.read_text())
+
+
+@pytest.fixture
+def three_cases(small_cases, tmp_path):
+    """Return the command that runs them, its file, and that of an unfinished run."""
+    del small_cases[3:]
+    path = tmp_path / "results.json"
+    return ["bench", "hyena", "--json", str(path)], path, tmp_path / "results.json.unfinished"
+
+
+def test_a_stopped_run_is_kept_and_resumed(small_cases, three_cases, capsys):
+    (command, path, unfinished), cases = three_cases, list(small_cases)
+    path.write_text("an older run")
+    small_cases[1] = broken(cases[1], KeyboardInterrupt)
+    assert cli.main(command) == 130
+    assert "add --resume" in capsys.readouterr().err
+    assert path.read_text() == "an older run"
+    assert cli.main(["show", str(unfinished)]) == 0
+    assert "stopped with 2 of its cases left" in capsys.readouterr().out
+
+    (first,) = stored(unfinished)["cases"]
+    small_cases[:2] = broken(cases[0], AssertionError), cases[1]
+    assert cli.main([*command, "--resume"]) == 0
+    assert "made in 2 parts" in capsys.readouterr().out
+    assert stored(path)["cases"][0] == first
+    assert [case["name"] for case in stored(path)["cases"]] == [case.name for case in cases]
+    assert not unfinished.exists()
+
+
+def test_a_run_that_is_killed_has_left_its_cases(small_cases, three_cases, monkeypatch):
+    (command, _, unfinished), build, seen = three_cases, small_cases[2].build, []
+    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_WRITES", 0)
+    small_cases[2] = replace(small_cases[2], build=lambda device: seen.append(stored(unfinished)) or build(device))
+    assert cli.main([*command, "--resume"]) == 0
+    assert (len(seen[0]["cases"]), seen[0]["unreached"]) == (2, 1)
+
+
+def test_a_failing_case_costs_no_other_and_is_tried_again(small_cases, three_cases, capsys):
+    (command, path, _), sound = three_cases, small_cases[1]
+    small_cases[1] = broken(sound, IndexError("[/the cause]"))
+    assert cli.main(command) == 1
+    assert f"failed: {sound.name}" in capsys.readouterr().err
+    assert [case.get("skipped") for case in stored(path)["cases"]] == [None, "IndexError: [/the cause]", None]
+    assert cli.main(["show", str(path), "--markdown"]) == 1
+    assert "| IndexError: [/the cause] |" in capsys.readouterr().out
+    small_cases[:] = [sound]
+    assert cli.main([*command, "--resume"]) == 0
+    assert [case["error"]["passes"] for case in stored(path)["cases"]] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device": "Other"}, "device was Other"),
+        ({"quick": True}, "--quick was True"),
+        ({"versions": {}}, "torch was"),
+        ({"cases": [{}]}, "is damaged"),
+    ],
+)
+def test_an_unlike_or_damaged_run_is_not_resumed(three_cases, real_device, capsys, change, message):
+    command, _, unfinished = three_cases
+    unfinished.write_text(json.dumps(run.start(real_device, False) | change))
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*command, "--resume"])
+    assert message in capsys.readouterr().err
+    assert stored(unfinished).items() >= change.items()
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+@pytest.mark.parametrize("quick", [False, True])
+def test_no_two_cases_could_be_taken_for_each_other(kind, quick):
+    for family, cases in run.FAMILIES.items():
+        rows = [run._described(family, case, torch.device("cpu"), 1) for case in cases(torch.device(kind), quick)]
+        assert len(set(map(identity, rows))) == len(rows), family
 
 
 @pytest.mark.parametrize("factor", [1.02, float("nan")])
@@ -89,7 +176,7 @@ def test_the_training_cases_check_their_results(small_cases, monkeypatch, capsys
     ]
     builds += [(modal, training._against_vortex), (block, partial(training._packed, 4, True))]
     builds += [(setting, partial(training._shard, both)) for setting in (fir, block, scan) for both in (False, True)]
-    cases = [training._case(setting, "x", build, [1], peer_target=99) for setting, build in builds]
+    cases = [training._case(setting, str(i), build, [1], peer_target=99) for i, (setting, build) in enumerate(builds)]
     monkeypatch.setitem(run.FAMILIES, "training", lambda device, quick: cases)
     if wrong:
         monkeypatch.setattr(training._Mirror, "gather", lambda _, own: own.new_ones(3, *own.shape))
@@ -166,6 +253,8 @@ def test_the_peer_computes_the_same_thing(small_cases, real_device):
     ("arguments", "message"),
     [
         (["bench", "nope"], "there is no family 'nope'"),
+        (["bench", "neighbours", "--quick"], "neighbours has cases only on a GPU"),
+        (["bench", "--resume"], "--resume needs --json"),
         (["bench", "--json", "missing/results.json"], "cannot write"),
         (["bench", "--plot", "missing/chart.png"], "cannot write"),
         (["bench", "--plot", "chart.txt"], "must end in .png"),

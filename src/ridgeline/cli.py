@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
-import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from ridgeline import __version__
-from ridgeline.bench import markdown, plot, report, results, run
+from ridgeline.bench import command as bench_command
+from ridgeline.bench import results, run
 from ridgeline.integrations.nvfp4 import command as quantize_command
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import nvrtc
@@ -26,10 +24,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ridgeline {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the device, the versions and the path that each family takes")
-    bench = commands.add_parser("bench", help="check and time the operations; exits with 1 on a wrong result")
+    bench = commands.add_parser("bench", help="check and time the operations; exits with 1 if one is wrong or fails")
     bench.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(run.FAMILIES)}; by default all")
     bench.add_argument("--quick", action="store_true", help="run only the main cases, on the smaller shapes")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    bench.add_argument("--resume", action="store_true", help="run only the cases that the last run into FILE left")
     show = commands.add_parser("show", help="print the tables of a file that bench --json wrote")
     show.add_argument("file", type=Path, metavar="FILE")
     show.add_argument("--markdown", action="store_true", help="print them as the manual's page of figures")
@@ -65,7 +64,7 @@ def _info() -> int:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[str, int, int], None]]:
+def _progress() -> Iterator[run.Progress]:
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -79,29 +78,6 @@ def _progress() -> Iterator[Callable[[str, int, int], None]]:
         yield progress
 
 
-def _check_outputs(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
-    """Refuse now what would otherwise fail after a long run."""
-    for path in (getattr(arguments, "json", None), arguments.plot):
-        if path and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
-            parser.error(f"cannot write {path}: it must be a file in a writable folder")
-    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        parser.error(f"cannot draw {arguments.plot}: its name must end in .png, .svg or .pdf")
-    if arguments.plot and importlib.util.find_spec("matplotlib") is None:
-        parser.error("--plot needs matplotlib; run: pip install matplotlib")
-
-
-def _show(found: dict[str, Any], arguments: argparse.Namespace) -> int:
-    if getattr(arguments, "markdown", False):
-        print(markdown.page(found), end="")
-    else:
-        report.show(found, Console(highlight=False))
-    if arguments.plot:
-        plot.save(found, arguments.plot)
-    for case in results.wrong(found):
-        print(f"wrong result: {case['name']}, {case['dtype']}, {case['shape']}: {case['error']}", file=sys.stderr)
-    return 1 if results.wrong(found) else 0
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
@@ -113,24 +89,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (ImportError, OSError, ValueError) as error:
             parser.exit(2, f"ridgeline quantize: error: {error}\n")
         return 0
-    _check_outputs(parser, arguments)
     if arguments.command == "show":
-        try:
-            return _show(results.load(arguments.file), arguments)
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
-        except (KeyError, TypeError) as error:
-            parser.error(f"{arguments.file} is damaged: {error!r}")
-
-    for family in arguments.families:
-        if family not in run.FAMILIES:
-            parser.error(f"there is no family {family!r}; choose from {', '.join(run.FAMILIES)}")
-    families = list(dict.fromkeys(arguments.families or run.FAMILIES))
-    with _progress() as progress:
-        found = run.run(families, devices.best_device(), arguments.quick, progress)
-    try:
-        if arguments.json:
-            results.save(found, arguments.json)
-    finally:  # a full disk should not cost the tables
-        status = _show(found, arguments)
-    return status
+        return bench_command.show(parser, arguments)
+    return bench_command.bench(parser, arguments, _progress)

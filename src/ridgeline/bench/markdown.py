@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from ridgeline.bench import verdicts
-from ridgeline.bench.report import MIB, dimensions, number
+from ridgeline.bench.report import MIB, dimensions, interruptions, number
 from ridgeline.bench.verdicts import over_floor
 
 _TITLES = {
@@ -109,11 +109,16 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
     yield from (
         *("# Figures", "", "<!-- Written by `ridgeline show FILE --markdown`. -->", ""),
         f"{len(cases)} cases from one run on {results['device']}, {results['date']}, with {versions}.",
+        *interruptions(results),
         f"The floor is at {results['bandwidth_gb_s']:,.0f} GB/s. [Benchmarks](benchmarks.md) describes the cases.",
         "",
         "A target stands in brackets, and a miss in bold.",
         "A peer's cell holds its time over Ridgeline's, then its peak MiB.",
     )
+    if skipped := [case for case in results["cases"] if "skipped" in case]:
+        yield from ("", "## Not measured")
+        rows = ([case["name"], dimensions(case), case["skipped"].splitlines()[0]] for case in skipped)
+        yield from _table(["Case", "Shape", "Why"], rows)
     yield from _shortfalls("Missed targets", [m for m in verdicts.misses(results) if m.case["family"] != "neighbours"])
     yield from _shortfalls("Slower than a peer", [m for m in verdicts.losses(results) if m.found >= _SHORTEST_LOSS])
     for family in dict.fromkeys(case["family"] for case in cases):

@@ -54,7 +54,7 @@ def _setting(case: dict[str, Any]) -> str:
 
 def _rows(case: dict[str, Any]) -> list[list[str]]:
     if "skipped" in case:
-        return [[case["name"], f"skipped: {case['skipped']}"]]
+        return [[case["name"], "[bold red]FAILED[/]" if case.get("failed") else f"skipped: {case['skipped']}"]]
     error, ratio, target = case["error"], case["time_us"] / case["floor_us"], case["target"]
     rows = [
         [
@@ -86,6 +86,13 @@ def _means(results: dict[str, Any]) -> Iterator[str]:
         if len(found) >= _FEWEST_FOR_A_MEAN:
             mean = f"{geometric_mean(found):.2f}x the time by geometric mean"
             yield f"{case}, {len(found)} shapes: {peer} takes {mean}, and at least {min(found):.2f}x."
+
+
+def interruptions(results: dict[str, Any]) -> Iterator[str]:
+    if resumed := results.get("resumed"):
+        yield f"The run was made in {resumed + 1} parts."
+    if unreached := results.get("unreached"):
+        yield f"The run was stopped with {unreached} of its cases left."
 
 
 def show(results: dict[str, Any], console: Console) -> None:
@@ -120,6 +127,8 @@ def show(results: dict[str, Any], console: Console) -> None:
         console.print(
             f"{case['name']} ({dimensions(case)}): {found:.2f} times {measure}, against {limit:.2f}.", markup=False
         )
+    for line in interruptions(results):
+        console.print(f"\n{line}")
     host = sorted(case["host_us"] for case in results["cases"] if case.get("host_us"))
     if host:
         plain = results["plain_host_us"]

@@ -50,9 +50,7 @@ def summarise(error: Exception) -> str:
     return "out of memory" if isinstance(error, torch.OutOfMemoryError) else f"{type(error).__name__}: {error}"
 
 
-def assemble(
-    device: torch.device, quick: bool, bandwidth: float, plain_host_us: float | None, cases: list[dict[str, Any]]
-) -> dict[str, Any]:
+def empty(device: torch.device, quick: bool, bandwidth: float, plain_host_us: float | None) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "date": datetime.date.today().isoformat(),
@@ -61,12 +59,27 @@ def assemble(
         "quick": quick,
         "bandwidth_gb_s": bandwidth * _BYTES_A_MICROSECOND_IN_GB_S,
         "plain_host_us": plain_host_us,
-        "cases": cases,
+        "unreached": 0,
+        "resumed": 0,
+        "cases": [],
     }
 
 
-def wrong(results: dict[str, Any]) -> list[dict[str, Any]]:
-    return [case for case in results["cases"] if "error" in case and not case["error"]["passes"]]
+def bandwidth(results: dict[str, Any]) -> float:
+    """Return it in bytes a microsecond."""
+    return results["bandwidth_gb_s"] / _BYTES_A_MICROSECOND_IN_GB_S
+
+
+def identity(case: dict[str, Any]) -> tuple[Any, ...]:
+    """Return what tells a case from all others."""
+    return case["family"], case["name"], case["dtype"], frozenset(case["shape"].items())
+
+
+def faults(results: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the cases that raised an error or gave a wrong result."""
+    return [
+        case for case in results["cases"] if case.get("failed") or ("error" in case and not case["error"]["passes"])
+    ]
 
 
 def save(results: dict[str, Any], path: Path) -> None:

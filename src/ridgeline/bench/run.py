@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,6 +18,7 @@ from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, neighbours, n
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
+Progress = Callable[[str, int, int], None]  # hears each case's name, the cases done, and their number
 FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "hyena": hyena.cases,
     "mamba": mamba.cases,
@@ -93,26 +95,48 @@ def _quick_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
-def run(
-    families: Sequence[str], device: torch.device, quick: bool, progress: Callable[[str, int, int], None]
-) -> dict[str, Any]:
-    """Return the results file's content. `progress` hears each case's name, the cases done, and their number."""
-    cases = [(family, case) for family in families for case in FAMILIES[family](device, quick)]
-    progress("bandwidth", 0, len(cases))
-    bandwidth = timing.bandwidth(device)
-    rows: list[dict[str, Any]] = []
+def start(device: torch.device, quick: bool) -> dict[str, Any]:
+    """Return a results file's content, with the device's yardsticks and no cases yet."""
+    bandwidth, small = timing.bandwidth(device), torch.ones(1024, device=device)
+    plain_host_us = timing.host_us(lambda: small + small, device, 1) if device.type == "cuda" else None
+    return results.empty(device, quick, bandwidth, plain_host_us)
+
+
+def _described(family: str, case: Case, device: torch.device, bandwidth: float) -> dict[str, Any]:
+    row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
+    floor_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
+    row |= {"shape": case.shape, "floor_us": floor_us, "target": case.target, "peer_target": case.peer_target}
+    return row | ({"neighbour": case.neighbour} if case.neighbour else {})
+
+
+def _outcome(case: Case, device: torch.device) -> dict[str, Any]:
+    try:
+        return _measure(case, device)
+    except torch.OutOfMemoryError as error:
+        return {"skipped": results.summarise(error)}
+    except Exception as error:  # one case's fault should not cost the others
+        timing.synchronize(device)  # raises if the device is lost to this process
+        traceback.print_exception(error)
+        return {"skipped": results.summarise(error), "failed": True}
+
+
+def measure(
+    found: dict[str, Any],
+    cases: Sequence[tuple[str, Case]],
+    device: torch.device,
+    progress: Progress,
+    keep: Callable[[dict[str, Any]], None],
+) -> None:
+    """Add to `found` each of the families' cases that it has no figures for. `keep` gets it after each."""
+    rows = {results.identity(row): row for row in found["cases"]}
+    described = [(_described(family, case, device, results.bandwidth(found)), case) for family, case in cases]
+    measured = {key for key, row in rows.items() if "skipped" not in row}
+    left = [(row, case) for row, case in described if results.identity(row) not in measured]
+    found |= {"unreached": len(left), "resumed": found.get("resumed", 0) + bool(rows and left)}
     strict = {} if why_no_kernels(device) else {"RIDGELINE_STRICT": "1"}
     with torch.no_grad(), mock.patch.dict(os.environ, strict), _quick_collections():
-        for family, case in cases:
-            progress(f"{family}: {case.name}", len(rows), len(cases))
-            row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
-            floor_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
-            row |= {"shape": case.shape, "floor_us": floor_us, "target": case.target, "peer_target": case.peer_target}
-            row |= {"neighbour": case.neighbour} if case.neighbour else {}
-            try:
-                rows.append(row | _measure(case, device))
-            except torch.OutOfMemoryError as error:
-                rows.append(row | {"skipped": results.summarise(error)})
-    small = torch.ones(1024, device=device)
-    plain_host_us = timing.host_us(lambda: small + small, device, 1) if device.type == "cuda" else None
-    return results.assemble(device, quick, bandwidth, plain_host_us, rows)
+        for row, case in left:
+            progress(f"{row['family']}: {case.name}", len(cases) - found["unreached"], len(cases))
+            rows[results.identity(row)] = row | _outcome(case, device)
+            found |= {"cases": list(rows.values()), "unreached": found["unreached"] - 1}
+            keep(found)

@@ -76,6 +76,17 @@ def sequences(length):
     return [new(2, 4096, length) for _ in range(3)]
 
 
+@pytest.fixture
+def loaded(monkeypatch):
+    """Plan for Hopper, launch nothing, and return the variants that were asked for."""
+    variants = set()
+    monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
+    monkeypatch.setattr(devices, "card", lambda device: CARDS[2])
+    monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
+    monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: variants.add(kernel.variant) or (lambda *_: None))
+    return variants
+
+
 @pytest.mark.parametrize(
     ("call", "most"),
     [
@@ -97,12 +108,42 @@ def sequences(length):
         pytest.param(lambda n: ridgeline.hadamard(new(n, 4096)), 1, id="hadamard"),
     ],
 )
-def test_200_lengths_draw_on_a_small_set_of_kernels(monkeypatch, call, most):
-    loaded = set()
-    monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
-    monkeypatch.setattr(devices, "card", lambda device: CARDS[2])
-    monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
-    monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: loaded.add(kernel.variant) or (lambda *_: None))
+def test_200_lengths_draw_on_a_small_set_of_kernels(loaded, call, most):
     for length in range(100, 100000, 499):
         call(length)
     assert 0 < len(loaded) <= most
+
+
+@pytest.mark.parametrize("length", [500, 2048, 4096, 16384, 65536])
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        pytest.param(ridgeline.hyena_fir, lambda n: [*sequences(n), new(256, 128)], id="hyena_fir"),
+        pytest.param(ridgeline.hyena_modal, lambda n: [*sequences(n), new(4096, 16), new(4096, 16)], id="hyena_modal"),
+        pytest.param(ridgeline.fft_conv, lambda n: [new(2, 4096, n), new(4096, n)], id="fft_conv"),
+        pytest.param(ridgeline.causal_conv1d, lambda n: [new(2, 4096, n), new(4096, 4)], id="causal_conv1d"),
+        pytest.param(
+            ridgeline.selective_scan,
+            lambda n: [*sequences(n)[:2], new(4096, 16), new(2, 16, n), new(2, 16, n)],
+            id="scan",
+        ),
+    ],
+)
+def test_memory_grows_with_the_length_alone(loaded, monkeypatch, function, inputs, length):
+    allocate, sizes = torch.empty_strided, []
+
+    def counting(*arguments, **options):
+        sizes[-1] += (tensor := allocate(*arguments, **options)).nbytes
+        return tensor
+
+    monkeypatch.setattr(torch, "empty_strided", counting)
+    for steps in (length, 10 * length):
+        leaves = [x.requires_grad_() for x in inputs(steps)]
+        sizes.append(0)
+        y = function(*leaves)
+        sizes.append(0)
+        torch.autograd.grad(y, leaves, y)
+    # The longer of two FFTs may be the only one that needs slabs, whose size the manual bounds.
+    slab_bytes = max(2**27, 3 * y.nbytes // 4) if function is ridgeline.fft_conv else 0
+    for short, long in zip(sizes[:2], sizes[2:], strict=True):
+        assert short < long <= 11 * short + slab_bytes

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from ridgeline.runtime import autograd, registration
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.plans import Implementation, Plans, is_plain
+from ridgeline.runtime.plans import Implementation, Plans, holds_values
 
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _HIGHER_ORDER = "second derivatives, forward-mode or batched gradients and torch.func have no kernel"
@@ -90,14 +90,14 @@ def is_transformed() -> bool:
 
 
 def _are_plain(arguments: Any) -> bool:
-    return all(is_plain(a) for a in arguments if isinstance(a, Tensor))
+    return all(holds_values(a) for a in arguments if isinstance(a, Tensor))
 
 
 class Operation:
     """One operation's implementations. Each takes a `call`: a named tuple of arguments, led by a tensor.
 
     An eager call is checked and planned once for each signature, and then goes straight to its plan.
-    Compilers, and tensors that are not plain, see `torch.ops.ridgeline.<name>` instead.
+    Compilers, tensor subclasses and lazy views see `torch.ops.ridgeline.<name>` instead.
 
     Args:
         plan: Takes a call and the fields that it updates in place, and returns what runs such calls on the GPU.

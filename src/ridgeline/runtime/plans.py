@@ -20,14 +20,14 @@ _MAX_SHORTCUTS = 8  # for one shape of the first argument
 _GUARDS: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
-def is_plain(argument: Any) -> bool:
+def holds_values(argument: Any) -> bool:
     """Whether it is a tensor whose memory holds its values. PyTorch's dispatcher has to resolve any other."""
     return type(argument) in _PLAIN_TYPES and not (argument.is_neg() or argument._is_zerotensor())
 
 
 def _signature(call: Any) -> tuple[Any, ...]:
     facts = _TRACKED_FACTS if torch.is_grad_enabled() else _FACTS
-    return tuple([(facts(a), a.stride()) if is_plain(a) else a for a in call])
+    return tuple([(facts(a), a.stride()) if holds_values(a) else a for a in call])
 
 
 def _getter(indices: list[int]) -> Callable[[Any], tuple[Any, ...]]:
@@ -75,7 +75,7 @@ class Plans:
     def _add_shortcut(shortcuts: list[tuple[Any, ...]], call: Any, plan: Implementation) -> None:
         if _GUARDS is None or len(shortcuts) >= _MAX_SHORTCUTS:
             return
-        places = [i for i, a in enumerate(call) if is_plain(a)]
+        places = [i for i, a in enumerate(call) if holds_values(a)]
         if len({id(call[i]) for i in places}) < len(places):  # guards refuse a tensor that stands twice
             return
         tensors, others = _getter(places), _getter([i for i in range(len(call)) if i not in places])

@@ -40,7 +40,9 @@ def kernels(card):
     yield from variants.training_kernels(card, "bf16", False, 128, [{}], bands=1)
     # The ones that need the most registers.
     yield from variants.tiled_kernels(card, "f16", False, 257, [{}])
-    yield from variants.tiled_kernels(card, "f32", True, 64, [variants.EVO2])
+    yield from variants.tiled_kernels(card, "f32", True, 64, [{}, variants.EVO2])
+    if card.architecture == 120:
+        yield from variants.training_kernels(card, "f32", False, 128, [variants.EVO2])
 
 
 def cases():

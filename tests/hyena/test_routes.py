@@ -106,6 +106,17 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
     assert_accurate(found[..., lengths[0] :], expected[..., lengths[0] :])
 
 
+def test_packed_sequences_on_a_card_that_cannot_join_them(kernel_device, monkeypatch):
+    card, chosen = devices.card(kernel_device), []
+    monkeypatch.setattr(routes, "_BLACKWELL", card.architecture)
+    monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
+    forget_plans()
+    mixer, z = make_mixer("fir128", 3, kernel_device), torch.randn(1, 601, 9).to(kernel_device)
+    y = mixer(z, cu_seqlens=torch.tensor([0, 300, 300, 301, 601], device=kernel_device))
+    assert [route.joined for route in chosen] == [False]
+    assert_accurate(y, torch.cat([mixer_reference(mixer, part) for part in z.split([300, 1, 300], 1)], 1))
+
+
 @kinds
 @pytest.mark.parametrize("form", ["rows", "columns", "block"])
 @settings(max_examples=max(settings().max_examples // 6, 1))

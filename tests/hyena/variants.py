@@ -41,7 +41,7 @@ def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION
     """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
     for features, blocks in _fitting(element, modal, size, options):
         for route in _forward_routes(card, features, blocks)[:bands]:
-            if joined := routes.joined(route, features):
+            if joined := routes.joined(route, card, features):
                 yield kernel_for(joined, features)
             if route.name == "rows":
                 yield kernel_for(routes.batched(route, card, routes.Shape(4096, 4096, 256, size)), features)

@@ -28,6 +28,8 @@ _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth b
 SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
 _BATCH = 8
 _JOINED_MODAL_BLOCKS = 2
+_BLACKWELL = 100
+_BLACKWELL_JOINED_REGISTERS = 100  # for taps behind a short filter; more spill there
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
 _START_TILES = 3  # what starting a block of the columns kernel costs
@@ -180,10 +182,13 @@ def _crowded(route: Route) -> int:
     return {16: 12, 12: 8}.get(route.resident_blocks, route.resident_blocks)
 
 
-def joined(route: Route, features: Features) -> Route | None:
+def joined(route: Route, card: Card, features: Features) -> Route | None:
     """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
     is_large = route.blocks > _JOINED_MODAL_BLOCKS if features.modal else route.blocks == FIR_BLOCKS[-1]
     if is_large or (route.warp_channels > 2 and _has_costly_options(features)):
+        return None
+    is_heavy = _registers(features, route.blocks, route.warp_channels) > _BLACKWELL_JOINED_REGISTERS
+    if card.architecture >= _BLACKWELL and is_heavy and features.short_taps and not features.modal:
         return None
     if features.modal and route.segments > 1:  # their summaries know no boundaries
         return None

@@ -69,7 +69,7 @@ def _is_stateless(call: Any) -> bool:
 
 def _joined_route(call: Any) -> Route | None:
     route = tiled_route(call._replace(cu_seqlens=None))
-    return route and routes.joined(route, arguments.features_of(call))
+    return route and routes.joined(route, devices.card(call[0].device), arguments.features_of(call))
 
 
 def _as_packed(call: Any) -> Any:

@@ -10,6 +10,13 @@
 
 constexpr int RING = STAGES * BURST;
 
+// Compiled for other cards, the largest modal filter leaves no register for the output's address.
+#if __CUDA_ARCH__ == 900
+constexpr bool HOLDS_OUTPUT = true;
+#else
+constexpr bool HOLDS_OUTPUT = !(MODAL && BLOCKS == 4 && DATA_TERMS == 3);
+#endif
+
 struct alignas(LINE_BYTES) Staged {
   T x1[TILE], v[TILE], gate[TILE];
 };
@@ -32,8 +39,8 @@ struct Walker {
       x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? span.far_tiles() : 0;
   NextJoin join{p, span.first, span.first};
 
-  DEVICE Row row(const Array& array) const {
-    return {array, array.at<T>(span.batch, channel), span.offset + span.first};
+  DEVICE Row row(const Array& array, bool afresh = false) const {
+    return {array, array.at<T>(span.batch, afresh ? opaque(channel) : channel), span.offset + span.first};
   }
   DEVICE bool is_plain(int tile) const { return u32(tile - first_plain) < plain_tiles; }
 
@@ -105,7 +112,8 @@ struct Walker {
     for (int i = 0; i < HELD; ++i) y[i] = dropped >> i & 1 ? 0.f : GATED ? y[i] * factor[i] : y[i];
     store_held(staged.gate, y);
     __syncwarp();
-    out.write<PLAIN>(p.y, tile, place, staged.gate);
+    if constexpr (HOLDS_OUTPUT) out.write<PLAIN>(p.y, tile, place, staged.gate);
+    else row(p.y, true).write<PLAIN>(p.y, tile, place, staged.gate);
   }
 };
 

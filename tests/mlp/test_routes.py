@@ -106,8 +106,8 @@ def test_nvfp4_routes_take_gate_and_up_at_once(kernel_device, runnable, guard_ba
 def test_decoding_is_two_launches(kernel_device, monkeypatch, packed):
     arguments = operands(1, 256, 256, kernel_device, torch.bfloat16)
     arguments |= {name: nvfp4.quantize(arguments[name]) for name in NAMES[1:4] if packed}
-    launches, run = [], launch._Launch.__call__
-    monkeypatch.setattr(launch._Launch, "__call__", lambda *values: launches.append(run(*values)))
+    launches, run = [], launch._Launch.run
+    monkeypatch.setattr(launch._Launch, "run", lambda *values: launches.append(run(*values)))
     monkeypatch.delattr(torch, "mm")
     ridgeline.gated_mlp(**arguments)
     assert len(launches) == 2

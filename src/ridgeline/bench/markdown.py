@@ -90,17 +90,23 @@ def _shortfalls(title: str, found: Sequence[verdicts.Miss]) -> Iterator[str]:
 
 
 def _host_times(results: dict[str, Any]) -> Iterator[str]:
-    times: dict[tuple[str, str], list[float]] = {}
+    calls: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for case in verdicts.measured(results):
         if case["host_us"] and case["family"] not in ("training", "neighbours"):
             name = case["name"].split(",")[0]
-            times.setdefault((case["family"], "transform" if name.startswith(("n =", "13")) else name), []).append(
-                case["host_us"]
-            )
-    if plain := results["plain_host_us"]:
-        yield from ("", "## Host time", "", f"The median over a call's shapes, where `x + x` takes {plain:.1f} µs.")
-        rows = ([*key, number(median(found)), f"{median(found) / plain:.1f}"] for key, found in times.items())
-        yield from _table(["Family", "Call", "µs", "Over `x + x`"], rows)
+            calls.setdefault((case["family"], "transform" if name.startswith(("n =", "13")) else name), []).append(case)
+
+    def figures(cases: list[dict[str, Any]]) -> list[str]:
+        over_plain = median(case["host_us"] / case.get("plain_host_us", results["plain_host_us"]) for case in cases)
+        rivals = ([case["peers"][name]["host_us"] for name in verdicts.rivals(case)] for case in cases)
+        quickest = [min(times) for times in rivals if times]
+        own = number(median(case["host_us"] for case in cases))
+        return [own, f"{over_plain:.1f}", number(median(quickest)) if quickest else ""]
+
+    if results["plain_host_us"]:
+        yield from ("", "## Host time", "", "Medians over a call's shapes.")
+        rows = ([*key, *figures(cases)] for key, cases in calls.items())
+        yield from _table(["Family", "Call", "µs", "Over `x + x`", "The quickest peer, µs"], rows)
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:

@@ -64,6 +64,7 @@ def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     first, own = instances[0], [instance.run for instance in instances]
     found: dict[str, Any] = {"route": first.route, "error": _check(first, case.dtype)}
     found["output_bytes"] = sum(result.nbytes for result in _listed(first.run()))
+    found["plain_host_us"] = timing.plain_host_us(device)  # a host's speed drifts over a long run
     if not case.interleaved:
         found |= _costs(case, [own], device)[0]
     peers: dict[str, Any] = {}
@@ -97,9 +98,7 @@ def _quick_collections() -> Iterator[None]:
 
 def start(device: torch.device, quick: bool) -> dict[str, Any]:
     """Return a results file's content, with the device's yardsticks and no cases yet."""
-    bandwidth, small = timing.bandwidth(device), torch.ones(1024, device=device)
-    plain_host_us = timing.host_us(lambda: small + small, device, 1) if device.type == "cuda" else None
-    return results.empty(device, quick, bandwidth, plain_host_us)
+    return results.empty(device, quick, timing.bandwidth(device), timing.plain_host_us(device))
 
 
 def _described(family: str, case: Case, device: torch.device, bandwidth: float) -> dict[str, Any]:

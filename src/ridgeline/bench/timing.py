@@ -18,8 +18,8 @@ Call = Callable[[], Any]
 ROUNDS = 9
 _ROUND_US = 3000  # a graph repeats its calls up to this, so that its own launch is negligible
 _MAX_REPEATS = 50
-_HOST_CALLS = 100
-_HOST_ROUND_US = 10000
+_HOST_ROUNDS, _HOST_CALLS, _FEWEST_HOST_CALLS = 3, 100, 2
+_HOST_ROUND_US = 30000
 _SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
 _CACHE_MULTIPLE = 6
 _EXPONENTIALS_A_CLOCK = 16  # of a multiprocessor
@@ -122,15 +122,25 @@ def device_us(contenders: Sequence[Sequence[Call]], device: torch.device, rounds
 
 
 def host_us(call: Call, device: torch.device, device_us: float) -> float:
-    """Return the time that the host needs to queue one eager call, with too few queued for it to have to wait."""
-    count, times = min(int(_HOST_ROUND_US / device_us) + 1, _HOST_CALLS), []
-    for _ in range(ROUNDS):
+    """Return the time that the host needs to queue one eager call, with too few queued for it to have to wait.
+
+    The first call after a wait finds the processor's caches cold, and does not count.
+    """
+    count, times = min(max(int(_HOST_ROUND_US / device_us), _FEWEST_HOST_CALLS), _HOST_CALLS), []
+    for _ in range(_HOST_ROUNDS):
         synchronize(device)
-        start = time.perf_counter()
+        call()
         for _ in range(count):
+            start = time.perf_counter()
             call()
-        times.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(times) / count
+            times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times)
+
+
+def plain_host_us(device: torch.device) -> float | None:
+    """Return the host time of `x + x`."""
+    small = torch.ones(1024, device=device)
+    return host_us(lambda: small + small, device, 1) if device.type == "cuda" else None
 
 
 def _cpu_peak_bytes(call: Call) -> int:

@@ -11,7 +11,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._C import (  # every call asks these, and would pay to look them up
+    _are_functorch_transforms_active,
+    _dispatch_tls_is_dispatch_key_included,
+    _increment_version,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from ridgeline.runtime import autograd, registration
 from ridgeline.runtime import device as devices
@@ -44,7 +53,7 @@ def _report_fallback(name: str, reason: str) -> None:
 
 def autocast(tensor: Any) -> Any:
     """Cast an activation as autocast would cast the input of a convolution."""
-    if not torch._C._is_any_autocast_enabled() or not isinstance(tensor, Tensor):
+    if not _is_any_autocast_enabled() or not isinstance(tensor, Tensor):
         return tensor
     kind = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and kind != "meta"
@@ -53,7 +62,7 @@ def autocast(tensor: Any) -> Any:
 
 def autocast_weight(weight: Any) -> Any:
     """The same for a weight. Autocast keeps a parameter's cast until its region ends, which decoding relies on."""
-    if torch._C._is_any_autocast_enabled() and type(weight) is torch.nn.Parameter and weight.is_cuda and _is_eager():
+    if _is_any_autocast_enabled() and type(weight) is torch.nn.Parameter and weight.is_cuda and _is_eager():
         weight = torch.einsum("...", weight)  # the only operation on its list that can leave values as they are
     return autocast(weight)
 
@@ -73,19 +82,21 @@ def listed(results: Callable[[Any], dict[str, Tensor]]) -> Implementation:
 def _is_eager() -> bool:
     """Whether nothing records, intercepts or transforms operations."""
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or is_transformed()
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
+        or _dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
     )
 
 
 def is_transformed() -> bool:
     return (
         forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
+        or _are_functorch_transforms_active()
         # Compiled autograd comes here, and cannot trace this test.
-        or (not torch.compiler.is_compiling() and torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS))
+        or (not is_compiling() and _dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS))
     )
 
 
@@ -156,7 +167,7 @@ class Operation:
         check(call)
         training = needs_gradients(call)
         eager = eager and _are_plain(call)
-        transformed = not torch.compiler.is_compiling() and is_transformed()
+        transformed = not is_compiling() and is_transformed()
         records = (
             training and self._has_gradients and not transformed and not (eager and self._is_left_to_autograd(call))
         )
@@ -190,7 +201,7 @@ class Operation:
 
     @staticmethod
     def _update(plan: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
-        torch._C._increment_version([getattr(call, field) for field in updates])
+        _increment_version([getattr(call, field) for field in updates])
         return plan(call)
 
     def _cached(self, call: Any, check: Any, updates: tuple[str, ...], make: Callable[..., Any]) -> Implementation:
@@ -261,6 +272,6 @@ class Operation:
 
     def _run_portable(self, call: Any) -> list[Tensor]:
         kind = call[0].device.type
-        casts = torch._C._is_any_autocast_enabled() and kind != "meta"
+        casts = _is_any_autocast_enabled() and kind != "meta"
         with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():
             return self._portable(call)

@@ -105,7 +105,7 @@ class _Launch:
         if self._maps:
             self._words.frombytes(bytes(-len(self._words.tobytes()) % _MAP_ALIGNMENT))
 
-    def __call__(self, operands: tuple[Any, ...]) -> None:
+    def run(self, operands: tuple[Any, ...]) -> None:
         words = self._words[:]  # other threads may run the same plan
         for place, operand, offset in self._addresses:
             words[place] = operands[operand].data_ptr() + offset
@@ -124,6 +124,9 @@ def _allocator(layouts: list[Any], device: torch.device) -> Callable[[], list[Te
     if direct is None or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return allocate
     index, current = device.index, torch._C._cuda_getDevice
+    if len(layouts) == 1:
+        shape, strides, dtype = layouts[0]
+        return lambda: [direct(shape, strides, dtype)] if current() == index else allocate()
     return lambda: list(starmap(direct, layouts)) if current() == index else allocate()
 
 
@@ -138,7 +141,7 @@ class Planner:
         scratch = scratch or {}
         self._operands = call._asdict() | results | scratch
         self._device, self._results = call[0].device, len(results)
-        self._launches: list[_Launch] = []
+        self._launches: list[Callable[[tuple[Any, ...]], None]] = []
         self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in results.values()]
         # Each operand's index and offset in bytes. All scratch space is one allocation, since each costs host time.
         self._places = {name: (i, 0) for i, name in enumerate((*call._fields, *results))}
@@ -168,7 +171,7 @@ class Planner:
 
     def launch(self, kernel: Kernel, blocks: int, *parameters: Field) -> None:
         if blocks > 0:
-            self._launches.append(_Launch(kernel.on(self._device), blocks, parameters))
+            self._launches.append(_Launch(kernel.on(self._device), blocks, parameters).run)
 
     def plan(self) -> Callable[[Any], list[Tensor]]:
         launches, results, allocate = self._launches, self._results, _allocator(self._layouts, self._device)

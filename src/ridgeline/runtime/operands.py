@@ -52,7 +52,10 @@ def fitted(call: Any, needs: Mapping[str, Need], plan: Callable[[Any], Implement
     plans: dict[tuple[int, ...], Implementation] = {}
 
     def run(call: Any) -> list[Tensor]:
-        unfit = tuple([i for i, alignment in alignments if not alignment or call[i].data_ptr() % alignment])
+        unfit: tuple[int, ...] = ()
+        for i, alignment in alignments:
+            if not alignment or call[i].data_ptr() % alignment:
+                unfit += (i,)
         if unfit:
             call = call._replace(**{call._fields[i]: need.copy(call[i]) for i, need in fields if i in unfit})
         if unfit not in plans:

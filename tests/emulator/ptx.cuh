@@ -164,6 +164,10 @@ inline u32 __brev(u32 value) {
   for (; value; value &= value - 1) mirrored |= 0x80000000u >> __builtin_ctz(value);
   return mirrored;
 }
+template <bool F16>
+inline u32 compare_pairs(u32 a, u32 b) {
+  return (a >> 16 >= b >> 16 ? 0xffff0000u : 0) | (u16(a) >= u16(b) ? 0xffff : 0);
+}
 inline u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline float __saturatef(float value) { return value > 0 ? min(value, 1.f) : 0; }
 inline void __syncwarp() { emulator::exchange(0u); }

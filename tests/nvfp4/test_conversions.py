@@ -49,6 +49,17 @@ def test_ties_go_to_even_and_large_values_saturate(device, dtype):
     assert (nvfp4.quantize(huge, global_scale=2**-20).dequantize() == 2688 * 2**-20).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("global_scale", [1, 5.75 / 2688, 3e-7, 30])
+def test_values_beside_each_boundary_under_each_scale(device, dtype, global_scale):
+    units = torch.arange(1, 127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()[:, None] * global_scale
+    nearest = (units * torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])).to(dtype).view(torch.int16)
+    top = (6 * units).to(dtype).view(torch.int16)
+    blocks = [torch.cat([top, top, (nearest + step).clamp(min=0), nearest], 1) for step in (-1, 1)]
+    w = torch.cat(blocks).view(dtype).nan_to_num(0) * torch.tensor([1, -1], dtype=dtype).repeat(8)
+    check_quantize(w.to(device), global_scale=global_scale)
+
+
 @pytest.mark.parametrize("search", [False, True])
 def test_zeros_have_finite_scales(device, search):
     found = nvfp4.quantize(torch.zeros(3, 32, device=device), search=search)

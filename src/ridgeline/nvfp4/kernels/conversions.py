@@ -28,16 +28,18 @@ from ridgeline.runtime.plans import Implementation
 FUSED_ROTATIONS = (16, 32, 64, 128)
 _HERE = Path(__file__).parent
 _THREADS = 256
-_SHARED_BYTES = 4 * _THREADS // WARP
+_SHARED_BYTES, _TABLE_BYTES = 4 * _THREADS // WARP, 4096  # the second as in thresholds.cuh
 _PEAK_LOADS, _PEAK_BLOCKS, _ROTATED_PEAK_BLOCKS = 8, 4, 3  # blocks for each multiprocessor
 _CHUNK, _QUANTIZE_WAVES = 2 * _THREADS, 2  # the first as in chunks.cuh
 _WORD_VALUES, _WORDS = 8, 4
 _DENSE_SCALE = Need(torch.float32.itemsize)
 
 
-def _resident(element: str, search: bool, rotation: int) -> int:
-    """Return how many blocks of quantize.cu a multiprocessor has registers for."""
-    return 3 if search else 4 if element == "f32" or rotation else 5
+def _pace(element: str, search: bool, rotation: int) -> tuple[int, bool]:
+    """Return how many blocks of quantize.cu a multiprocessor has registers for, and whether they load ahead."""
+    if search:
+        return 3, False
+    return (2, True) if element == "f32" else (4, not rotation)
 
 
 @cache
@@ -49,9 +51,10 @@ def peak_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
 
 @cache
 def quantize_kernel(element: str, search: bool, per_row: bool, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
-    sizes = {"THREADS": _THREADS, "RESIDENT": _resident(element, search, rotation)}
+    resident, ahead = _pace(element, search, rotation)
+    sizes = {"THREADS": _THREADS, "RESIDENT": resident, "AHEAD": ahead}
     options = {"SEARCH": search, "PER_ROW": per_row, "ROTATION": rotation, "SIGN_BYTES": sign_bytes, "EARLY_START": 1}
-    return Kernel(_HERE / "quantize.cu", _THREADS, _SHARED_BYTES, INPUT=element, **sizes, **options)
+    return Kernel(_HERE / "quantize.cu", _THREADS, _TABLE_BYTES, INPUT=element, **sizes, **options)
 
 
 @cache
@@ -79,8 +82,8 @@ def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
     planner = Planner(call, calls.quantize_results(call), scratch)
     sources = (_flat(planner, "w"), planner.array("signs"), planner.array("peaks"))
     planner.launch(peak_kernel(element, rotation, sign_bytes), peaks, *sources, integers(blocks, peaks))
-    chunks, resident = ceil_div(blocks, _CHUNK), _resident(element, call.search, rotation)
-    grid = max(min(chunks, _QUANTIZE_WAVES * resident * multiprocessors), finds_scale)
+    chunks, (resident, ahead) = ceil_div(blocks, _CHUNK), _pace(element, call.search, rotation)
+    grid = max(min(chunks, (1 if ahead else _QUANTIZE_WAVES) * resident * multiprocessors), finds_scale)
     planner.launch(
         quantize_kernel(element, call.search, per_row, rotation, sign_bytes),
         grid,

@@ -3,13 +3,18 @@
 // Quotients are rounded as IEEE division rounds them, so that ties fall as they do in PyTorch. A magnitude's code is
 // linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
 // round it, ties to even, without a comparison.
+// Where it can, thresholds.cuh gives the same codes in fewer instructions.
 // Rotated values are inexact anyway, so they are multiplied by reciprocals, which pays for most of the rotation.
 //
-// Parameters: INPUT, THREADS, RESIDENT, SEARCH, PER_ROW (the given scale), ROTATION (its size, or 0), SIGN_BYTES.
+// Parameters: INPUT, THREADS, RESIDENT, AHEAD (a thread loads its next blocks first), SEARCH, PER_ROW (the given
+// scale), ROTATION (its size, or 0), SIGN_BYTES.
 #include "chunks.cuh"
+#include "thresholds.cuh"
 
 using Source = Choose<ROTATION != 0, f32, INPUT>::Type;
 using Values = Vector<Source, BLOCK>;
+constexpr bool TABULATES = sizeof(Source) == 2 && !PER_ROW;
+using Table = Thresholds<Choose<TABULATES, Source, bf16>::Type>;
 
 constexpr float LARGEST_VALUE = 6, LARGEST_SCALE = 448, LEAST_SCALE = 0x1p-9f, LEAST_GLOBAL_SCALE = 0x1p-110f;
 constexpr float SEARCH_RANGE = 1536;  // leaves room above the largest block's scale
@@ -75,6 +80,7 @@ DEVICE u32 signs(const u32* words) {
   return select_bits(ODD_SIGNS, odd, even >> 4) & 0x88888888u;
 }
 
+// The codes of a block's magnitudes.
 DEVICE Vector<f32, 2> encode(const Values& values, float unit) {
   const float divisor = 4 * unit, reciprocal = ROTATION ? fast_reciprocal(2 * unit) : 1 / divisor;
   u32 quads[BLOCK / 4];
@@ -95,8 +101,7 @@ DEVICE Vector<f32, 2> encode(const Values& values, float unit) {
     }
     quads[quad] = __float_as_uint(codes);
   }
-  return {__byte_perm(quads[0], quads[1], LOW_HALVES) | signs(values.word),
-          __byte_perm(quads[2], quads[3], LOW_HALVES) | signs(values.word + sizeof(values) / sizeof(u32) / 2)};
+  return {__byte_perm(quads[0], quads[1], LOW_HALVES), __byte_perm(quads[2], quads[3], LOW_HALVES)};
 }
 
 DEVICE float choose_global_scale(const Params& p) {
@@ -111,20 +116,35 @@ DEVICE float choose_global_scale(const Params& p) {
 KERNEL(THREADS, RESIDENT, Params) {
   await_earlier_kernels();
   admit_next_kernel();
+  int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x;
+  Pair next;
+  if (AHEAD && chunk >= 0) next.load(p.w, p.blocks, chunk);
   float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);
   if (p.global_scale && blockIdx.x == 0 && threadIdx.x == 0) *p.global_scale.at<float>(0) = global_scale;
+  Table& table = shared_memory<Table>();
+  if constexpr (TABULATES) {
+    __syncthreads();  // the peaks were in the same memory
+    table.fill([&](int byte) { return scale_value(byte) * global_scale; });
+    __syncthreads();
+  }
 
-  for (int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x; chunk >= 0; chunk -= int(p.grid)) {
+  for (; chunk >= 0; chunk -= int(p.grid)) {
     Pair pair;
-    pair.load(p.w, p.blocks, chunk);
-    pair.each(p.signs, [&](int i, const Values& values) {
+    if (AHEAD) pair = next;
+    else pair.load(p.w, p.blocks, chunk);
+    if (AHEAD && chunk >= int(p.grid)) next.load(p.w, p.blocks, chunk - int(p.grid));
+    pair.each(p.signs, [&](int i, const auto& values) {
       const i64 block = pair.block(i);
       if constexpr (PER_ROW) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
       const float unit = global_scale * (1 / REST_OF_SCALE), top = LARGEST_VALUE * unit;
       const float peak = __uint_as_float(peak_of(values));
       int byte = scale_byte(ROTATION ? peak * fast_reciprocal(top) : peak / top);
       if constexpr (SEARCH) byte = search(values, byte, unit);
-      reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = encode(values, scale_value(byte) * unit);
+      Vector<f32, 2> codes;
+      if constexpr (TABULATES && sizeof(values) == 2 * BLOCK) codes = table.search(values, byte);
+      else codes = encode(values, scale_value(byte) * unit);
+      codes.word[0] |= signs(values.word), codes.word[1] |= signs(values.word + sizeof(values) / sizeof(u32) / 2);
+      reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = codes;
       p.scales.data[block] = __float_as_uint(peak * REST_OF_SCALE) < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
     });
   }

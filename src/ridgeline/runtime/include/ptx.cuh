@@ -78,6 +78,19 @@ DEVICE u32 multiply_add_f16(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+// All ones in each half where a >= b, for numbers that are not negative.
+template <bool F16>
+DEVICE u32 compare_pairs(u32 a, u32 b) {
+  u32 mask;
+  if constexpr (F16) asm("set.ge.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+#if __CUDA_ARCH__ >= 900
+  else asm("set.ge.u32.bf16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+#else
+  else mask = __vcmpgeu2(a, b);
+#endif
+  return mask;
+}
+
 // Both halves become the low one, or the high one. Written so, it folds into the multiplication that follows.
 template <bool HIGH>
 DEVICE u32 repeat_half(u32 pair) {

@@ -7,8 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 
 from ridgeline.hyena import routes
+from ridgeline.hyena.calls import FilterCall
 from ridgeline.hyena.kernels import filters
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
@@ -120,12 +122,13 @@ def test_packed_sequences_on_a_card_that_cannot_join_them(kernel_device, monkeyp
 @kinds
 @pytest.mark.parametrize("form", ["rows", "columns", "block"])
 @settings(max_examples=max(settings().max_examples // 6, 1))
-@given(batch=st.integers(9, 20), length=st.sampled_from([2, 33, 256, 301]))
+@given(batch=st.integers(9, 20), length=st.sampled_from([2, 33, 256, 301, 312]))
 def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, form, batch, length):
     if kind == "fir128" or (kind, form) == ("modal16", "columns"):
         skip_if_emulated(kernel_device)
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
+    monkeypatch.setattr(routes, "_BATCHES", (8,))
     monkeypatch.setattr(filters, "_PACKED_WAVES", 0)
     monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1))  # as with enough channels
     forget_plans()
@@ -142,6 +145,44 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
         assert y.stride() == x[0].stride()
     assert chosen[0].batch > 1 if form == "rows" else chosen[0].joined
     assert_accurate(y[1:], exact)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("fir7", torch.bfloat16), ("modal16", torch.float32)])
+@pytest.mark.parametrize("length", [3, 255, 256, 257, 576])
+@pytest.mark.parametrize("case", ["dense", "offsets", "masked"])
+def test_batches_of_short_rows_at_any_alignment(kernel_device, monkeypatch, kind, dtype, length, case):
+    monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
+    monkeypatch.setattr(routes, "_BATCHES", (8,))
+    inner, inputs = Filter.make(kind, 2, 2, kernel_device), streams((9, 2, length), kernel_device, dtype)
+    if case == "offsets":
+        inputs = [pad(x, (i, 5), value=math.nan)[..., i:-5] for i, x in enumerate(inputs)]
+    mask = torch.rand(9, length).to(kernel_device) > 0.3 if case == "masked" else None
+
+    def exact(dtype):
+        return inner.reference(*(x if mask is None else x * mask[:, None] for x in inputs), dtype=dtype)[:1]
+
+    assert filters.route_of(FilterCall(*inputs, *inner.weights)).batch == 8
+    assert_accurate(inner(*inputs, padding_mask=mask), exact(torch.float64)[0], exact(dtype)[0])
+    if inner.modal:  # whose checkpoints are found in batches too
+        assert_gradients(lambda: [inner(*inputs, padding_mask=mask)], exact, inputs)
+
+
+@settings(max_examples=max(settings().max_examples // 3, 1))
+@given(channels=st.integers(8, 40), length=st.sampled_from([100, 255, 256, 257, 513]), data=st.data())
+def test_shifted_rows_of_any_pitch_and_offset(kernel_device, channels, length, data):
+    torch.manual_seed(0)
+    channels |= 1
+    margins = [data.draw(st.tuples(st.integers(0, 7), st.integers(0, 7))) for _ in range(3)]
+    inputs = [
+        pad(torch.randn(2, length, channels), margin, value=math.nan)
+        .to(kernel_device, torch.bfloat16)
+        .narrow(2, margin[0], channels)
+        .mT
+        for margin in margins
+    ]
+    inner = Filter.make("fir7", channels, 1, kernel_device)
+    inner.check(*inputs, inner.state(2, torch.bfloat16))
+    assert_gradients(lambda: [inner(*inputs)], lambda dtype: inner.reference(*inputs, dtype=dtype)[:1], inputs)
 
 
 @pytest.mark.parametrize(("kind", "form"), [("fir7", "filter"), ("modal16", "block")])

@@ -11,6 +11,7 @@ from tests.common import ELEMENTS
 EVO2 = {"short_taps": 3, "triples": True}
 EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
 SHIFTED = EVO2 | {"shifted": True}
+OPTIONS = ({}, EVO2, EVERY_OPTION, SHIFTED, {"shifted": True})
 
 
 SIZES = [
@@ -27,30 +28,30 @@ def _fitting(element, modal, size, options):
 
 
 def _forward_routes(card, features, blocks):
-    return [routes.rows_route(card, features, blocks)] * (not features.short_taps) + routes.columns_routes(
-        card, features, blocks
-    )
+    rows = [] if features.short_taps or features.shifted else [routes.rows_route(card, features, blocks)]
+    return rows + routes.columns_routes(card, features, blocks)
 
 
-def tiled_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION, SHIFTED)):
+def tiled_kernels(card, element, modal, size, options=OPTIONS):
     for features, blocks in _fitting(element, modal, size, options):
         yield from (kernel_for(route, features) for route in _forward_routes(card, features, blocks))
 
 
-def training_kernels(card, element, modal, size, options=({}, EVO2, EVERY_OPTION, SHIFTED), bands=None):
+def training_kernels(card, element, modal, size, options=OPTIONS, bands=None):
     """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
     for features, blocks in _fitting(element, modal, size, options):
         for route in _forward_routes(card, features, blocks)[:bands]:
             if joined := routes.joined(route, card, features):
                 yield kernel_for(joined, features)
             if route.name == "rows":
-                yield kernel_for(routes.batched(route, card, routes.Shape(4096, 4096, 256, size)), features)
+                batched = routes.batched(route, card, routes.Shape(4096, 4096, 256, size))
+                yield from (kernel_for(batched, features, keeps, keeps) for keeps in sorted({False, modal}))
             if modal:
                 yield from (
                     kernel_for(route, features, True),
                     kernel_for(route, features, not features.short_taps, True),
                 )
-        layouts = (True,) if features.short_taps else (False, True)
+        layouts = (True,) if features.short_taps or features.shifted else (False, True)
         for route in [r for last in layouts for r in backward_routes.kernel_routes(card, features, blocks, last)][
             :bands
         ]:

@@ -48,6 +48,7 @@ def _usual_changes(base: Setting) -> dict[str, dict[str, Any]]:
         "fp16": {"dtype": torch.float16},
         "fp32": {"dtype": torch.float32},
         "rows of 256": {"batch": base.length // 256, "length": 256},
+        "rows of 255": {"batch": base.length // 256, "length": 255},
         "ten times the length": {"length": 10 * base.length},
     }
 

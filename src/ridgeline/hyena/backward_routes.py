@@ -53,7 +53,8 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
         inner = terms * (2 * 1280 + 8 * CHUNK * (blocks + 1)) + 16
     mover = route.stages * tiles + 128
     if route.name == "columns":
-        mover = route.warps * (route.stages + 1) * tiles + 1024 * route.stages + 512
+        mover = route.warps * (route.stages + 1 + features.shifted) * tiles + 1024 * route.stages + 512
+        mover += 128 * route.stages * features.shifted
     crowded = route.warps > 8 and (features.modal or blocks > 5)
     stored_sums = max(3 * (features.short_taps + features.short_bias) - 1, 0) * crowded
     return 128 * ceil_div(mover + 656 + route.warps * (inner + 128 + 128 * stored_sums + 16), 128)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ridgeline.runtime.device import Card
-from ridgeline.runtime.launch import WARP, ceil_div
+from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div
 
 # These mirror tile.cuh and band.cuh.
 CHUNK = 16
@@ -26,10 +26,10 @@ _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
 _ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
 SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
-_BATCH = 8
+_BATCHES = (8, 32)
 _JOINED_MODAL_BLOCKS = 2
 _BLACKWELL = 100
-_BLACKWELL_JOINED_REGISTERS = 100  # for taps behind a short filter; more spill there
+_BLACKWELL_JOINED_REGISTERS, _SHIFTED_JOINED_REGISTERS = 100, 90  # for taps behind a short filter; more spill
 _STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
 _START_TILES = 3  # what starting a block of the columns kernel costs
@@ -88,11 +88,12 @@ def shared_bytes(route: Route, features: Features) -> int:
     itemsize = 4 if element == "f32" else 2
     scratch = 4 * CHUNK * (13 * blocks + 2 if features.modal else TERMS[element] * (blocks + 1)) + 16
     if route.name == "rows":
-        total = route.stages * route.burst * 3 * TILE * itemsize + scratch
+        total = route.stages * route.burst * 3 * (TILE * itemsize + VECTOR_BYTES * (route.batch > 1)) + scratch
     else:
         rows, run = TILE + max(features.short_taps - 1, 0), 4 * route.warp_channels
         exchange = TILE * (2 if element == "bf16" else 4) + 16
         total = route.band * (route.stages * (rows + rows // run) * 3 * itemsize + exchange + scratch)
+        total += features.shifted * route.stages * rows * (1 if features.triples else 3) * VECTOR_BYTES
     return 128 * ceil_div(total, 128)
 
 
@@ -123,7 +124,7 @@ def _has_costly_options(features: Features) -> bool:
 def is_tuned(card: Card, features: Features, blocks: int) -> bool:
     """Whether this is one of Evo 2's filters on the measured card, where 16 warps fit without spilling."""
     measured = card.architecture == MEASURED_ARCHITECTURE and features.element == "bf16"
-    return measured and (features.modal, blocks) in _TUNED and not (_has_costly_options(features) or features.shifted)
+    return measured and (features.modal, blocks) in _TUNED and not _has_costly_options(features)
 
 
 def rows_route(card: Card, features: Features, blocks: int) -> Route:
@@ -187,8 +188,14 @@ def joined(route: Route, card: Card, features: Features) -> Route | None:
     is_large = route.blocks > _JOINED_MODAL_BLOCKS if features.modal else route.blocks == FIR_BLOCKS[-1]
     if is_large or (route.warp_channels > 2 and _has_costly_options(features)):
         return None
-    is_heavy = _registers(features, route.blocks, route.warp_channels) > _BLACKWELL_JOINED_REGISTERS
-    if card.architecture >= _BLACKWELL and is_heavy and features.short_taps and not features.modal:
+    most = _SHIFTED_JOINED_REGISTERS if features.shifted else _BLACKWELL_JOINED_REGISTERS
+    is_heavy = _registers(features, route.blocks, route.warp_channels) > most
+    if (
+        (card.architecture >= _BLACKWELL or features.shifted)
+        and is_heavy
+        and features.short_taps
+        and not features.modal
+    ):
         return None
     if features.modal and route.segments > 1:  # their summaries know no boundaries
         return None
@@ -201,12 +208,13 @@ def joined(route: Route, card: Card, features: Features) -> Route | None:
 
 def batched(route: Route, card: Card, shape: Shape) -> Route:
     """Return the route that takes several sequences of the rows kernel at once, if they are short and plenty."""
-    plenty = shape.sequences > 1 and shape.sequences * shape.channels >= _BATCH * _ROW_WORKERS * card.multiprocessors
-    if route.name != "rows" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not plenty:
+    rows, workers = shape.sequences * shape.channels, _ROW_WORKERS * card.multiprocessors
+    filling = [batch for batch in _BATCHES if shape.sequences > 1 and rows >= batch * workers]
+    if route.name != "rows" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not filling:
         return route
     if route.blocks == MODAL_BLOCKS[-1]:  # no register is left
         return route
-    return replace(route, batch=_BATCH, resident_blocks=_crowded(route))
+    return replace(route, batch=filling[-1], resident_blocks=_crowded(route))
 
 
 def choose_step(size: int) -> Route:

@@ -14,7 +14,7 @@ from ridgeline.hyena import backward_routes, calls
 from ridgeline.hyena.backward_routes import BackwardRoute
 from ridgeline.hyena.calls import CHECKPOINT_STEPS
 from ridgeline.hyena.kernels import arguments, filters
-from ridgeline.hyena.routes import Features
+from ridgeline.hyena.routes import TILE, Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import fold
 from ridgeline.runtime.launch import WARP, Kernel, Planner, integers
@@ -66,11 +66,16 @@ def _adjoints(call: Any, route: BackwardRoute) -> dict[str, Tensor]:
     return {"adjoints": _floats(call, *shape)} if route.summarises else {}
 
 
+def _fills_one_tile(call: Any) -> bool:
+    """Whether a modal filter is spared its checkpoints if tiles begin with their rows, and not with cache lines."""
+    return call.log_poles is not None and call.cu_seqlens is None and CHECKPOINT_STEPS < calls.extents(call)[1] <= TILE
+
+
 def _launch(planner: Planner, call: Any, route: BackwardRoute, states_only: bool) -> None:
     names = ("dx2", "dx1", "dv", "dstate", "dshort_state", *(f"{name}_parts" for name in _WEIGHTS))
     own = [
         *(arguments.array(planner, call, name) for name in names),
-        integers(route.steps, not arguments.takes_columns(call)),
+        integers(route.steps, not arguments.takes_columns(call) and not _fills_one_tile(call)),
     ]
     compiled = replace(route, workers=1, steps=0, summarises=False)
     for summarise in (True, False) if route.summarises else (False,):
@@ -112,9 +117,10 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
         parts = route.workers * max(channels, len(weight))
         scratch[f"{name}_parts"] = _floats(call, parts, 1, fold.padded(weight.shape[1]))
     is_kept = getattr(call, "checkpoints", None) is not None
-    forward = (
-        filters.tiled_route(call) if call.log_poles is not None and length > CHECKPOINT_STEPS and not is_kept else None
+    needs_checkpoints = (
+        call.log_poles is not None and length > CHECKPOINT_STEPS and not (is_kept or _fills_one_tile(call))
     )
+    forward = filters.checkpoint_route(call) if needs_checkpoints else None
     if forward is not None:
         scratch["checkpoints"] = calls.checkpoints(call)
         scratch |= filters.scratch_for(call, forward)

@@ -7,6 +7,7 @@
 //   3. The thread of phase 1 applies its gate and stores.
 //
 // Later tiles arrive by asynchronous copy meanwhile.
+#include "copier.cuh"
 #include "short_filter.cuh"
 
 struct Walker {
@@ -19,6 +20,7 @@ struct Walker {
   // The warp's first channel in the band. After a shuffle the compiler knows that it is the same in all lanes.
   const int own = __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP, 0) * WARP_CHANNELS;
   const ShortFilter short_filter{p, band + 2 * pair};
+  const Group groups[STREAMS] = {{p, span, band, 0}, {p, span, band, 1 % GROUPS}, {p, span, band, 2 % GROUPS}};
   Filter filter;
   NextJoin join{p, span.first, span.first - max(HALO, 1)};  // one just before a tile cuts its halo
   Vector<Exchanged, 2> gates[RUN];
@@ -53,13 +55,21 @@ struct Walker {
         padding |= u32(!p.is_token(span.batch, span.offset + span.time(tile) + step)) << row;
     }
 
+    const int first_row = SHIFTED ? opaque(run * RUN % VECTOR) : 0;  // or every shift would hold a register
     float window[HALO + RUN][ShortFilter::VALUES], u[2][RUN];
 #pragma unroll
     for (int row = 0; row < HALO + RUN; ++row) {
-      const T* source = shared.staged[u32(tile) % STAGES][run * (RUN + 1) + padded_row(row)];
+      const T* source = shared.staged[u32(tile) % STAGES] + run * row_start(RUN) + row_start(row);
 #pragma unroll
-      for (int i = 0; i < STREAMS; ++i)
-        load_vector<2>(window[row] + 2 * i, source + (TRIPLES ? (STREAMS * pair + i) * 2 : i * BAND + 2 * pair));
+      for (int i = 0; i < STREAMS; ++i) {
+        const T* both = source + (TRIPLES ? (STREAMS * pair + i) * 2 : i * BAND + 2 * pair);
+        if constexpr (SHIFTED) {
+          both += groups[i].offset(first_row + row % VECTOR);
+          window[row][2 * i] = widen(both[0]), window[row][2 * i + 1] = widen(both[1]);
+        } else {
+          load_vector<2>(window[row] + 2 * i, both);
+        }
+      }
 #pragma unroll
       for (int i = 0; i < ShortFilter::VALUES; ++i)
         if (MASKS_INPUT && is_padding(row)) window[row][i] = 0.f;
@@ -144,8 +154,13 @@ struct Walker {
 #pragma unroll
     for (int step = 0; step < RUN; ++step, target += p.channels) {
       const Vector<T, 2> both = gated(sums, step);
-      if (step < steps) target[0] = narrow<T>(both[0]);
-      if (step < steps && 2 * pair + 1 < band_channels) target[1] = narrow<T>(both[1]);
+      const bool has_both = step < steps && 2 * pair + 1 < band_channels;
+      if (SHIFTED && has_both && is_aligned(target, sizeof(both))) {
+        *reinterpret_cast<Vector<T, 2>*>(target) = both;
+      } else {
+        if (step < steps) target[0] = narrow<T>(both[0]);
+        if (has_both) target[1] = narrow<T>(both[1]);
+      }
     }
   }
 

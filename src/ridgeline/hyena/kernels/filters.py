@@ -105,6 +105,14 @@ def tiled_route(call: Any) -> Route | None:
     return routes.choose(card, features, arguments.takes_columns(call), arguments.shape_of(call))
 
 
+def checkpoint_route(call: Any) -> Route | None:
+    """Return the route that finds a modal filter's checkpoints alone."""
+    route = tiled_route(call)
+    if route is None or call.state is not None or call.cu_seqlens is not None:
+        return route
+    return routes.batched(route, devices.card(call[0].device), arguments.shape_of(call))
+
+
 def scratch_for(call: Any, route: Route) -> dict[str, Tensor]:
     if call.log_poles is None or route.segments == 1:
         return {}

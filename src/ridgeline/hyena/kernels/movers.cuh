@@ -99,6 +99,10 @@ struct Mover {
 
   DEVICE i64 column(int slot) const { return slot == OUTPUT_SLOT ? opaque(band) : column_of(p, slot, opaque(band)); }
 
+  DEVICE bool has_next_row(int slot) const {
+    return SHORT_TAPS == 0 && opaque(band) + 1 < int(p.channels) && array<false>(slot).stride[1] >= VECTOR;
+  }
+
   // Tiles are aligned in x1, and so in every tensor that lies a whole number of vectors from it.
   template <bool OUT>
   DEVICE void locate(i64 batch) const {
@@ -109,7 +113,13 @@ struct Mover {
     Origins& origins = scratch.origins[OUT];
     __syncwarp();  // every lane has read the old ones
     if (lane_id() < INPUTS) origins.of[slot] = origin;
-    if (lane_id() == 0) origins.batch = batch, origins.vectorise = !misfits && p.leads && p.x1.stride[2] == 1;
+    const bool tiles_align =
+        p.leads || (MODAL && !p.cu_seqlens && is_aligned(p.x1.at<T>(batch, opaque(band)), VECTOR_BYTES));
+    if (lane_id() == 0) origins.batch = batch, origins.vectorise = !misfits && tiles_align && p.x1.stride[2] == 1;
+    // Without a lead, misaligned rows are loaded through registers, so the next one had better be in L2.
+    const int step = opaque(lane_id()) / INPUTS * (LINE_BYTES / sizeof(T));
+    if (MODAL && !OUT && !p.leads && batch > 0 && is_read(slot) && step < p.length + VECTOR)
+      prefetch_line(origin - array<OUT>(slot).stride[0] + step);
     __syncwarp();
   }
 
@@ -138,7 +148,7 @@ struct Mover {
       if (!is_moved<OUT>(slot)) continue;
       const Row row(array<OUT>(slot), origins.of[slot], time);
       if (OUT) row.write<false>(array<OUT>(slot), 0, place, staged + slot * TILE);
-      else row.fetch<false>(array<OUT>(slot), 0, place, false, staged + slot * TILE);
+      else row.fetch<false>(array<OUT>(slot), 0, place, has_next_row(slot), staged + slot * TILE);
     }
   }
 };
@@ -147,12 +157,15 @@ struct Mover {
 
 // A thread owns one vector of the band over a run of steps. It copies them to a place of its own, and from there
 // transposes them into one of the stages. The gradients leave through the same cells, so that this needs no barrier.
+// Where rows are SHIFTED against each other, it copies both vectors that its own lies in, and a warp writes its
+// gradients together, with a lane for each channel.
 struct Mover {
   static constexpr int AHEAD = STAGES;
   static constexpr bool IS_INDEPENDENT = STAGES > 2;      // of the two tiles in use, which are visible a call sooner
   static constexpr int VECTORS = INPUTS * BAND / VECTOR;  // of a step
   static constexpr int RUN = TILE * VECTORS / THREADS;
   static constexpr int PITCH = TILE + LINE_BYTES / VECTORS / sizeof(T);  // spreads a warp over all banks
+  static constexpr int LAYER = VECTORS * PITCH + SHIFTED * VECTOR;       // the same element of every vector
   static_assert(BAND % VECTOR == 0 && VECTORS <= 8, "unsupported band");
   using Across = Vector<T, VECTOR>;
   using Along = Vector<T, RUN>;
@@ -160,7 +173,7 @@ struct Mover {
   // Where the vectors lie at the start of the first sequence.
   struct Locations {
     T* origin[VECTORS];   // null unless it is one aligned run of bytes at every step
-    T* shifted[VECTORS];  // the same without the alignment
+    T* shifted[VECTORS];  // null unless it is one run that is not aligned
     i64 batch_stride[VECTORS], step_stride[VECTORS];
   };
 
@@ -171,8 +184,8 @@ struct Mover {
   };
 
   struct Scratch {
-    alignas(LINE_BYTES) Across fetched[RUN][THREADS];
-    T tiles[STAGES][VECTOR][VECTORS][PITCH];
+    alignas(LINE_BYTES) Across fetched[RUN << SHIFTED][THREADS];
+    T tiles[STAGES][VECTOR][LAYER];
     Locations sources, targets;
   };
 
@@ -180,12 +193,11 @@ struct Mover {
   const int band;
   Scratch& scratch;
 
-  DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0][0]; }
+  DEVICE T* stage(int index) const { return scratch.tiles[u32(index) % STAGES][0]; }
 
   // Where a channel's tile lies in a stage.
   static DEVICE u32 offset(int channel, int slot) {
-    const int position = slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel);
-    return (position % VECTOR * VECTORS + position / VECTOR) * PITCH;
+    return offset(slot == OUTPUT_SLOT ? STREAMS * BAND + channel : position_of(slot, channel));
   }
 
   DEVICE void trim(int, const Stop&) const {}  // nothing is fetched from beside the sequence
@@ -195,15 +207,17 @@ struct Mover {
   }
 
   DEVICE void advance(int index, Stops& stops) const {
+    if (SHIFTED && !STATES_ONLY && stops.is_owned(index - 1)) write_by_channels(stops[index - 1], stage(index - 1));
     const Share own;
     const int slot =
         TRIPLES ? (own.vector < STREAM_VECTORS * STREAMS ? KEY_SLOT : OUTPUT_SLOT) : own.vector / STREAM_VECTORS;
     if (!TRIPLES && !(GATED && VALUED && !STATES_ONLY) && !is_read(slot)) return;
     const bool writes = is_written(slot) && stops.is_owned(index - 1), arrives = stops.is_fetched(index + AHEAD - 1);
     const bool fetches = stops.is_fetched(index + AHEAD);
-    T* cells = scratch.tiles[u32(index + AHEAD - 1) % STAGES][0][own.vector] + swizzle<T>(own.step);
-    if (writes) write(own, stops[index - 1], cells);
+    T* cells = stage(index + AHEAD - 1) + own.vector * PITCH + swizzle<T>(own.step);
+    if (!SHIFTED && writes) write(own, stops[index - 1], cells);
     await_copies<0>();
+    if (SHIFTED && arrives) align(own, stops[index + AHEAD - 1]);
     if (arrives) transpose(own, cells);
     if (fetches) fetch(own, stops[index + AHEAD]);
   }
@@ -211,9 +225,8 @@ struct Mover {
  private:
   static constexpr int STREAM_VECTORS = VECTORS / INPUTS;
 
-  static DEVICE Along& cell(T* cells, int element) {
-    return *reinterpret_cast<Along*>(cells + element * VECTORS * PITCH);
-  }
+  static DEVICE u32 offset(u32 position) { return position % VECTOR * LAYER + position / VECTOR * PITCH; }
+  static DEVICE Along& cell(T* cells, int element) { return *reinterpret_cast<Along*>(cells + element * LAYER); }
 
   // Returns the array of a position in the band, and its column, which is negative past the last channel.
   template <bool OUT>
@@ -237,8 +250,8 @@ struct Mover {
                          (array.stride[0] % VECTOR == 0 || p.sequences == 1 || p.cu_seqlens);
     found.origin[vector] = is_run && aligned ? origin : nullptr;
     // A load may run on past the last channel, into the next step.
-    found.shifted[vector] =
-        (OUT ? last : first) >= 0 && is_adjacent && array.stride[2] >= 2 * VECTOR ? origin : nullptr;
+    const bool shifts = !(is_run && aligned) && first >= 0 && is_adjacent && array.stride[2] >= 2 * VECTOR;
+    found.shifted[vector] = shifts ? origin : nullptr;
     found.batch_stride[vector] = array.stride[0], found.step_stride[vector] = array.stride[2];
   }
 
@@ -286,12 +299,11 @@ struct Mover {
     if (is_run) return;
     if (const T* source = shifted_run(own, stop, scratch.sources)) {
       const i64 stride = scratch.sources.step_stride[own.vector];
-#pragma unroll 1
-      for (int i = 0; i < RUN; i += 2, source += 2 * stride) {
-        Across loaded[2];
-        load_shifted(loaded[0].word, source), load_shifted(loaded[1].word, source + stride);
-        first[i * THREADS] = loaded[0], first[(i + 1) * THREADS] = loaded[1];
-        if (stop.time >= TILE) prefetch_line(source - TILE * stride), prefetch_line(source - (TILE - 1) * stride);
+#pragma unroll
+      for (int i = 0; i < RUN; ++i, source += stride) {
+        const T* aligned = reinterpret_cast<const T*>(reinterpret_cast<i64>(source) & -VECTOR_BYTES);
+        copy_async(first + i * THREADS, aligned);
+        copy_async(first + (RUN + i) * THREADS, aligned + VECTOR, aligned != source);
       }
       return;
     }
@@ -300,6 +312,20 @@ struct Mover {
     for_elements<false>(own, stop, [&](int element, int i, const T* source) {
       reinterpret_cast<T*>(first + i * THREADS)[element] = *source;
     });
+  }
+
+  DEVICE void align(const Share& own, const Stop& stop) const {
+    const T* source = shifted_run(own, stop, scratch.sources);
+    if (!source) return;
+    Across* cell = &scratch.fetched[0][own.thread];
+    const u32 step = scratch.sources.step_stride[own.vector] * sizeof(T);
+    u32 shift = reinterpret_cast<i64>(source);
+#pragma unroll 1
+    for (int i = 0; i < RUN; ++i, cell += THREADS, shift += step) {
+      Across whole;
+      cut_out(whole.word, cell[0], cell[RUN * THREADS], shift);
+      *cell = whole;
+    }
   }
 
   // Word `word` of row `row` of the transpose.
@@ -335,19 +361,26 @@ struct Mover {
       if (exists) store_words<4>(target, words);
     });
     if (is_run) return;
-    if (T* target = shifted_run(own, stop, scratch.targets)) {
+    for_elements<true>(own, stop, [&](int element, int i, T* target) { *target = cells[element * LAYER + i]; });
+  }
+
+  // A warp takes the steps whose cells its own threads fill.
+  DEVICE void write_by_channels(const Stop& stop, const T* staged) const {
+    const u32 thread = opaque(int(threadIdx.x));
+    const int step = thread / BAND * HELD, steps = stop.start < 0 ? 0 : stop.remaining - step;
 #pragma unroll 1
-      for (int i = 0; i < RUN; ++i, target += scratch.targets.step_stride[own.vector]) {
-        float values[VECTOR];
+    for (int third = 0; third < STREAMS; ++third) {
+      const int position = third * BAND + thread % BAND;
+      i64 column;
+      const Array& array = find<true>(position, column);
+      if (column < 0 || !(TRIPLES || is_written(third))) continue;
+      const auto values = *reinterpret_cast<const Vector<T, HELD>*>(staged + offset(position) + swizzle<T>(step));
+      T* target = array.at<T>(stop.batch, column, stop.time + step);
 #pragma unroll
-        for (int element = 0; element < VECTOR; ++element)
-          values[element] = widen(cells[element * VECTORS * PITCH + i]);
-        store_shifted(target, to_vector<T, VECTOR>(values).word);
-      }
-      return;
+      for (int i = 0; i < HELD; ++i, target += array.stride[2])
+        if (i < steps) *target = values.element(i);
     }
-    for_elements<true>(own, stop,
-                       [&](int element, int i, T* target) { *target = cells[element * VECTORS * PITCH + i]; });
+    __syncwarp();
   }
 };
 

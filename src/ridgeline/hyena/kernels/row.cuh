@@ -29,8 +29,8 @@ struct Row {
     for (int i = 0; i < VECTOR; ++i) target[i] = values[i];
   }
 
-  // Steps outside the sequence are zero, but those next to it may hold a neighbour's values. With `goes_on` the row
-  // has a vector's worth of steps after the sequence.
+  // Steps outside the sequence are zero, but those next to it may hold a neighbour's values. With `goes_on` the
+  // tensor has a vector's worth of values after the sequence.
   template <bool ALIGNED>
   DEVICE void fetch(const Array& array, int tile, Place place, bool goes_on, T* staged) const {
     if (ALIGNED || vectorises) {

@@ -1,30 +1,10 @@
 // Gated filters on time-contiguous input. A block of one warp walks one segment of one channel, a tile at
-// a time, through a ring of asynchronous copies. Or it walks a BATCH of short sequences without states,
-// which share the work of preparing the filter.
-#include "row.cuh"
-#if MODAL
-#include "modal.cuh"
-#else
-#include "fir.cuh"
-#endif
+// a time, through a ring of asynchronous copies. Or it walks a BATCH of short sequences without initial or final
+// states, which share the work of preparing the filter.
+#include "batches.cuh"
 
-constexpr int RING = STAGES * BURST;
-
-// Compiled for other cards, the largest modal filter leaves no register for the output's address.
-#if __CUDA_ARCH__ == 900
-constexpr bool HOLDS_OUTPUT = true;
-#else
+// The largest modal filter leaves no register for the output's address.
 constexpr bool HOLDS_OUTPUT = !(MODAL && BLOCKS == 4 && DATA_TERMS == 3);
-#endif
-
-struct alignas(LINE_BYTES) Staged {
-  T x1[TILE], v[TILE], gate[TILE];
-};
-
-struct Shared {
-  Staged ring[RING];
-  Filter::Scratch scratch;
-};
 
 // Most tiles are PLAIN: aligned, unmasked and far from both ends. Their code is compiled without the checks.
 struct Walker {
@@ -69,13 +49,8 @@ struct Walker {
   DEVICE void process(int tile) {
     const Place place = PLAIN ? Place::far() : span.place(tile);
     Staged& staged = shared.ring[u32(tile) % RING];
-    float u[HELD], factor[HELD], y[HELD];
-    load_held(u, staged.x1);
-    if (GATED) {
-      load_held(factor, staged.v);
-#pragma unroll
-      for (int i = 0; i < HELD; ++i) u[i] *= factor[i];
-    }
+    float u[HELD], y[HELD];
+    load_input(u, staged);
 
     u32 dropped = 0;  // a bit for each held step that is padding or lies outside the sequence
     if (!PLAIN && (!place.is_inside() || p.mask)) {
@@ -107,11 +82,7 @@ struct Walker {
     }
     if (place.warm_up || STATES_ONLY) return;
 
-    if (GATED) load_held(factor, staged.gate);
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) y[i] = dropped >> i & 1 ? 0.f : GATED ? y[i] * factor[i] : y[i];
-    store_held(staged.gate, y);
-    __syncwarp();
+    store_output(staged, y, dropped);
     if constexpr (HOLDS_OUTPUT) out.write<PLAIN>(p.y, tile, place, staged.gate);
     else row(p.y, true).write<PLAIN>(p.y, tile, place, staged.gate);
   }
@@ -149,6 +120,9 @@ KERNEL(WARP, RESIDENT_BLOCKS, Params) {
   if (BATCH == 1) return walk(p, first, blockIdx.x % u32(p.segments), channel, filter, false);
 
   const u32 end = min(first + BATCH, u32(p.sequences));
+  Shared& shared = shared_memory<Shared>();
+  if (BatchWalker<true>::takes(p)) return BatchWalker<true>{p, channel, shared}.walk(first, end, filter);
+  if (BatchWalker<false>::takes(p)) return BatchWalker<false>{p, channel, shared}.walk(first, end, filter);
 #pragma unroll 1
   for (u32 sequence = first; sequence < end; ++sequence) {
     // A lane for each line of the next row of each stream.

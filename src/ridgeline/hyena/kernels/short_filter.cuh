@@ -34,7 +34,6 @@ struct ShortFilter {
 // Calls `visit(column, position, slot of the history)` for every value of the band's short-filter state.
 template <class Visit>
 DEVICE void for_short_state(const Params& p, i64 band, Visit visit) {
-  constexpr int POSITIONS = STREAMS * BAND;
   for (int i = opaque(int(threadIdx.x)); i < POSITIONS * HALO; i += THREADS) {
     const int position = i % POSITIONS;
     const i64 channel = band + channel_at(position);
@@ -42,9 +41,10 @@ DEVICE void for_short_state(const Params& p, i64 band, Visit visit) {
   }
 }
 
-DEVICE void read_short_state(const Params& p, const Span& span, i64 band, T (*halo)[STREAMS * BAND]) {
+DEVICE void read_short_state(const Params& p, const Span& span, i64 band, T* staged) {
   for_short_state(p, band, [&](i64 column, int position, int slot) {
-    halo[slot][position] = narrow<T>(p.short_in.load(span.sequence, column, slot));
+    const int offset = Group(p, span, band, position / GROUP).offset(slot);
+    staged[row_start(slot) + position + offset] = narrow<T>(p.short_in.load(span.sequence, column, slot));
   });
 }
 

@@ -88,6 +88,11 @@ struct alignas(sizeof(T) * N < VECTOR_BYTES ? sizeof(T) * N : VECTOR_BYTES) Vect
     else if constexpr (SAME<T, f16>) return unpack_f16(word[i / 2] >> (i % 2 * 16));
     else return i % 2 ? high_bf16(word[i / 2]) : low_bf16(word[i / 2]);
   }
+
+  DEVICE T element(int i) const {
+    if constexpr (SAME<T, f32>) return __uint_as_float(word[i]);
+    else return T{static_cast<u16>(word[i / 2] >> (i % 2 * 16))};
+  }
 };
 
 template <class T, int N>
@@ -113,11 +118,9 @@ DEVICE void store_vector(T* target, const float* values) {
   *reinterpret_cast<Vector<T, N>*>(target) = to_vector<T, N>(values);
 }
 
-// Reads 16 bytes that are only aligned to their elements. The aligned vectors that they lie in must exist whole.
-DEVICE void load_shifted(u32* words, const void* global) {
-  const int shift = reinterpret_cast<i64>(global) % VECTOR_BYTES;
-  const auto* aligned = reinterpret_cast<const Vector<f32, 4>*>(static_cast<const char*>(global) - shift);
-  const Vector<f32, 4> low = aligned[0], high = aligned[shift > 0];
+// The 16 bytes that begin `shift` bytes into two vectors. Only its bits 1 to 3 count.
+template <class Whole>
+DEVICE void cut_out(u32* words, const Whole low, const Whole high, int shift) {
   u32 both[8];
 #pragma unroll
   for (int i = 0; i < 4; ++i) both[i] = low.word[i], both[i + 4] = high.word[i];
@@ -129,15 +132,11 @@ DEVICE void load_shifted(u32* words, const void* global) {
   for (int i = 0; i < 4; ++i) words[i] = __byte_perm(both[i], both[i + 1], shift & 2 ? 0x5432 : 0x3210);
 }
 
-// Writes 16 bytes that are only aligned to their elements.
-DEVICE void store_shifted(void* global, const u32* words) {
-  u16* halves = static_cast<u16*>(global);
-  const bool is_odd = !is_aligned(global, sizeof(u32));
-  u32* aligned = reinterpret_cast<u32*>(halves + is_odd);
-#pragma unroll
-  for (int i = 0; i < 3; ++i) aligned[i] = __byte_perm(words[i], words[i + 1], is_odd ? 0x5432 : 0x3210);
-  if (is_odd) halves[0] = words[0], halves[7] = words[3] >> 16;
-  else aligned[3] = words[3];
+// Reads 16 bytes that are only aligned to their elements. The aligned vectors that they lie in must exist whole.
+DEVICE void load_shifted(u32* words, const void* global) {
+  const int shift = reinterpret_cast<i64>(global) % VECTOR_BYTES;
+  const auto* aligned = reinterpret_cast<const Vector<f32, 4>*>(static_cast<const char*>(global) - shift);
+  cut_out(words, aligned[0], aligned[shift > 0], shift);
 }
 
 // Divides numbers below 2^31 in three instructions instead of twenty-five. `launch.divisor` packs it.

@@ -99,6 +99,7 @@ def hyena_short_sequences_steps_and_shards(patch, device, kind):
         torch.randn(11, 77, 24).to(device, BF16),
     )
     results = [inner(*streams((11, 8, 77), device, BF16)), mixer(z), mixer.step(z[:, 0], mixer.zero_state(11))]
+    results += [both_passes(inner, *streams((11, 8, length), device, BF16)) for length in (301, 320)]
     ridgeline.distributed.context_parallel(mixer, _Mirror())
     return results, both_passes(mixer, z)
 
@@ -143,9 +144,9 @@ def scan(patch, device, tilings, layout):
     return results
 
 
-@route(DTYPES, LAYOUTS, (4, 9))
-def conv(patch, device, dtype, layout, taps):
-    inputs = conv_inputs((1, 7, 1403), device, dtype, layout, taps, len(BOUNDS) - 1)
+@route(DTYPES, LAYOUTS, (4, 9), (6, 7))
+def conv(patch, device, dtype, layout, taps, channels):
+    inputs = conv_inputs((1, channels, 1403), device, dtype, layout, taps, len(BOUNDS) - 1)
     packed = inputs | {"cu_seqlens": torch.tensor(BOUNDS, device=device), "return_final_state": True}
     calls = (packed, without(inputs, "initial_state"))
     return [both_passes(lambda _, call=call: ridgeline.causal_conv1d(**call), inputs["x"]) for call in calls]

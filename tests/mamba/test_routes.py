@@ -68,7 +68,7 @@ def test_segments_and_windows_with_many_states_and_a_constant_matrix(hopper, mon
 @pytest.mark.parametrize(("layout", "span", "lanes"), [("rows", 16, 1), ("rows", 96, 4), ("columns", 48, 1)])
 def test_conv_spans(kernel_device, monkeypatch, layout, span, lanes):
     def choose(card, features, *shape):
-        return ConvRoute("forced", conv_routes.patch_for(card, features), span, lanes)
+        return ConvRoute("forced", conv_routes.patch_for(card, features, shape[-1]), span, lanes)
 
     monkeypatch.setattr(conv_routes, "choose_conv", choose)
     for length in (span * 3 - 1, span * 3, span * 3 + 1):

@@ -31,11 +31,12 @@ def scan_kernels(card, features):
 
 
 def conv_kernels(card, element, taps, packed, weight=None):
-    for channel_last, backward in product((False, True), repeat=2):
+    for (channel_last, odd), backward in product(((False, False), (True, False), (True, True)), (False, True)):
         features = ConvFeatures(
-            element, weight or element, weight or element, taps, True, channel_last, packed and backward, backward
+            element, weight or element, weight or element, taps, True, channel_last, packed and backward, backward, odd
         )
-        yield conv.kernel_for(conv_routes.patch_for(card, features), features)
+        patches = dict.fromkeys(conv_routes.patch_for(card, features, length) for length in (1, 65536))
+        yield from (conv.kernel_for(patch, features) for patch in patches)
 
 
 def kernels(card, exhaustive):

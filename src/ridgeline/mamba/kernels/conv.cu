@@ -115,6 +115,14 @@ struct Filter {
   }
 };
 
+// Asks L2 for the patch that is REACH ahead, and on a thread's first turn for those on the way.
+DEVICE void prefetch(const Cursors& at, int start, int stride, int end, bool is_first) {
+  for (int ahead = is_first ? 2 : REACH; ahead <= REACH && start + ahead * stride < end; ++ahead) {
+    prefetch_line(at.x.origin + start + ahead * stride);
+    if (BACKWARD) prefetch_line(at.y.origin + start + ahead * stride);
+  }
+}
+
 DEVICE void store_part(const Params& p, Filters& dfilters, i64 part, u32 channel, int lanes, bool writes) {
 #pragma unroll
   for (int other = 1; other < WARP && !CHANNEL_LAST; other *= 2) {
@@ -141,7 +149,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   const u32 first = (CHANNEL_LAST ? p.row_groups : p.spans).take(batch);
   const u32 second = (CHANNEL_LAST ? p.spans : p.row_groups).take(batch);
   const u32 span = CHANNEL_LAST ? second : first, channel = (CHANNEL_LAST ? first : second) * ROWS;
-  Place place = {channel, batch, int(min(u32(p.channels) - channel, u32(ROWS)))};
+  Place place = {channel, batch, int(min(u32(p.channels) - channel, u32(ROWS))), p.channels};
   await_earlier_kernels();
   admit_next_kernel();
   const RawFilters raw(p, place);
@@ -173,6 +181,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
       if (CHANNEL_LAST) filter.warm_up(first, place, start);
       for (; start < end; start += stride) {
         if (start + stride < end) next.load(p, at, place, start + stride);
+        if (REACH) prefetch(at, start, stride, end, start == lane * STEPS);
         if constexpr (!CHANNEL_LAST) filter.warm_up(patch, place, start);
         filter.run(patch, at, place, start);
         patch = next;

@@ -35,7 +35,8 @@ def _features(call: ConvCall) -> ConvFeatures:
     )
     backward = call.dy is not None
     flags = (call.silu, is_channel_last(call.x), backward and call.cu_seqlens is not None, backward)
-    return ConvFeatures(x, weight, bias, call.weight.shape[1], *flags)
+    odd = is_channel_last(call.x) and (call.x.shape[1] | call.x.stride(2)) % 2 == 1
+    return ConvFeatures(x, weight, bias, call.weight.shape[1], *flags, odd)
 
 
 def route_of(call: ConvCall) -> ConvRoute | None:

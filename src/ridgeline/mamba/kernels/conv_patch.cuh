@@ -6,14 +6,29 @@ using Element = ELEMENT;
 constexpr int HISTORY = TAPS - 1;
 constexpr int WIDTH = CHANNEL_LAST ? ROWS : VECTOR_BYTES / sizeof(Element);  // elements in a piece
 constexpr int PIECE_STEPS = CHANNEL_LAST ? 1 : WIDTH;
+constexpr bool CUTS = PIECE_STEPS > 4;  // at a sequence's ends; shorter pieces are as quick to gather
 static_assert((CHANNEL_LAST || ROWS == 1) && STEPS % PIECE_STEPS == 0);
-using Piece = Vector<Element, WIDTH>;
+
+// The piece of channel-last rows of odd width, in which no wider access is aligned.
+struct Single {
+  Element value;
+
+  DEVICE float operator[](int) const { return widen(value); }
+};
+using Piece = Choose<WIDTH == 1, Single, Vector<Element, WIDTH + WIDTH % 2>>::Type;
+
+template <int N>
+DEVICE auto to_piece(const float (&values)[N]) {
+  if constexpr (N == 1) return Single{narrow<Element>(values[0])};
+  else return to_vector<Element, N>(values);
+}
 
 // A thread's channels, and the part of one sequence that it is working on. Steps count from the start of its span.
 struct Place {
   u32 channel, sequence;
   int rows;
-  int low, high;  // the sequence's ends; exact only near the span
+  const i64& channels;  // of the tensor; as a reference it holds no register
+  int low, high;        // the sequence's ends; exact only near the span
 
   DEVICE bool holds(int step, int steps = 1) const { return step >= low && step + steps <= high; }
 };
@@ -38,6 +53,11 @@ struct Cursor {
     return *reinterpret_cast<Piece*>(advance(advance(reinterpret_cast<char*>(origin), start, gap), offset, gap));
   }
 
+  // Whether a piece that reaches past the end of the row stays inside the tensor. Its start always does.
+  DEVICE bool goes_on(const Place& place) const {
+    return opaque(int(place.channel)) + 1 < int(place.channels) && array.stride[1] >= WIDTH;
+  }
+
   DEVICE Element& element(int row, int step) const { return origin[array.offset(0, row, step)]; }
 };
 
@@ -55,8 +75,8 @@ struct Window {
       for (int k = FIRST; k < END; ++k) pieces[k - FIRST] = cursor.piece(start, k * PIECE_STEPS);
       return;
     }
-    if constexpr (CHANNEL_LAST && !PACKED)
-      if (place.rows == ROWS && place.holds(start + FIRST, END - FIRST)) {  // odd widths: no load waits for another
+    if constexpr (CHANNEL_LAST && ROWS > 1 && !PACKED)
+      if (place.rows == ROWS && place.holds(start + FIRST, END - FIRST)) {  // odd offsets: no load waits for another
         const Element* source = &cursor.element(0, opaque(start) + FIRST);
 #pragma unroll
         for (int k = 0; k < END - FIRST; ++k, source += cursor.array.stride[2])
@@ -71,7 +91,10 @@ struct Window {
       Piece& piece = pieces[k - FIRST];
       piece = {};
       if (cursor.has_vectors && place.holds(step, PIECE_STEPS)) piece = cursor.piece(step);
-      else if (step + PIECE_STEPS > low && step < place.high) gather(piece, cursor, state, place, opaque(step), low);
+      else if (step + PIECE_STEPS <= low || step >= place.high) continue;
+      else if (CUTS && low == place.low && cursor.has_vectors && cursor.goes_on(place))
+        cut(piece, cursor, place, opaque(step));
+      else gather(piece, cursor, state, place, opaque(step), low);
     }
   }
 
@@ -81,6 +104,20 @@ struct Window {
   }
 
  private:
+  // Loads a whole 16-bit piece at an end of the sequence, and zeroes what lies beside it.
+  template <class Whole>
+  static DEVICE void cut(Whole& piece, const Cursor& cursor, const Place& place, int first) {
+    if constexpr (CUTS) {
+      const u32 inside = (1u << min(place.high - first, WIDTH)) - (1u << max(place.low - first, 0));
+      piece = cursor.piece(first);
+#pragma unroll
+      for (int w = 0; w < WIDTH / 2; ++w) {
+        const u32 pair = inside >> 2 * w;
+        piece.word[w] &= (pair & 1) * 0xffffu + (pair & 2) * (0xffff0000u / 2);
+      }
+    }
+  }
+
   // Shifts the elements in one by one, since indexing the piece at run time would move it out of registers.
   static DEVICE void gather(Piece& piece, const Cursor& cursor, const Array& state, const Place& place, int first,
                             int low) {
@@ -95,8 +132,10 @@ struct Window {
     }
   }
 
-  template <class T>
-  static DEVICE void push(Vector<T, WIDTH>& piece, T value) {
+  static DEVICE void push(Single& piece, Element value) { piece.value = value; }
+
+  template <class T, int N>
+  static DEVICE void push(Vector<T, N>& piece, T value) {
     constexpr int WORDS = sizeof(piece) / 4;
 #pragma unroll
     for (int w = 0; w < WORDS; ++w) {
@@ -117,7 +156,7 @@ DEVICE void store_patch(const Cursor& cursor, const Place& place, int start, Val
     float values[WIDTH];
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) values[i] = CHANNEL_LAST ? value(i, k) : value(0, k * WIDTH + i);
-    pieces[k] = to_vector<Element, WIDTH>(values);
+    pieces[k] = to_piece(values);
   }
   if (cursor.has_vectors && place.holds(start, STEPS)) {
 #pragma unroll

@@ -46,7 +46,7 @@ def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
         RESIDENT_BLOCKS=tiling.resident_blocks,
         BATCH=tiling.batch,
         INTERVAL_BYTES=calls.INTERVAL_BYTES,
-        REVERSE=kind == "reverse_summary",
+        REVERSE=kind in ("backward", "reverse_summary"),
     )
 
 

@@ -57,6 +57,7 @@ struct Tile {
           if constexpr (CHANNEL_LAST && PIECE_BYTES == VECTOR_BYTES)
             if (stride == 1 && global + 2 * PIECE <= place.template end<T>()) {
               Piece piece;
+              prefetch_line(global + (REVERSE ? -CHUNK : CHUNK) * place.array.stride[2]);
               load_shifted(piece.word, global);
               *reinterpret_cast<Piece*>(shared) = piece;
               return;
@@ -68,6 +69,7 @@ struct Tile {
 
   template <class Place>
   DEVICE void store(const Place& place) {
+    if (CHANNEL_LAST && !place.is_plain && place.array.stride[2] % PIECE) return store_by_rows(place);
     const auto whole = [](T* shared, T* global) {
       *reinterpret_cast<Piece*>(global) = *reinterpret_cast<Piece*>(shared);
     };
@@ -126,6 +128,19 @@ struct Tile {
     for (int done = 0; done < ROWS; done += THREADS / PIECES) copy(done + thread / PIECES, thread % PIECES * PIECE);
     if (thread < ROWS) copy(thread, CHUNK);
     return true;
+  }
+
+  // With a lane for each row, a warp's narrow stores fill the sectors that they touch.
+  template <class Place>
+  DEVICE void store_by_rows(const Place& place) {
+    constexpr int PASS = THREADS / ROWS;  // steps
+    const Extent extent = place.extent();
+    const int thread = opaque(int(threadIdx.x)), row = thread % ROWS;
+    if (row >= extent.rows) return;
+    int step = extent.low + thread / ROWS;
+    T* global = place.template origin<T>() + place.array.offset(0, row, i64(place.chunk) * CHUNK + step);
+#pragma unroll 2
+    for (; step < extent.high; step += PASS, global += PASS * place.array.stride[2]) *global = line(step)[row];
   }
 
   // Calls `whole` on each piece of a plain tile, else `part` with the elements of a piece that exist.

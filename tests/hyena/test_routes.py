@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 
 from ridgeline.hyena import routes
 from ridgeline.hyena.calls import FilterCall
-from ridgeline.hyena.kernels import filters
+from ridgeline.hyena.kernels import arguments, filters
 from ridgeline.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
-from tests.common import CARDS, ELEMENTS, assert_accurate, assert_gradients, forget_plans, skip_if_emulated
+from tests.common import CARDS, DTYPES, ELEMENTS, assert_accurate, assert_gradients, forget_plans, skip_if_emulated
 from tests.hyena.common import Filter, make_mixer, mixer_reference, streams
 
 H200 = CARDS[2]
@@ -70,6 +70,19 @@ def test_new_shapes_need_few_compilations_and_fit_the_card(card, element, channe
             assert routes.shared_bytes(route, features) <= card.shared_bytes
             compiled.add(replace(route, segments=1))
     assert len(compiled) <= (3 if channel_last else 1)
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_odd_widths_fit_the_card(monkeypatch, card, dtype):
+    monkeypatch.setattr(devices, "card", lambda _: card)
+    x = torch.empty(1, 1000, 4095, dtype=dtype, device="meta").mT
+    for modal, size in ((False, 7), (False, 128), (True, 16), (True, 64)):
+        weights = x.new_empty(1, size)
+        call = FilterCall(x, x, x, weights, weights if modal else None)
+        features = arguments.features_of(call)
+        assert routes.shared_bytes(filters.route_of(call), features) <= card.shared_bytes
+        assert features.shifted or (card, dtype) != (H200, torch.bfloat16)
 
 
 def test_time_is_split_only_when_the_card_would_starve():

@@ -20,10 +20,11 @@ SIZES = [
 ]
 
 
-def _fitting(element, modal, size, options):
+def _fitting(card, element, modal, size, options):
     for changes in options:
         features = Features(element, modal)._replace(**changes)
-        if blocks := routes.blocks_for(features, size):
+        has_room = not features.shifted or backward_routes.has_room_for_shifts(card, features, size)
+        if has_room and (blocks := routes.blocks_for(features, size)):
             yield features, blocks
 
 
@@ -33,13 +34,13 @@ def _forward_routes(card, features, blocks):
 
 
 def tiled_kernels(card, element, modal, size, options=OPTIONS):
-    for features, blocks in _fitting(element, modal, size, options):
+    for features, blocks in _fitting(card, element, modal, size, options):
         yield from (kernel_for(route, features) for route in _forward_routes(card, features, blocks))
 
 
 def training_kernels(card, element, modal, size, options=OPTIONS, bands=None):
     """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
-    for features, blocks in _fitting(element, modal, size, options):
+    for features, blocks in _fitting(card, element, modal, size, options):
         for route in _forward_routes(card, features, blocks)[:bands]:
             if joined := routes.joined(route, card, features):
                 yield kernel_for(joined, features)

@@ -74,6 +74,18 @@ def kernel_routes(card: Card, features: Features, blocks: int, channel_last: boo
     return list(found.values()) or [BackwardRoute("rows", blocks, stages=stages, resident_blocks=resident)]
 
 
+def has_room_for_shifts(card: Card, features: Features, size: int) -> bool:
+    """Whether both passes can spare the shared memory. Otherwise misaligned rows move an element at a time."""
+    if (blocks := routes.blocks_for(features, size)) is None:
+        return False
+    if card.architecture > routes.MEASURED_ARCHITECTURE and blocks == routes.FIR_BLOCKS[-1]:  # which would spill
+        return False
+    plain, shifted = (features._replace(shifted=choice) for choice in (False, True))
+    forward_bytes = routes.shared_bytes(routes.columns_routes(card, shifted, blocks)[-1], shifted)
+    before, after = (kernel_routes(card, each, blocks, True)[0].name for each in (plain, shifted))
+    return forward_bytes <= card.shared_bytes and before == after
+
+
 def divided(route: BackwardRoute, modal: bool, shape: Shape, workers: int) -> BackwardRoute:
     """Share the steps among at most `workers`, in whole sequences where there are enough."""
     total, whole = shape.batch * shape.length, workers == 1 or (workers <= shape.batch and not shape.packed)

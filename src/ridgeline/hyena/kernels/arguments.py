@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ridgeline.hyena.backward_routes import has_room_for_shifts
 from ridgeline.hyena.calls import extents, is_block
 from ridgeline.hyena.routes import Features, Shape
+from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Planner, ceil_div, integers
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
 
@@ -24,10 +26,16 @@ def takes_columns(call: Any) -> bool:
 
 
 def features_of(call: Any) -> Features:
+    features, (channels, length) = _options_of(call), extents(call)
+    if not takes_columns(call) or length == 1:
+        return features
+    steps, card = (call[0].stride(1 if is_block(call) else 2), channels), devices.card(call[0].device)
+    is_shifted = any(count * call[0].element_size() % VECTOR_BYTES for count in steps)
+    return features._replace(shifted=is_shifted and has_room_for_shifts(card, features, call.weights.shape[1]))
+
+
+def _options_of(call: Any) -> Features:
     common = Features(ELEMENT_NAMES[call[0].dtype], call.log_poles is not None, masked=call.mask is not None)
-    if takes_columns(call) and extents(call)[1] > 1:
-        steps = (call[0].stride(1 if is_block(call) else 2), extents(call)[0])
-        common = common._replace(shifted=any(count * call[0].element_size() % VECTOR_BYTES for count in steps))
     if not is_block(call):
         return common._replace(gated=call.x2 is not None, valued=call.v is not None)
     return common._replace(

@@ -40,6 +40,7 @@ struct Tile {
   static constexpr int PIECE_BYTES = piece_bytes(LINE * sizeof(T));
   static constexpr int PIECE = PIECE_BYTES / sizeof(T), PIECES = LINE / PIECE;
   static_assert(LINE % PIECE == 0 && THREADS % PIECES == 0);
+  static constexpr bool HELPS_ODD_WIDTHS = CHANNEL_LAST && sizeof(T) == 2;  // in fp32 that would spill
   using Piece = Vector<T, PIECE>;
 
   // A spare piece after each row holds its misalignment; after each slot, it spreads the slots over the banks.
@@ -57,7 +58,7 @@ struct Tile {
           if constexpr (CHANNEL_LAST && PIECE_BYTES == VECTOR_BYTES)
             if (stride == 1 && global + 2 * PIECE <= place.template end<T>()) {
               Piece piece;
-              prefetch_line(global + (REVERSE ? -CHUNK : CHUNK) * place.array.stride[2]);
+              if (HELPS_ODD_WIDTHS) prefetch_line(global + (REVERSE ? -CHUNK : CHUNK) * place.array.stride[2]);
               load_shifted(piece.word, global);
               *reinterpret_cast<Piece*>(shared) = piece;
               return;
@@ -69,7 +70,9 @@ struct Tile {
 
   template <class Place>
   DEVICE void store(const Place& place) {
-    if (CHANNEL_LAST && !place.is_plain && place.array.stride[2] % PIECE) return store_by_rows(place);
+    constexpr bool HAS_REGISTERS = REVERSE || DELTA_LAST;
+    if (HELPS_ODD_WIDTHS && HAS_REGISTERS && !place.is_plain && place.array.stride[2] % PIECE)
+      return store_by_rows(place);
     const auto whole = [](T* shared, T* global) {
       *reinterpret_cast<Piece*>(global) = *reinterpret_cast<Piece*>(shared);
     };

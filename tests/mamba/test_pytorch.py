@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from ridgeline.mamba import operations
-from ridgeline.mamba.calls import ConvCall, ScanCall
+from ridgeline.mamba.calls import ConvCall, ConvGradients, ScanCall, ScanGradients
 from tests.common import LAYOUTS, assert_accurate, sequence
 from tests.mamba.common import conv_inputs, definition, operation, scan_inputs, without
 
@@ -51,17 +52,17 @@ def test_opcheck(real_device, training, layout):
         leaves(conv_inputs(shape, real_device, layout=layout)),
     )
     calls = [
-        (operations.SCAN, ScanCall(*scan, True, keep=training)),
-        (operations.CONV, ConvCall(*conv, True, keep=training)),
+        (operations.KEEPING_SCAN if training else operations.SCAN, ScanCall(*scan, True)),
+        (operations.CONV, ConvCall(*conv, True)),
     ]
     if not training:
         tokens = [x[..., 0] if torch.is_tensor(x) and x.shape[-1] == shape[2] else x for x in (*scan, *conv)]
-        dy, kept = torch.randn_like(scan[0]), operations.SCAN.registered(False, *ScanCall(*scan, keep=True))[1]
+        dy, kept = torch.randn_like(scan[0]), operations.KEEPING_SCAN.registered(False, *ScanCall(*scan))[1]
         calls += [
             (operations.SCAN_STEP, ScanCall(*tokens[: len(scan)], True)),
             (operations.CONV_STEP, ConvCall(*tokens[len(scan) :], True)),
-            (operations.SCAN_BACKWARD, ScanCall(*scan, kept=kept, dy=dy)),
-            (operations.CONV_BACKWARD, ConvCall(*conv, dy=dy)),
+            (operations.SCAN_BACKWARD, ScanGradients(*ScanCall(*scan), dy, kept=kept)),
+            (operations.CONV_BACKWARD, ConvGradients(*ConvCall(*conv), dy)),
         ]
     for each, call in calls:
         assert set(torch.library.opcheck(each.registered, (False, *call)).values()) == {"SUCCESS"}
@@ -93,6 +94,17 @@ def test_gradcheck_to_second_order_and_forward_mode(make, bounds):
 
     assert torch.autograd.gradcheck(run, tuple(leaves.values()), fast_mode=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(run, tuple(leaves.values()), fast_mode=True)
+
+
+def test_a_scan_that_was_traced_without_gradients_still_has_them(device):
+    inputs = scan_inputs((1, 16, 150), device)
+    with torch.no_grad():
+        traced = make_fx(lambda delta: ridgeline.selective_scan(**inputs | {"delta": delta}))(inputs["delta"])
+    delta = inputs["delta"].requires_grad_()
+    found, expected = (
+        torch.autograd.grad(y.square().sum(), delta)[0] for y in (traced(delta), ridgeline.selective_scan(**inputs))
+    )
+    assert torch.equal(found, expected)
 
 
 def test_second_derivatives_are_a_visible_fallback(kernel_device, monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor
 from ridgeline.bench import mamba_peers, peers
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.mamba import operations, ops, reference
-from ridgeline.mamba.calls import ConvCall, ScanCall
+from ridgeline.mamba.calls import ConvCall, ConvGradients, KeepingScanCall, ScanCall, ScanGradients
 from ridgeline.mamba.kernels import conv, scan
 from ridgeline.runtime.device import why_no_kernels
 from ridgeline.runtime.dispatch import unchecked
@@ -103,11 +103,11 @@ def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
     inputs: list[Any] = setting.scan_inputs(device)
     dy = None if passes == "forward" else setting.sequence(device)
     forward = ScanCall(*inputs)._replace(softplus=True)
-    backward, function = forward._replace(dy=dy), partial(ops.selective_scan, delta_softplus=True)
+    backward, function = ScanGradients(*forward, dy), partial(ops.selective_scan, delta_softplus=True)
     if passes == "forward":
         run, route = partial(function, *inputs), _route(scan, forward)
     elif passes == "backward":
-        backward = backward._replace(kept=operations.SCAN(forward._replace(keep=True), unchecked)[-1])
+        backward = backward._replace(kept=operations.KEEPING_SCAN(KeepingScanCall(*forward), unchecked)[-1])
         run, route = partial(operations.SCAN_BACKWARD, backward, unchecked), _route(scan, backward)
     else:
         run, route = partial(peers.both_passes, function, inputs, dy), _route(scan, forward, backward)
@@ -118,13 +118,14 @@ def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
 
 def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
     x, weight, bias = inputs = setting.conv_inputs(device)
-    call = ConvCall(x, weight, bias, True, dy=None if passes == "forward" else setting.sequence(device))
+    forward, dy = ConvCall(x, weight, bias, True), None if passes == "forward" else setting.sequence(device)
+    call = forward if dy is None else ConvGradients(*forward, dy)
     run = partial(ops.causal_conv1d, x, weight, bias, "silu")
     return Instance(
         run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
-        partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, call.dy, 1),
+        partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, dy, 1),
         _route(conv, call),
-        mamba_peers.conv(inputs, call.dy),
+        mamba_peers.conv(inputs, dy),
     )
 
 

@@ -12,6 +12,7 @@ from ridgeline.distributed.states import Recurrence
 from ridgeline.hyena import calls
 from ridgeline.hyena import operations as hyena
 from ridgeline.mamba import operations as mamba
+from ridgeline.mamba.calls import ScanGradients
 from ridgeline.runtime.dispatch import Operation, unchecked
 from ridgeline.runtime.layouts import working_dtype
 
@@ -43,6 +44,6 @@ MODAL_BLOCK = _modal(hyena.BLOCK, *hyena.BLOCK_SUMMARIES)
 SCAN = Recurrence(
     partial(mamba.SCAN, check=unchecked),
     lambda call: mamba.SCAN_SUMMARIES(call, unchecked)[0].movedim(1, 0),
-    lambda call, dy: mamba.SCAN_SUMMARIES(call._replace(dy=dy), unchecked)[0].movedim(1, 0),
+    lambda call, dy: mamba.SCAN_REVERSE_SUMMARIES(ScanGradients(*call, dy), unchecked)[0].movedim(1, 0),
     lambda call: call.A.to(working_dtype(call.u)),
 )

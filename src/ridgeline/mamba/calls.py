@@ -30,10 +30,6 @@ class ScanCall(NamedTuple):
     state: Tensor | None = None
     want_state: bool = False
     cu_seqlens: Tensor | None = None
-    keep: bool = False  # this and the rest: see runtime.autograd
-    kept: Tensor | None = None  # the checkpoints
-    dy: Tensor | None = None
-    dfinal: Tensor | None = None
 
 
 class ConvCall(NamedTuple):
@@ -46,10 +42,15 @@ class ConvCall(NamedTuple):
     state: Tensor | None = None
     want_state: bool = False
     cu_seqlens: Tensor | None = None
-    keep: bool = False  # this and the rest: see runtime.autograd
-    kept: Tensor | None = None
-    dy: Tensor | None = None
-    dfinal: Tensor | None = None
+
+
+KeepingScanCall = autograd.keeping(ScanCall)  # a scan that also returns its checkpoints
+ScanGradients = autograd.with_gradients(ScanCall, "dy", "dfinal", "kept")
+ConvGradients = autograd.with_gradients(ConvCall, "dy", "dfinal")
+
+
+def is_backward(call: Any) -> bool:
+    return hasattr(call, "dy")
 
 
 def checkpoint_interval(dtype: torch.dtype) -> int:
@@ -68,7 +69,7 @@ def scan_results(call: ScanCall) -> dict[str, Tensor]:
     results = {"y": empty_sequence(u)}
     if call.want_state:
         results["final"] = u.new_empty((count_sequences(u, call.cu_seqlens), *call.A.shape), dtype=dtype)
-    if call.keep:
+    if isinstance(call, KeepingScanCall):
         batch, boundaries, size = checkpoint_shape(call)
         results["kept"] = u.new_empty(batch * boundaries * size, dtype=dtype)
     return results

@@ -120,22 +120,22 @@ def scan(call: ScanCall) -> list[Tensor]:
     packing, steps = _packing(call), calls.checkpoint_interval(call.u.dtype)
     final = _initial_states(call, packing)
     h, ys = final[: len(call.u)], []
-    kept = final.new_empty(calls.checkpoint_shape(call)) if call.keep else None
+    kept = final.new_empty(calls.checkpoint_shape(call)) if isinstance(call, calls.KeepingScanCall) else None
     for i, part in enumerate(_split(call, steps)):
         if kept is not None:
-            kept[:, i : i + 1] = h.mT.flatten(1)[:, None]
+            kept[:, i : i + 1] = h.detach().mT.flatten(1)[:, None]
         y, h, final = _interval(part, h, final, packing, i * steps)
         ys.append(y)
     results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 1 + call.want_state]
     return results if kept is None else [*results, kept.flatten()]
 
 
-def scan_summaries(call: ScanCall) -> list[Tensor]:
+def scan_summaries(call: Any) -> list[Tensor]:
     """The first part is the whole sequence, and the others are empty."""
     found, h = calls.summaries(call)["summaries"].zero_(), _initial_states(call, None)
     steps, zeros = calls.checkpoint_interval(call.u.dtype), h
     parts = _split(call, steps)
-    if call.dy is None:
+    if not calls.is_backward(call):
         for part in parts:
             h = _interval(part, h, h, None, 0)[1]
     else:
@@ -211,10 +211,6 @@ def conv(call: ConvCall) -> list[Tensor]:
     state = x.new_zeros(*x.shape[:2], history) if state is None else state
     extended = torch.cat([state.mT, x.mT], 1).mT if is_channel_last(x) else torch.cat([state, x], 2)
     return [_convolve(extended, call), extended[..., x.shape[2] :].to(call.x.dtype)][: 1 + call.want_state]
-
-
-def conv_backward(call: ConvCall) -> list[Tensor]:
-    return list(autograd.differentiate(conv, call, autograd.inputs(call), [call.dy, call.dfinal]))
 
 
 def conv_step(call: ConvCall) -> list[Tensor]:

@@ -1,11 +1,7 @@
 """Join operations to autograd.
 
-A call whose operation has a backward pass of its own ends with four fields:
-    keep: The forward pass also returns, after its results, the tensor that the backward pass needs, if there is one.
-    kept, dy, dfinal: That tensor, and the gradients of the output and the final state. Only the backward pass has them.
-
-A call without those fields keeps nothing but its inputs. Its backward operation takes the type that `with_gradients`
-makes of it. A `keeping` twin of the call also hands its last result to that operation.
+A call keeps its inputs. Its backward operation takes the type that `with_gradients` makes of it. A `keeping` twin of
+the call also hands its last result to that operation.
 
 A call with a field `kept_parts` returns one result, and after it the tensors that its backward pass needs. That pass
 finds them in the place of their gradients. It is their only holder, unless the graph is retained, so it can free each
@@ -25,7 +21,6 @@ from torch import Tensor
 
 # Takes a call, the indices of the fields that need gradients, and the results' gradients.
 Backward = Callable[[Any, list[int], Any], Sequence[Tensor]]
-_KEEP = -4
 
 
 def _extended(call_type: Any, name: str, fields: Sequence[str]) -> Any:
@@ -48,29 +43,17 @@ def keeping(call_type: Any) -> Any:
     return twin
 
 
-def with_tail(call: Any, *tail: Any) -> Any:
-    """Replace the four last fields."""
-    return type(call)(*list(call)[:_KEEP], *tail)  # Dynamo in PyTorch 2.7 cannot slice a named tuple
-
-
-def for_training(call: Any) -> Any:
-    return with_tail(call, True) if hasattr(call, "keep") else call
-
-
 def without_kept(call: Any, results: Sequence[Any]) -> list[Any]:
-    keeps = hasattr(call, "keep") or hasattr(call, "kept_parts")
-    return list(results[: 1 + getattr(call, "want_state", False)] if keeps else results)
+    return list(results[:1] if hasattr(call, "kept_parts") else results)
 
 
 def inputs(call: Any) -> list[int]:
     """Return the indices of the fields of a backward pass's call whose gradients it returns."""
-    given = list(call)[: _KEEP if hasattr(call, "keep") else call.own_fields]
+    given = list(call)[: call.own_fields]  # Dynamo in PyTorch 2.7 cannot slice a named tuple
     return [i for i, a in enumerate(given) if isinstance(a, Tensor) and a.is_floating_point()]
 
 
 def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
-    if getattr(call, "keep", False):
-        call = with_tail(call, True, *results[1 + call.want_state :])
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
     call = call.for_backward() if hasattr(call, "for_backward") else call
     kept = results[1:] if hasattr(call, "kept_parts") else results[-1:] if hasattr(call, "keeps_last") else ()

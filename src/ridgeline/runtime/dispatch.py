@@ -121,6 +121,7 @@ class Operation:
         plans_portable: Off NVIDIA's GPUs, run the portable path as a plan, with no further checks or copies. Its
             results must be new and laid out as by `allocate`, and the checks must not read values.
         trained_by: Returns the operation on a `keeping` twin that takes a call when it needs gradients, or None.
+        has_portable_backward: `backward` also serves the portable path, where autograd would keep more.
     """
 
     def __init__(
@@ -137,6 +138,7 @@ class Operation:
         backward_pass: autograd.Backward | None = None,
         plans_portable: bool = False,
         trained_by: Callable[[Any], Operation | None] = lambda _: None,
+        has_portable_backward: bool = False,
     ) -> None:
         self.name = name
         self.call_type = call_type
@@ -147,7 +149,7 @@ class Operation:
         self._why_no_kernel = why_no_kernel
         self.backward = backward
         self._trained_by = trained_by
-        self._keeps_nothing = backward is not None and backward.call_type is not call_type
+        self._only_recomputes = backward is not None and not has_portable_backward
         self._plans_portable = plans_portable
         gradients = self._gradients if backward else gradients
         if backward_pass is not None:
@@ -185,7 +187,7 @@ class Operation:
             results = self._record(call)
         elif records:
             twin = self._trained_by(call)
-            results = (twin or self).registered(False, *autograd.for_training(call))
+            results = (twin or self).registered(False, *call)
             results = results[:-1] if twin else autograd.without_kept(call, results)
         elif eager:
             results = self._run(call, training)
@@ -210,28 +212,22 @@ class Operation:
     def _record(self, call: Any) -> list[Tensor]:
         if twin := self._trained_by(call):
             return list(autograd.Recorded.apply(twin._passes, *call)[:-1])
-        return autograd.without_kept(call, autograd.Recorded.apply(self._passes, *autograd.for_training(call)))
+        return autograd.without_kept(call, autograd.Recorded.apply(self._passes, *call))
 
     def _is_left_to_autograd(self, call: Any) -> bool:
         """Whether the backward pass would only run the portable path again."""
-        return self._keeps_nothing and self._why_portable(call, False) is not None
+        return self._only_recomputes and self._why_portable(call, False) is not None
 
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        gradients, backward = autograd.without_kept(call, gradients), cast(Operation, self.backward)
-        keeps = not self._keeps_nothing
-        if torch.is_grad_enabled() or is_transformed() or (keeps and not call.keep):
-            self._report(call, "it was traced without gradients" if keeps and not call.keep else _HIGHER_ORDER)
-            plain = autograd.with_tail(call) if keeps else call
-            return autograd.differentiate(self._run_portable, plain, wanted, gradients)
-        dy, *rest = gradients
+        backward, (dy, *rest) = cast(Operation, self.backward), gradients
+        kept = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "keeps_last") else {}
+        if torch.is_grad_enabled() or is_transformed():
+            self._report(call, _HIGHER_ORDER)
+            return autograd.differentiate(self._run_portable, call, wanted, [dy, *rest])
         if dy is None:
             y = self._allocate(call)[0]
             dy = y.new_zeros(()).expand(y.shape)
-        if keeps:
-            call = autograd.with_tail(call, False, call.kept, dy, *rest)
-        else:
-            kept = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "keeps_last") else {}
-            call = backward.call_type(*call, dy, *rest, **kept)
+        call = backward.call_type(*call, dy, *rest, **kept)
         found = dict(zip(autograd.inputs(call), backward(call, unchecked), strict=True))
         return [found[i] for i in wanted]
 
@@ -260,7 +256,7 @@ class Operation:
             _report_fallback(self.name, reason)
 
     def _run(self, call: Any, training: bool) -> list[Tensor]:
-        reason = self._why_portable(call, training and not self._keeps_nothing)
+        reason = self._why_portable(call, training and self.backward is None)
         if reason is None:
             return self._cached(call, None, (), self._plan)(call)
         self._report(call, reason)

@@ -33,7 +33,7 @@ def _features(call: ConvCall) -> ConvFeatures:
     x, weight, bias = (
         ELEMENT_NAMES[t.dtype] for t in (call.x, call.weight, call.x if call.bias is None else call.bias)
     )
-    backward = call.dy is not None
+    backward = calls.is_backward(call)
     flags = (call.silu, is_channel_last(call.x), backward and call.cu_seqlens is not None, backward)
     odd = is_channel_last(call.x) and (call.x.shape[1] | call.x.stride(2)) % 2 == 1
     return ConvFeatures(x, weight, bias, call.weight.shape[1], *flags, odd)
@@ -43,8 +43,8 @@ def route_of(call: ConvCall) -> ConvRoute | None:
     return conv_routes.choose_conv(devices.card(call.x.device), _features(call), *call.x.shape)
 
 
-def _launch(planner: Planner, call: ConvCall, route: ConvRoute) -> None:
-    (batch, channels, length), taps, backward = call.x.shape, call.weight.shape[1], call.dy is not None
+def _launch(planner: Planner, call: Any, route: ConvRoute) -> None:
+    (batch, channels, length), taps, backward = call.x.shape, call.weight.shape[1], calls.is_backward(call)
     sequences, spans = count_sequences(call.x, call.cu_seqlens), ceil_div(length, route.span_steps)
     y, final = ("dy", "dfinal") if backward else ("y", "final")
     names = ("x", y, "weight", "bias", "state", final, "dx", "dstate", "parts", "cu_seqlens")

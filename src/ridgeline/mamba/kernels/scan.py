@@ -70,7 +70,7 @@ def _kind(matrix: Tensor) -> MatrixKind:
 
 
 def _features(call: ScanCall) -> ScanFeatures:
-    y = call.u if call.dy is None else call.dy
+    y = getattr(call, "dy", call.u)
     return ScanFeatures(
         ELEMENT_NAMES[call.u.dtype],
         max(next_power_of_two(call.A.shape[1]), _FEWEST_STATES),
@@ -88,7 +88,7 @@ def _shape(call: ScanCall) -> ScanShape:
 
 
 def route_of(call: ScanCall) -> ScanRoute:
-    choose = routes.choose_forward if call.dy is None else routes.choose_backward
+    choose = routes.choose_backward if calls.is_backward(call) else routes.choose_forward
     return choose(devices.card(call.u.device), _features(call), _shape(call))
 
 
@@ -114,7 +114,7 @@ class _Launcher:
         return Planner(self.call, results, scratch)
 
     def launch(self, planner: Planner, incoming: str, outgoing: str, start: int = 0, adds: bool = False) -> None:
-        call, shape, forward = self.call, self.shape, self.call.dy is None
+        call, shape, forward = self.call, self.shape, not calls.is_backward(self.call)
         streams = ("u", "delta", "z", "y" if forward else "dy", "du", "ddelta", "dz", "B", "C")
         fields: list[Field] = [
             *(planner.array(name, _first_group) for name in streams),
@@ -142,7 +142,7 @@ def plan_forward(call: ScanCall) -> Implementation:
 
 
 def plan_summaries(call: ScanCall) -> Implementation:
-    tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), call.dy is not None)
+    tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), calls.is_backward(call))
     planner = Planner(call, calls.summaries(call))
     _Launcher(call, ScanRoute("summary", tiling, calls.summary_parts(call), 1, tiling)).launch(
         planner, "state", "final"

@@ -74,6 +74,10 @@ def assert_gradients(run, reference, leaves):
     return found
 
 
+def is_emulated(device):
+    return device.type == "cpu" and not devices.why_no_kernels(device)
+
+
 def skip_if_emulated(device):
-    if device.type == "cpu" and not devices.why_no_kernels(device):
+    if is_emulated(device):
         pytest.skip("each emulated variant takes seconds to build")

@@ -275,20 +275,29 @@ inline u32 multiply_add(u32 a, u32 b, u32 c) {
   return (F16 ? pack_f16 : pack_bf16)(one(0), one(1));
 }
 
+// The tests spend most of their time here, so it is optimised, and calls nothing for bf16.
+template <bool F16>
+__attribute__((optimize("O2"))) inline float dot(const u32 (*a)[6], int a_word, const u32 (*b)[6]) {
+  union {
+    u32 bits;
+    float value;
+  } x, y;
+  float sum = 0;
+#pragma GCC unroll 16
+  for (int i = 0; i < 16; ++i) {  // along the inner axis
+    x.bits = a[i / 2 % 4][i / 8 * 2 + a_word] >> i % 2 * 16 << 16;
+    y.bits = b[i / 2 % 4][4 + i / 8] >> i % 2 * 16 << 16;
+    sum += F16 ? unpack_f16(x.bits >> 16) * unpack_f16(y.bits >> 16) : x.value * y.value;
+  }
+  return sum;
+}
+
 template <bool F16>
 inline void mma(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   const auto& lanes = exchange(a0, a1, a2, a3, b0, b1);
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   float* results[] = {&c0, &c1, &c2, &c3};
-  for (int i = 0; i < 4; ++i) {
-    float sum = 0;
-    for (int k = 0; k < 8; ++k) {  // pairs along the inner axis
-      const u32 a = lanes[4 * row + k % 4][k / 4 * 2 + i / 2], b = lanes[4 * (column + i % 2) + k % 4][4 + k / 4];
-      sum += half<F16>(a, 0) * half<F16>(b, 0);
-      sum += half<F16>(a, 1) * half<F16>(b, 1);
-    }
-    *results[i] += sum;
-  }
+  for (int i = 0; i < 4; ++i) *results[i] += dot<F16>(lanes + 4 * row, i / 2, lanes + 4 * (column + i % 2));
 }
 
 }  // namespace emulator

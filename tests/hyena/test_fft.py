@@ -18,6 +18,7 @@ from tests.common import (
     assert_accurate,
     assert_gradients,
     forget_plans,
+    is_emulated,
     sequence,
     skip_if_emulated,
 )
@@ -44,7 +45,8 @@ def check(shape, groups, taps, device, dtype=torch.float32, layout="rows"):
 def test_accuracy(device, layout, dtype, length, taps):
     if dtype == torch.float16 or (dtype == torch.bfloat16 and length != 1000):
         skip_if_emulated(device)
-    check((2, 18, length), 6, taps, device, dtype, layout)
+    groups = 2 if is_emulated(device) else 6
+    check((2, 3 * groups, length), groups, taps, device, dtype, layout)
 
 
 @pytest.fixture

@@ -48,6 +48,8 @@ def test_segments_with_states(kernel_device, force, kind, segments, layout):
 @pytest.mark.parametrize(("warps", "warp_channels"), [(16, 2), (8, 4), (16, 1), (8, 2), (8, 1)])
 @pytest.mark.parametrize("members", [1, 15, 24])
 def test_every_band(kernel_device, force, kind, warps, warp_channels, members):
+    if members == 24:
+        skip_if_emulated(kernel_device)
     route = Route("columns", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2)
     force(route, Features("bf16", kind == "modal16", short_taps=3))
     mixer = make_mixer(kind, 120, kernel_device, torch.bfloat16, groups=120 // members)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ridgeline
-from tests.common import assert_accurate
+from tests.common import assert_accurate, is_emulated
 from tests.test_docs import run as run_page
 
 only_portable = pytest.mark.parametrize("device", ["portable"], indirect=True)
@@ -53,12 +53,12 @@ def continue_cache(model, cache, tokens, cuts):
     ids=lambda changes: ",".join(changes) or "evo2",
 )
 def test_one_pass_chunks_and_steps_equal_vortex(build, device, changes):
-    model, tokens = build(**changes), dna(2, 420, device)
+    batch, cuts = (1, [0, 1, 2, 5, 140, 141]) if is_emulated(device) else (2, [0, 1, 2, 3, 5, 6, 140, 141, 142, 420])
+    model, tokens = build(**changes), dna(batch, cuts[-1], device)
     expected = model(tokens)[0]
     assert list(ridgeline.accelerate(model).replaced) == PARTS
     assert_same_logits(model(tokens)[0], expected)
-    cuts = [0, 1, 2, 3, 5, 6, 140, 141, 142, 420]
-    assert_same_logits(continue_cache(model, new_cache(model, 2, 420), tokens, cuts), expected)
+    assert_same_logits(continue_cache(model, new_cache(model, batch, cuts[-1]), tokens, cuts), expected)
 
 
 def test_bf16_logits_are_as_close_to_fp32_as_vortex_gets(build, device):

@@ -78,6 +78,7 @@ CONV = Operation(
     portable=portable.conv,
     allocate=listed(calls.conv_results),
     backward=CONV_BACKWARD,
+    has_portable_backward=True,
 )
 SCAN_STEP = Operation(
     "selective_scan_step",

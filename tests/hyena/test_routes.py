@@ -150,7 +150,8 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
     chosen = []
     monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
     if form == "block":
-        mixer, z = make_mixer(kind, 3, kernel_device), torch.randn(batch, length, 9).to(kernel_device)
+        channels = 4 if kind == "fir128" else 3  # at odd widths, so large a filter is not joined
+        mixer, z = make_mixer(kind, channels, kernel_device), torch.randn(batch, length, 3 * channels).to(kernel_device)
         z[0] = math.nan
         y, exact = mixer(z), mixer_reference(mixer, z[1:])
     else:

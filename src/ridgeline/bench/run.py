@@ -47,13 +47,15 @@ def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _costs(case: Case, contenders: Sequence[Sequence[timing.Call]], device: torch.device) -> list[dict[str, Any]]:
+    times_us = timing.device_us(contenders, device, case.rounds)
+    timing.make_room(device)  # the eager calls below cannot use the graphs' memory
     return [
         {
             "time_us": time_us,
             "host_us": timing.host_us(calls[0], device, time_us) if device.type == "cuda" else None,
             "peak_bytes": timing.peak_bytes(calls[0], device),
         }
-        for calls, time_us in zip(contenders, timing.device_us(contenders, device, case.rounds), strict=True)
+        for calls, time_us in zip(contenders, times_us, strict=True)
     ]
 
 

@@ -42,7 +42,8 @@ struct Copier {
     if (STATES_ONLY && !TRIPLES && group() == GATE_SLOT) return;
     const Place place = span.place(tile);
     const i64 stride = p.stream(SHORT_TAPS ? 0 : group()).stride[2];
-    T* target = shared.staged[u32(tile) % STAGES] + row_start(first_row()) + vector() * VECTOR;
+    const int own_row = KEEPS && BLOCKS == 4 ? opaque(first_row()) : first_row();  // there it can have no register
+    T* target = shared.staged[u32(tile) % STAGES] + row_start(own_row) + vector() * VECTOR;
     constexpr int TARGET_STEP = row_start(COPY_ROWS);
 
     if (vectorises) {

@@ -175,7 +175,9 @@ class _Launches:
         band, parts = _BAND if is_channel_last(tensor) else 1, route.parts if field == "dh" else 1
         points = route.size // (2 * route.radix)
         bands, runs = ceil_div(len(channels), band), points * band // _THREADS
-        is_usual = points == fft_routes.CORE_POINTS[-1] and (band > 1 or tensor.stride(2) == 1)
+        # The kernel that is compiled for contiguous time reads the factor so too.
+        is_dense = all(x is None or x.stride(-1) == 1 for x in (tensor, self.tensors.get(signal.factor)))
+        is_usual = points == fft_routes.CORE_POINTS[-1] and (band > 1 or is_dense)
         is_half = min(signal.end, signal.lead + signal.length) <= route.size // 2
         if inverse:
             self._middle(plane, len(windows) * len(channels) * parts, inverse)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -123,14 +124,18 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
     assert_accurate(found[..., lengths[0] :], expected[..., lengths[0] :])
 
 
-def test_packed_sequences_on_a_card_that_cannot_join_them(kernel_device, monkeypatch):
+@pytest.mark.parametrize("can_join", [False, True])
+def test_packed_sequences_on_a_card_that_cannot_join_them(kernel_device, monkeypatch, can_join):
+    """The card that can is the control: at an odd width, another rule would forbid it on any card."""
     card, chosen = devices.card(kernel_device), []
-    monkeypatch.setattr(routes, "_BLACKWELL", card.architecture)
+    if can_join and card.architecture >= routes._BLACKWELL:
+        pytest.skip("this card cannot")
+    monkeypatch.setattr(routes, "_BLACKWELL", card.architecture + can_join)
     monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
     forget_plans()
-    mixer, z = make_mixer("fir128", 3, kernel_device), torch.randn(1, 601, 9).to(kernel_device)
+    mixer, z = make_mixer("fir128", 4, kernel_device), torch.randn(1, 601, 12).to(kernel_device)
     y = mixer(z, cu_seqlens=torch.tensor([0, 300, 300, 301, 601], device=kernel_device))
-    assert [route.joined for route in chosen] == [False]
+    assert [route.joined for route in chosen] == [can_join]
     assert_accurate(y, torch.cat([mixer_reference(mixer, part) for part in z.split([300, 1, 300], 1)], 1))
 
 
@@ -164,20 +169,23 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("fir7", torch.bfloat16), ("modal16", torch.float32)])
-@pytest.mark.parametrize("length", [3, 255, 256, 257, 576])
+@pytest.mark.parametrize(("batch", "length"), [*product([8], [3, 255, 256, 257, 576]), (32, 3), (32, 257)])
 @pytest.mark.parametrize("case", ["dense", "offsets", "masked"])
-def test_batches_of_short_rows_at_any_alignment(kernel_device, monkeypatch, kind, dtype, length, case):
+def test_batches_of_short_rows_at_any_alignment(kernel_device, monkeypatch, kind, dtype, batch, length, case):
+    if (batch, case) == (32, "masked"):
+        skip_if_emulated(kernel_device)
+    assert batch in routes._BATCHES
     monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
-    monkeypatch.setattr(routes, "_BATCHES", (8,))
-    inner, inputs = Filter.make(kind, 2, 2, kernel_device), streams((9, 2, length), kernel_device, dtype)
+    monkeypatch.setattr(routes, "_BATCHES", (batch,))
+    inner, inputs = Filter.make(kind, 2, 2, kernel_device), streams((batch + 1, 2, length), kernel_device, dtype)
     if case == "offsets":
         inputs = [pad(x, (i, 5), value=math.nan)[..., i:-5] for i, x in enumerate(inputs)]
-    mask = torch.rand(9, length).to(kernel_device) > 0.3 if case == "masked" else None
+    mask = torch.rand(batch + 1, length).to(kernel_device) > 0.3 if case == "masked" else None
 
     def exact(dtype):
         return inner.reference(*(x if mask is None else x * mask[:, None] for x in inputs), dtype=dtype)[:1]
 
-    assert filters.route_of(FilterCall(*inputs, *inner.weights)).batch == 8
+    assert filters.route_of(FilterCall(*inputs, *inner.weights)).batch == batch
     assert_accurate(inner(*inputs, padding_mask=mask), exact(torch.float64)[0], exact(dtype)[0])
     if inner.modal:  # whose checkpoints are found in batches too
         assert_gradients(lambda: [inner(*inputs, padding_mask=mask)], exact, inputs)

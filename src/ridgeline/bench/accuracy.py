@@ -35,7 +35,11 @@ def measure(result: Tensor, exact: Tensor, plain: Tensor) -> Error:
     """Compare `result` with the float64 `exact`, allowing for the error of `plain` PyTorch in the same dtype."""
     if result.shape != exact.shape:
         raise ValueError(f"the result has shape {tuple(result.shape)}, expected {tuple(exact.shape)}")
-    exact = exact.detach()
+    exact, plain = exact.detach(), plain.detach()
     rms, largest = _relative(result.detach(), exact)
-    rms_limit, largest_limit = (max(PLAIN_FACTOR * e, RELATIVE_FLOOR) for e in _relative(plain.detach(), exact))
+    if not (is_finite := plain.isfinite()).all():
+        # An overflow would lift the limits to infinity. There, PyTorch is credited with a single rounding.
+        rounded = exact.to(plain.dtype)
+        plain = plain.double().where(is_finite, rounded.double().where(rounded.isfinite(), exact))
+    rms_limit, largest_limit = (max(PLAIN_FACTOR * e, RELATIVE_FLOOR) for e in _relative(plain, exact))
     return Error(rms, rms_limit, largest, largest_limit)

@@ -156,3 +156,11 @@ def test_second_derivatives_raise(name):
     y = getattr(ridgeline.distributed, name)(**inputs | {"x1": inputs["x1"].requires_grad_()}, group=alone())
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(y.sum(), inputs["x1"], create_graph=True)
+
+
+@pytest.mark.parametrize(("name", "rates"), [("hyena_modal", "log_poles"), ("selective_scan", "A")])
+def test_states_that_forget_at_once(device, name, rates):
+    problem = Problem(name, [70, 0, 5, 130], device)
+    problem.inputs[rates][:, ::3] = -torch.inf
+    for (own, _), right in zip(on_threads(problem)[0], problem.in_one_process()[0], strict=True):
+        assert_all_accurate(own, right, name)

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from ridgeline.distributed.ranks import Ranks
 from ridgeline.runtime.dispatch import needs_gradients
+from ridgeline.runtime.rates import finite_rates
 
 
 class Recurrence(NamedTuple):
@@ -38,6 +39,7 @@ def _joined(summaries: Tensor, rates: Tensor, reverse: bool) -> Tensor:
 
 def _entering(summaries: Tensor, rates: Tensor, given: Tensor | None, ranks: Ranks, reverse: bool) -> Tensor:
     """Return what the other ranks hand to this one. `given` enters its shard from outside."""
+    rates = finite_rates(rates)
     own = _joined(summaries, rates, reverse)
     if given is not None:
         own = own + pad(given * (rates * own[..., -1:]).exp(), (0, 1))

@@ -72,7 +72,8 @@ def hyena_modal(
     """Like `hyena_fir`, with the never truncated filter `h[t] = sum_s residues[s] * exp(log_poles[s] * t)`.
 
     Args:
-        residues, log_poles: (groups, modes), real. Log-poles are at most 0 for a stable filter.
+        residues, log_poles: (groups, modes), real. Log-poles are at most 0 for a stable filter, and minus infinity
+            is a mode that forgets at once.
         initial_state: (sequences, channels, modes), where `s[t] = exp(log_poles) * s[t - 1] + u[t]`.
         return_final_state: Return `(y, state)`. The state is float32.
     """

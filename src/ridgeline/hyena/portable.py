@@ -19,6 +19,7 @@ from ridgeline.runtime.convolution import suits_conv2d
 from ridgeline.runtime.launch import ceil_div
 from ridgeline.runtime.layouts import working_dtype
 from ridgeline.runtime.packing import Packing
+from ridgeline.runtime.rates import finite_rates
 
 _CPU_SLAB = 2**20  # elements; about what the caches hold
 _GPU_SLAB = 2**25  # large enough to hide the launches
@@ -149,7 +150,7 @@ def _modal(
         state = state + (log_poles.expm1()[:, None] * state + u)
         return (state * residues[:, None]).sum(-1, keepdim=True), state
 
-    chunk = min(max(length, 1), _CHUNK)
+    log_poles, chunk = finite_rates(log_poles), min(max(length, 1), _CHUNK)
     steps = torch.arange(chunk, device=device)
     powers = (log_poles[..., None] * torch.arange(chunk + 1, device=device)).exp()  # (groups, modes, chunk + 1)
     weighted = residues[..., None] * powers
@@ -258,7 +259,7 @@ def fft_conv(call: FftCall) -> list[Tensor]:
 def modal_filter(call: ModalFilterCall) -> list[Tensor]:
     residues, log_poles, length, times = call
     dtype = working_dtype(residues)
-    residues, log_poles = residues.to(dtype), log_poles.to(dtype)
+    residues, log_poles = residues.to(dtype), finite_rates(log_poles.to(dtype))
     if times is not None:
         h = residues.new_zeros(len(residues), length)
         for residue, log_pole in zip(residues.T, log_poles.T, strict=True):

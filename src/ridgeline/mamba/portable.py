@@ -23,6 +23,7 @@ from ridgeline.runtime.convolution import suits_conv2d
 from ridgeline.runtime.dispatch import is_transformed, needs_gradients
 from ridgeline.runtime.layouts import is_channel_last, working_dtype
 from ridgeline.runtime.packing import Packing
+from ridgeline.runtime.rates import finite_rates
 
 _CPU_PIECE = 2**18  # states; about what the caches hold
 _GPU_PIECE = 2**24  # large enough to hide the launches
@@ -84,7 +85,7 @@ def _steps(call: ScanCall, dtype: torch.dtype) -> Tensor:
 def _interval(call: ScanCall, h: Tensor, final: Tensor, packing: Packing | None, time: int) -> list[Tensor]:
     """Scan from `time` on. States are (rows, N, channels); `final` is updated only if sequences are packed."""
     dtype, steps = h.dtype, max((_CPU_PIECE if h.is_cpu else _GPU_PIECE) // max(h.numel(), 1), 1)
-    u, dt, A = _time_first(call.u, dtype), _steps(call, dtype), call.A.T.to(dtype).contiguous()
+    u, dt, A = _time_first(call.u, dtype), _steps(call, dtype), finite_rates(call.A.T.to(dtype)).contiguous()
 
     ys = []
     pieces = (dt[:, :, None].split(steps), (dt * u)[:, :, None].split(steps))

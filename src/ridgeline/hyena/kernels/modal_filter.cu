@@ -2,6 +2,7 @@
 // a thread keeps pole^offset for its own few offsets in registers, and the block shares residue * pole^base
 // for each of its passes. That leaves one multiply-add for each mode and step, and no rounding builds up.
 #include "arrays.cuh"
+#include "rates.cuh"
 
 struct Params {
   Array residues, log_poles;  // (group, mode)
@@ -29,7 +30,7 @@ KERNEL(THREADS, 1, Params) {
       const float time = p.times.load(start + step);
       float sum = 0.f;
       for (int mode = 0; mode < p.modes; ++mode)
-        sum += p.residues.load(group, mode) * expf(p.log_poles.load(group, mode) * time);
+        sum += p.residues.load(group, mode) * expf(finite_rate(p.log_poles.load(group, mode)) * time);
       out[step] = sum;
     }
     return;
@@ -41,7 +42,7 @@ KERNEL(THREADS, 1, Params) {
     for (int i = threadIdx.x; i < ceil_div(steps, PASS) * MODE_BLOCK; i += THREADS) {
       const int pass = i / MODE_BLOCK, own = i % MODE_BLOCK;
       const bool exists = first_mode + own < p.modes;
-      const float log_pole = exists ? p.log_poles.load(group, first_mode + own) : 0.f;
+      const float log_pole = exists ? finite_rate(p.log_poles.load(group, first_mode + own)) : 0.f;
       const float residue = exists ? p.residues.load(group, first_mode + own) : 0.f;
       shared.scale[pass][own] = residue * expf(log_pole * (start + pass * PASS));
       if (pass == 0) shared.log_pole[own] = log_pole;

@@ -13,6 +13,7 @@ from ridgeline.runtime import fold
 from ridgeline.runtime.launch import Kernel, Planner, ceil_div, integers
 from ridgeline.runtime.operands import changed
 from ridgeline.runtime.plans import Implementation
+from ridgeline.runtime.rates import finite_rates
 
 _THREADS = 128
 _PASSES = 64
@@ -51,7 +52,8 @@ def plan(call: ModalFilterCall) -> Implementation:
 
 
 def _times_gradient(call: Any) -> Tensor:
-    slopes = ModalFilterCall(call.residues.float() * call.log_poles, call.log_poles, call.length, call.times)
+    rates = finite_rates(call.log_poles.float())
+    slopes = ModalFilterCall(call.residues.float() * rates, rates, call.length, call.times)
     return plan(slopes)(slopes)[0].mul_(call.dy).sum(0).to(call.times.dtype)
 
 

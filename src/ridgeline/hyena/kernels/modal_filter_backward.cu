@@ -1,6 +1,7 @@
 // The gradients of modal_filter.cu: for each mode, the sums of dh[t] * pole^t and of t * dh[t] * pole^t. The power
 // factorises as there. A thread sums its own few offsets over the passes, and applies pole^offset at the end.
 #include "arrays.cuh"
+#include "rates.cuh"
 
 struct Params {
   Array residues, log_poles;        // (group, mode)
@@ -45,7 +46,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
     __syncthreads();
     for (int i = threadIdx.x; i < PASSES * MODE_BLOCK; i += THREADS) {
       const int pass = i / MODE_BLOCK, own = i % MODE_BLOCK;
-      const float log_pole = first_mode + own < p.modes ? p.log_poles.load(group, first_mode + own) : 0.f;
+      const float log_pole = first_mode + own < p.modes ? finite_rate(p.log_poles.load(group, first_mode + own)) : 0.f;
       shared.power[pass][own] = pass < passes ? expf(log_pole * (start + pass * PASS)) : 0.f;
       if (pass == 0) shared.log_pole[own] = log_pole;
     }

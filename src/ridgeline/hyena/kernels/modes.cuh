@@ -3,6 +3,7 @@
 // Residues of opposite sign can cancel, so all that touches the state has at least 16 bits. From tile to
 // tile the state moves by expm1: a pole next to 1, rounded to fp32, would drift over a million steps.
 #pragma once
+#include "rates.cuh"
 #include "tile.cuh"
 
 constexpr int MODES = BLOCKS * CHUNK;
@@ -23,7 +24,7 @@ struct alignas(VECTOR_BYTES) Modes {
 #pragma unroll 1
     for (int mode = lane_id(); mode < MODES; mode += WARP) {
       const bool exists = mode < p.size;
-      const float rate = exists ? p.log_poles.load(group, mode) : -1.f;
+      const float rate = exists ? finite_rate(p.log_poles.load(group, mode)) : -1.f;
       log_pole[mode] = rate;
       residue[mode] = exists ? p.weights.load(group, mode) : 0.f;
       chunk_decay[mode] = expf(rate * CHUNK);

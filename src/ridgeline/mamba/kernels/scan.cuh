@@ -1,6 +1,7 @@
 // What the scan's kernels share: tables of states, the scan over lanes, and the staging of B and C.
 #pragma once
 #include "activations.cuh"
+#include "rates.cuh"
 #include "scan_work.cuh"
 
 constexpr int QUAD = 4;  // floats in a vector
@@ -44,7 +45,7 @@ struct Table {
 
 // A in units of ln 2.
 DEVICE void load_rates(const Params& p, const Work& work, Table& rates) {
-  rates.fill(p, work, [&](i64 channel, int state) { return LOG2_E * p.A.load(channel, state); });
+  rates.fill(p, work, [&](i64 channel, int state) { return LOG2_E * finite_rate(p.A.load(channel, state)); });
 }
 
 // Loads the value that enters the block's segment when time runs in `direction`, 1 or -1.
@@ -52,7 +53,7 @@ DEVICE void load_carried(const Params& p, const Work& work, Table& carried, int 
   const int first_segment = direction > 0 ? 0 : p.segments - 1;
   if (!p.incoming && work.segment == first_segment) return carried.clear();
   carried.fill(p, work, [&](i64 channel, int state) {
-    const float rate = LOG2_E * p.A.load(channel, state);
+    const float rate = LOG2_E * finite_rate(p.A.load(channel, state));
     float value = p.incoming.load_or(0.f, work.sequence, channel, state);
 #pragma unroll 2
     for (int segment = first_segment; segment != work.segment; segment += direction) {

@@ -1,6 +1,7 @@
 // One token of the selective scan, with the state updated in place. LANES neighbours share a channel's states, four at
 // a time, which move as one vector where they can. Nothing waits for a load until all have been issued.
 #include "activations.cuh"
+#include "rates.cuh"
 
 constexpr int QUAD = 4;
 using Quad = float[QUAD];
@@ -97,7 +98,7 @@ KERNEL(THREADS, 8, Params) {
     Quad h;
 #pragma unroll
     for (int i = 0; i < QUAD; ++i) {
-      h[i] = fmaf(expf(dt * A[i]), state[i], dt * u * B[i]);
+      h[i] = fmaf(expf(dt * finite_rate(A[i])), state[i], dt * u * B[i]);
       y = fmaf(C[i], h[i], y);
     }
     Row(p.new_state, p.new_state.offset(batch, channel, first), 2, count).store(h);

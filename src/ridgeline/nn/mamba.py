@@ -24,6 +24,26 @@ class MambaState(NamedTuple):
     scan: Tensor  # (sequences, d_inner, d_state) in float32
 
 
+class StepProjection(nn.Linear):
+    """A mixer's `dt_proj`, whose bias holds the initial steps.
+
+    With PyTorch's own `reset_parameters`, resetting this layer after its mixer would overwrite them.
+    """
+
+    dt_range: tuple[float, float] | None = None  # unset while `nn.Linear` is being made
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.dt_range is not None:
+            _draw_steps(self.bias, *self.dt_range)
+
+
+@torch.no_grad()
+def _draw_steps(bias: Tensor, dt_min: float, dt_max: float) -> None:
+    steps = torch.empty_like(bias, dtype=working_dtype(bias)).uniform_(math.log(dt_min), math.log(dt_max)).exp()
+    bias.copy_(steps + (-(-steps).expm1()).log())  # the inverse of softplus
+
+
 def conv_filter(mixer: Any) -> tuple[Tensor, Tensor | None]:
     """Return the weight and the bias of a mixer with the usual submodules."""
     conv = mixer.conv1d
@@ -43,7 +63,7 @@ def scan_arguments(
     projected, states = mixer.x_proj(x), A_log.shape[1]
     parts = projected.split([projected.shape[-1] - 2 * states, states, states], -1)
     dt, B, C = [norm(part) for norm, part in zip(norms, parts, strict=True)] if norms else parts
-    if type(dt_proj) is nn.Linear:  # the kernel adds the bias, in float32
+    if type(dt_proj) in (nn.Linear, StepProjection):  # the kernel adds the bias, in float32
         delta, bias = linear(dt, dt_proj.weight), dt_proj.bias
     else:  # adapted or quantised
         delta, bias = dt_proj(dt), None
@@ -103,17 +123,18 @@ class MambaMixer(nn.Module):
         self.in_proj = nn.Linear(d_model, 2 * inner, bias, **place)
         self.conv1d = nn.Conv1d(inner, inner, d_conv, padding=d_conv - 1, groups=inner, bias=conv_bias, **place)
         self.x_proj = nn.Linear(inner, self.dt_rank + 2 * d_state, False, **place)
-        self.dt_proj = nn.Linear(self.dt_rank, inner, **place)
+        self.dt_proj = StepProjection(self.dt_rank, inner, **place)
+        self.dt_proj.dt_range = (dt_min, dt_max)
         self.out_proj = nn.Linear(inner, d_model, bias, **place)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Set Mamba's own start: A = -1, -2, ..., D = 1 and log-uniform steps. The other layers keep PyTorch's."""
-        self.A_log.copy_(torch.arange(1, self.d_state + 1, device=self.A_log.device).log())
+        # Made from the parameter, so that it is sharded alike.
+        self.A_log.copy_(torch.ones_like(self.A_log, dtype=working_dtype(self.A_log)).cumsum(1).log())
         self.D.fill_(1)
-        steps = torch.empty_like(self.D).uniform_(math.log(self.dt_min), math.log(self.dt_max)).exp()
-        self.dt_proj.bias.copy_(steps + (-(-steps).expm1()).log())  # the inverse of softplus
+        _draw_steps(self.dt_proj.bias, self.dt_min, self.dt_max)
 
     def forward(
         self,

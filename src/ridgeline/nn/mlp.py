@@ -43,6 +43,11 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(self.intermediate_size, self.hidden_size, bias, device, dtype)
         pairs.join(self.gate_proj, self.up_proj)
 
+    def reset_parameters(self) -> None:
+        """Give the three layers PyTorch's initial values."""
+        for layer in (self.gate_proj, self.up_proj, self.down_proj):
+            layer.reset_parameters()
+
     def forward(self, x: Tensor) -> Tensor:
         code = checks.activation_code(self.activation)
         found = layers.matrices(self.gate_proj, self.up_proj, self.down_proj)

@@ -36,6 +36,7 @@ class NVFP4Linear(nn.Linear):
     scales: Tensor
     global_scale: Tensor
     rotation: int | None = None
+    _awaits_weights = False
 
     def __init__(
         self,
@@ -57,6 +58,7 @@ class NVFP4Linear(nn.Linear):
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         )
+        self._awaits_weights = True
 
     @classmethod
     def from_weight(
@@ -85,6 +87,7 @@ class NVFP4Linear(nn.Linear):
         scale = weight.global_scale.reshape(() if weight.global_scale.numel() == 1 else -1)
         for name, part in zip(_BUFFERS, (weight.codes, weight.scales.view(torch.uint8), scale), strict=True):
             self.register_buffer(name, part.contiguous())
+        self._awaits_weights = False
 
     def _set_rotation(self, rotation: int | None) -> None:
         if (rotation := hadamard_checks.as_size("rotation", rotation)) is not None:
@@ -103,11 +106,23 @@ class NVFP4Linear(nn.Linear):
     def extra_repr(self) -> str:
         return super().extra_repr() + f", rotation={self.rotation}" * (self.rotation is not None)
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Do nothing: the weights are frozen."""
+        """Set the initial zeros again, as `to_empty` needs. Weights that were quantised or loaded stay."""
+        if not self._awaits_weights:
+            return
+        self.codes.zero_()
+        self.scales.zero_()
+        self.global_scale.fill_(1)
+        if self.rotation is not None:
+            self.get_buffer(_ROTATION).fill_(self.rotation)
+        if self.bias is not None:
+            self.bias.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> NVFP4Linear:
         own = list(self._buffers.values())
+        if self.codes.is_meta:  # whatever it held before is gone
+            self._awaits_weights = True
 
         def without_casts(tensor: Tensor) -> Tensor:
             result = fn(tensor)
@@ -129,6 +144,8 @@ class NVFP4Linear(nn.Linear):
                     self.global_scale = self.global_scale.new_empty(found.shape)
         if isinstance(found := state_dict.get(prefix + _ROTATION), Tensor) and not found.is_meta:
             self._set_rotation(int(found))
+        if prefix + "codes" in state_dict:
+            self._awaits_weights = False
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

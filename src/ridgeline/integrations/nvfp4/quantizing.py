@@ -15,6 +15,7 @@ from torch import nn
 from ridgeline.hadamards.checks import as_size
 from ridgeline.hadamards.matrices import LARGEST_SIZE
 from ridgeline.integrations.patching import Report, innermost_forward, named_modules
+from ridgeline.nn.mamba import StepProjection
 from ridgeline.nn.nvfp4 import NVFP4Linear, convert, require_finite
 from ridgeline.nvfp4 import ops
 from ridgeline.nvfp4.calls import BLOCK
@@ -51,7 +52,7 @@ class _Judge:
             return "an embedding"
         if own_name in _HEADS or any(module is head for head in self.heads):
             return "the output head"
-        if type(module) is not nn.Linear or "weight" not in module._parameters:
+        if type(module) not in (nn.Linear, StepProjection) or "weight" not in module._parameters:
             return f"{type(module).__name__}: not a plain nn.Linear"
         reasons = {
             "skipped on request": any(self._matches(name, pattern) for pattern in self.skip),

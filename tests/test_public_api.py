@@ -39,12 +39,14 @@ SIGNATURES = {
     "nvfp4.load_model": "(source, *, device='cpu', dtype=None, revision=None)",
     "nn.NVFP4Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, rotation=None)",
     "nn.NVFP4Linear.forward": "(self, input)",
+    "nn.NVFP4Linear.reset_parameters": "(self)",
     "nn.NVFP4Linear.from_weight": "(weight, bias=None, *, rotation=None)",
     "nn.NVFP4Linear.from_linear": "(linear, *, search=True, rotation=None)",
     "gated_mlp": "(x, w_gate, w_up, w_down, activation='silu', *, b_gate=None, b_up=None, b_down=None, "
     "recompute=False, chunk_rows=None)",
     "nn.GatedMLP": "(hidden_size, intermediate_size, activation='silu', *, bias=False, recompute=False, "
     "chunk_rows=None, device=None, dtype=None)",
+    "nn.GatedMLP.reset_parameters": "(self)",
     "nn.GatedMLP.forward": "(self, x)",
     "hadamard": "(x, scale=None, *, block_size=None, inverse=False, signs=None)",
     "nn.Hadamard": "(width=None, scale=None, *, block_size=None, inverse=False, random_signs=False, seed=None, "
@@ -108,6 +110,7 @@ def test_signature(name):
 @pytest.mark.parametrize(
     "name",
     [
+        "integrations.packed.ModelForward",
         "integrations.patching.Forward",
         "integrations.vortex.cascade_forward",
         "integrations.transformers.mixer_forward",
@@ -118,6 +121,9 @@ def test_signature(name):
         "integrations.nvfp4.rotations.rotate_input",
         "integrations.nvfp4.rotations.rotate_output",
         "nn.hadamard.Hadamard",
+        "nn.hyena.HyenaMixer",
+        "nn.mamba.MambaMixer",
+        "nn.mamba.StepProjection",
         "nn.mlp.GatedMLP",
         "nn.nvfp4.NVFP4Linear",
         "nn.pairs.narrow_storage",

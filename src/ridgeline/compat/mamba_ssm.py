@@ -113,8 +113,9 @@ def mamba_inner_fn(
 ) -> Tensor:
     """Run a mixer from its (batch, 2 * dim, length) projection to its (batch, length, d_model) output.
 
-    `B` and `C` are projected from the convolution's output unless they are given. `checkpoint_lvl` changes nothing:
-    the convolution's output and the steps are always kept for the backward pass.
+    `B` and `C` are projected from the convolution's output unless they are given. As in mamba-ssm, `B_proj_bias` and
+    `C_proj_bias` belong to that projection alone. `checkpoint_lvl` changes nothing: the convolution's output and the
+    steps are always kept for the backward pass.
     """
     checks.leader("xz", xz, "batch", "2 * dim", "length")
     if checks.require_tensor("conv1d_weight", conv1d_weight).dim() != 3 or xz.shape[1] != 2 * len(conv1d_weight):

@@ -85,7 +85,8 @@ def hcm_fft_conv(
 ) -> Tensor:
     """Filter `u` causally with `k` (channels, 1, K), whose first tap is the current token, and add `D * u`.
 
-    As in vortex, the options for dropout, GELU and two-sided filters raise `NotImplementedError`.
+    As in vortex, the options for dropout, GELU and two-sided filters raise `NotImplementedError`. The arguments after
+    those serve only the logging of its `fftconv_func`, and change no result there or here.
     """
     given = {"dropout_mask": dropout_mask is not None, "gelu": gelu, "k_rev": k_rev is not None}
     for name, is_set in {**given, "bidirectional": bidirectional}.items():

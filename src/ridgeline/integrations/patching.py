@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ridgeline.integrations import mlp, transformers, vortex
+from ridgeline.integrations import mlp, packed, transformers, vortex
+from ridgeline.integrations.verdicts import known_base
 from ridgeline.nn import layers, pairs
 
 _NAMES_SHOWN = 3
@@ -72,6 +73,22 @@ def innermost_forward(module: nn.Module) -> tuple[str, Any]:
     return slot, layers.replaced_forward(module, slot)
 
 
+def _put_back(module: nn.Module, slot: str, forward: Any = None) -> None:
+    del vars(module)[slot]
+    if forward is not None or slot == _HOOKED_FORWARD:
+        vars(module)[slot] = MethodType(type(module).forward, module) if forward is None else forward
+
+
+def _pass_packing_on(model: nn.Module) -> None:
+    """Make a transformers model tell its accelerated mixers where a packed batch's texts start."""
+    mixers = {name: module for name, module in model.named_modules() if transformers.is_mixer(module)}
+    left = [name for name, mixer in mixers.items() if not isinstance(innermost_forward(mixer)[1], Forward)]
+    if len(left) < len(mixers):
+        slot, current = innermost_forward(model)
+        inner = current.inner if isinstance(current, packed.ModelForward) else current
+        vars(model)[slot] = packed.ModelForward(model, inner, f"{left[0]} was left alone" if left else None)
+
+
 def accelerate(model: Any, *, recompute: bool = False) -> Report:
     """Make the layers that Ridgeline knows run on its kernels, in place, and report what was done.
 
@@ -100,6 +117,9 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
             if function in mlp.FORWARDS:
                 mlps.append(module)
     mlp.lay_out(mlps, (module for _, module in named_modules(model)))
+    for _, module in named_modules(model):
+        if known_base(module, packed.MODELS):
+            _pass_packing_on(module)
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
     return report
@@ -110,10 +130,10 @@ def restore(model: Any) -> Report:
     report = Report()
     for name, module in named_modules(model):
         slot, current = innermost_forward(module)
-        if isinstance(current, Forward):
-            del vars(module)[slot]
-            if slot == _HOOKED_FORWARD:
-                vars(module)[slot] = MethodType(type(module).forward, module)
+        if isinstance(current, packed.ModelForward):
+            _put_back(module, slot, current.inner)
+        elif isinstance(current, Forward):
+            _put_back(module, slot)
             if current.function in mlp.FORWARDS:
                 pairs.separate(module)
             report.restored[name] = type(module).__name__

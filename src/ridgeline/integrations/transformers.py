@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ridgeline.integrations import packed, versions
 from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
 from ridgeline.mamba import checks, operations, ops
 from ridgeline.nn.mamba import conv_filter, scan_arguments
@@ -23,7 +24,8 @@ _WITHOUT_KERNELS = {
     "transformers.models.jamba.modeling_jamba.JambaAttention": "attention: Ridgeline has no kernel for it",
     "transformers.models.mamba2.modeling_mamba2.Mamba2Mixer": "Mamba-2: Ridgeline has no kernel for it",
 }
-_OLDEST_VERSION = (5, 17)  # whose caches have been tested
+# transformers hands a mixer's other keywords to causal-conv1d, for which only these and `seq_idx` mean anything.
+_CONV_KEYWORDS = ("initial_states", "return_final_states", "final_states_out")
 _NORMS = ("dt_layernorm", "b_layernorm", "c_layernorm")
 _SILU = ("silu", "swish")
 
@@ -31,17 +33,20 @@ _SILU = ("silu", "swish")
 def inspect(module: nn.Module) -> Verdict | None:
     if reason := _WITHOUT_KERNELS.get(own_class_name(module)):
         return reason, None
-    if not known_base(module, _MIXERS):
+    if not is_mixer(module):
         return None
     if reason := _obstacle(module):
         return f"{type(module).__name__}: {reason}", None
     return f"Mamba mixer, {module.ssm_state_size} states", mixer_forward
 
 
+def is_mixer(module: nn.Module) -> bool:
+    return known_base(module, _MIXERS)
+
+
 def _obstacle(mixer: Any) -> str | None:
-    version = sys.modules["transformers"].__version__
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_VERSION:
-        return f"it needs transformers {'.'.join(map(str, _OLDEST_VERSION))} or newer, and this is {version}"
+    if reason := versions.why_too_old(sys.modules["transformers"]):
+        return f"it {reason}"
     if own_class_name(mixer) not in _MIXERS:
         return "a subclass may compute something else"
     if not isinstance(mixer.conv1d, nn.Conv1d):
@@ -50,16 +55,53 @@ def _obstacle(mixer: Any) -> str | None:
 
 
 def mixer_forward(
-    mixer: Any, hidden_states: Tensor, cache: Any = None, attention_mask: Any = None, cache_params: Any = None, **_: Any
+    mixer: Any,
+    hidden_states: Tensor,
+    cache: Any = None,
+    attention_mask: Any = None,
+    cache_params: Any = None,
+    **keywords: Any,
 ) -> Tensor:
+    cache = cache_params if cache is None else cache
+    if keywords:
+        attention_mask = _with_keywords(keywords, hidden_states, attention_mask, cache is not None)
     # Hugging Face's accelerate brings offloaded weights in when a layer is called, and these two are only read.
     hooked = [layer for layer in (mixer.conv1d, mixer.dt_proj) if hasattr(layer, "_hf_hook")]
     for layer in hooked:
         layer._hf_hook.pre_forward(layer)
-    output = _mix(mixer, hidden_states, cache_params if cache is None else cache, attention_mask)
+    if isinstance(attention_mask, packed.Boundaries):
+        output = _mix_packed(mixer, hidden_states, attention_mask.cu_seqlens.to(hidden_states.device))
+    else:
+        output = _mix(mixer, hidden_states, cache, attention_mask)
     for layer in hooked:
         layer._hf_hook.post_forward(layer, ())
     return output
+
+
+def _with_keywords(keywords: dict[str, Any], hidden_states: Tensor, mask: Any, has_cache: bool) -> Any:
+    """Return the mask, or the boundaries if the keywords of a direct call describe a packed batch."""
+    for name in _CONV_KEYWORDS:
+        if keywords.get(name) is not None and keywords[name] is not False:
+            raise TypeError(f"an accelerated mixer does not take {name}; its states are in the cache")
+    if isinstance(mask, packed.Boundaries):
+        return mask
+    boundaries = packed.find(keywords, hidden_states, mask, has_cache)
+    if boundaries is not None and has_cache:
+        raise ValueError(packed.NO_CACHE)
+    return mask if boundaries is None else boundaries
+
+
+def _norms(mixer: Any) -> list[Any]:
+    return [getattr(mixer, name) for name in _NORMS if name in mixer._modules]
+
+
+def _mix_packed(mixer: Any, hidden_states: Tensor, cu_seqlens: Tensor) -> Tensor:
+    x, z = mixer.in_proj(hidden_states.flatten(0, 1)[None]).chunk(2, -1)
+    activation = "silu" if mixer.activation in _SILU else None
+    x = ops.causal_conv1d(x.mT, *conv_filter(mixer), activation, cu_seqlens=cu_seqlens).mT
+    arguments = scan_arguments(mixer, x if activation else mixer.act(x), z, _norms(mixer))
+    y = ops.selective_scan(*arguments, cu_seqlens=cu_seqlens)
+    return mixer.out_proj(y.mT).reshape(hidden_states.shape)
 
 
 def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> Tensor:
@@ -72,11 +114,12 @@ def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> 
     def masked(x: Tensor) -> Tensor:
         return x if mask is None else x * mask.to(x.dtype)
 
+    # Masked after the projection too, whose bias or adapter would otherwise reach the first real tokens.
     x, z = mixer.in_proj(masked(hidden_states)).chunk(2, -1)
+    x = masked(x)
     activation = "silu" if mixer.activation in _SILU else None
     x = _conv_step(mixer, x, activation, cache) if in_place else _conv(mixer, x.mT, activation, cache, layer).mT
-    norms = [getattr(mixer, name) for name in _NORMS if name in mixer._modules]
-    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, norms, in_place)
+    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, _norms(mixer), in_place)
     if layer is not None and in_place:
         call = ops.scan_call(*arguments, layer.recurrent_states[0], True)
         return mixer.out_proj(operations.scan_step(call, checks.scan_step_in_any_precision)[:, None])

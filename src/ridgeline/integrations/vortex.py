@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,6 +55,10 @@ def _full_history(state: Tensor, taps: Tensor) -> Tensor:
 def cascade_forward(
     cascade: Any, u: Tensor, inference_params: Any = None, padding_mask: Any = None, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Any]:
+    """Take `HyenaCascade.forward`'s arguments, of which `args` and `kwargs` have no effect there either."""
+    # vortex would drop a list or an array in silence.
+    if padding_mask is not None and not isinstance(padding_mask, Tensor) and isinstance(padding_mask, Sized):
+        raise TypeError(f"padding_mask must be a tensor, got {type(padding_mask).__name__}")
     taps = cascade.fir_inner_filter_length
     short = cascade.short_filter_weight.squeeze(1)
     inner, log_poles = (cascade.h.squeeze(1), None) if taps else (cascade.residues, cascade.log_poles.squeeze(2))

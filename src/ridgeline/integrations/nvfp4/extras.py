@@ -5,9 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from ridgeline.integrations import versions
+
 
 def require(name: str) -> Any:
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ImportError(f"checkpoints need {error.name}; install Ridgeline with its transformers extra") from error
+    if name == "transformers" and (reason := versions.why_too_old(module)):
+        raise ImportError(f"Ridgeline {reason}")
+    return module

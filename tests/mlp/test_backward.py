@@ -11,7 +11,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import ridgeline
 from ridgeline.bench.timing import peak_bytes
-from ridgeline.mlp import chunks, steps
+from ridgeline.mlp import backward, chunks, steps
+from ridgeline.runtime import device as devices
 from tests.common import DTYPES
 from tests.mlp.common import ACTIVATIONS, NAMES, check_forward, check_gradients, operands, plain, with_gradients
 from tests.nvfp4.common import shifted
@@ -144,3 +145,14 @@ def test_nothing_outlives_a_call(device, short_halves, recompute):
         assert all(storage() is None for storage in storages)
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(not backward._HAS_OUT_DTYPE, reason="needs PyTorch 2.8")
+def test_out_dtype_is_used_only_where_pytorch_takes_it(monkeypatch):
+    def widens(dtype, architecture, cuda="13.0"):
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(devices, "card", lambda device: devices.Card(architecture, 40, 2**16))
+        return backward._can_widen(dtype, torch.device("cuda:0"))
+
+    assert widens(torch.bfloat16, 80) and widens(torch.float16, 75)
+    assert not widens(torch.bfloat16, 75) and not widens(torch.bfloat16, 94, cuda=None)

@@ -109,3 +109,11 @@ def test_reasons_for_having_no_compiler(monkeypatch):
     assert "newer than PyTorch's CUDA" in nvrtc.why_unavailable(80)
     monkeypatch.setattr(nvrtc, "_bindings", lambda: __import__("no_such_bindings"))
     assert "pip install 'cuda-bindings==11.*'" in nvrtc.why_unavailable(80)
+
+
+def test_a_card_newer_than_nvrtc_gets_its_family_s_base(variant, monkeypatch):
+    base, bindings = nvrtc.cubin(variant, 80), nvrtc._bindings()
+    monkeypatch.setattr(bindings, "nvrtcGetSupportedArchs", lambda: (0, [80, 90]))
+    assert nvrtc.why_unavailable(87) is None
+    assert nvrtc.compile_cubin(variant, 87)[0] == base
+    assert "install a PyTorch that is built for a newer CUDA" in nvrtc.why_unavailable(103)

@@ -10,12 +10,21 @@ from torch import Tensor
 
 from ridgeline.mlp import calls, chunks, products, steps
 from ridgeline.mlp.calls import GradientCall, MLPCall
+from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows, working_dtype
 
 # Few chunks are added in 16 bits if fp32 sums would be large. That raises the RMS error by up to a seventh.
 _FEW_CHUNKS, _LARGE_WEIGHT = 4, 2**22
-_CAN_WIDEN = hasattr(torch.ops.aten.addmm, "dtype_out")  # from PyTorch 2.8 on, for CUDA
+_HAS_OUT_DTYPE = hasattr(torch.ops.aten.addmm, "dtype_out")  # from PyTorch 2.8 on
+_OLDEST_FOR_BF16 = 80
+
+
+def _can_widen(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `torch.addmm` takes `out_dtype` for such operands."""
+    if not _HAS_OUT_DTYPE or not devices.is_nvidia(device):
+        return False
+    return dtype != torch.bfloat16 or devices.card(device).architecture >= _OLDEST_FOR_BF16
 
 
 class _Layer:
@@ -40,7 +49,7 @@ class _Layer:
         total = sums[self._weight]
         if total.dtype == dy.dtype:
             total.addmm_(dy.T, x, beta=adds)
-        elif _CAN_WIDEN and dy.is_cuda:
+        elif _can_widen(dy.dtype, dy.device):
             torch.addmm(total, dy.T, x, out_dtype=wide, out=total)
         else:
             total += dy.T @ x

@@ -12,6 +12,7 @@ from ridgeline.runtime import nvrtc
 
 OLDEST_ARCHITECTURE = 80
 HOPPER = 90
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "ALLOC_FAILED")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +34,28 @@ def card(device: torch.device) -> Card:
     )
 
 
+def is_nvidia(device: torch.device) -> bool:
+    """PyTorch's builds for ROCm call AMD's GPUs "cuda" too."""
+    return device.type == "cuda" and torch.version.cuda is not None
+
+
 @cache
 def why_no_kernels(device: torch.device) -> str | None:
     """Return why `device` takes the portable path, or None if it runs the kernels."""
-    if device.type != "cuda" or torch.version.cuda is None:
-        return f"the kernels need an NVIDIA GPU, and the device is {device}"
+    if not is_nvidia(device):
+        found = "this PyTorch is built for ROCm" if device.type == "cuda" else f"the device is {device}"
+        return f"the kernels need an NVIDIA GPU, and {found}"
     architecture = card(device).architecture
     if architecture < OLDEST_ARCHITECTURE:
         return f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and the card is sm_{architecture}"
     return nvrtc.why_unavailable(architecture)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Of PyTorch's allocators, only CUDA's has a type of error for it."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def best_device() -> torch.device:

@@ -52,19 +52,26 @@ def version() -> tuple[int, int]:
     return _checked(*_bindings().nvrtcVersion())
 
 
+def _target(architecture: int) -> int | None:
+    """Return what to compile for. A binary for a family's base, such as sm_100, runs on its later members too."""
+    supported = _checked(*_bindings().nvrtcGetSupportedArchs())
+    return next((each for each in (architecture, architecture // 10 * 10) if each in supported), None)
+
+
 def why_unavailable(architecture: int) -> str | None:
     """Return why no code can be compiled for this architecture, or None if it can."""
     try:
         major, minor = version()
-        supported = _checked(*_bindings().nvrtcGetSupportedArchs())
+        target = _target(architecture)
     except (ImportError, OSError, RuntimeError) as error:
         cuda = (torch.version.cuda or "13").split(".")[0]
         return f"NVRTC did not load ({error}); run: pip install 'cuda-bindings=={cuda}.*'"
     if torch.version.cuda and major > int(torch.version.cuda.split(".")[0]):
         cuda = torch.version.cuda.split(".")[0]
         return f"NVRTC {major}.{minor} is newer than PyTorch's CUDA; run: pip install 'cuda-bindings=={cuda}.*'"
-    if architecture not in supported:
-        return f"NVRTC {major}.{minor} cannot compile for sm_{architecture}"
+    if target is None:
+        remedy = "install a PyTorch that is built for a newer CUDA, which brings a newer NVRTC"
+        return f"NVRTC {major}.{minor} cannot compile for sm_{architecture}; {remedy}"
     return None
 
 
@@ -98,7 +105,8 @@ def compile_cubin(variant: Variant, architecture: int, *extra_flags: str) -> tup
 
 def _flags(variant: Variant, architecture: int) -> list[str]:
     suffix = "a" if ("ARCHITECTURE_SPECIFIC", 1) in variant.parameters else ""
-    return ["-std=c++17", "-default-device", f"-arch=sm_{architecture}{suffix}", *variant.flags()]
+    target = architecture if suffix else _target(architecture) or architecture
+    return ["-std=c++17", "-default-device", f"-arch=sm_{target}{suffix}", *variant.flags()]
 
 
 def cache_folder() -> Path:

@@ -11,9 +11,11 @@ import time
 from collections.abc import Sequence
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from options import import_transformers
 
 from ridgeline import nvfp4
+
+transformers = import_transformers()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -29,15 +31,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.checkpoint:
         model = nvfp4.load_model(arguments.checkpoint, device=device, dtype=dtype)
     else:
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
+        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
         print(nvfp4.quantize_model(model))
 
-    tokenizer, prompt = AutoTokenizer.from_pretrained(arguments.checkpoint or arguments.model), arguments.prompt
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.checkpoint or arguments.model)
+    prompt = arguments.prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     inputs = tokenizer(prompt, add_special_tokens=not tokenizer.chat_template, return_tensors="pt").to(device)
-    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
     output = model.generate(**inputs, max_new_tokens=arguments.tokens, do_sample=False, streamer=streamer)
     count, seconds = output.shape[1] - inputs.input_ids.shape[1], time.perf_counter() - start

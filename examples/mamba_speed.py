@@ -18,14 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from options import positive
+from options import check_outputs, import_transformers, positive
 
 import ridgeline
 
-try:
-    import transformers
-except ImportError as missing:
-    sys.exit(f'{missing}. In the Ridgeline checkout, run: pip install ".[transformers]"')
+transformers = import_transformers()
 
 GIB = 2**30
 SIZES = {
@@ -43,7 +40,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, default=5, help="to time, after one that warms up")
     parser.add_argument("--new-tokens", type=positive, default=64, help="to time, after the first")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures to FILE")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    check_outputs(parser, [arguments.json], [arguments.text])
+    return arguments
 
 
 def clock(device: torch.device) -> float:

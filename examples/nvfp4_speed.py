@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from options import check_outputs, import_transformers
 from torch import Tensor
 
 from ridgeline import accelerate, nvfp4
+
+transformers = import_transformers()
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SIZES = {"8b": (4096, 14336, 32, 32, 8), "1b": (2048, 8192, 16, 32, 8), "tiny": (128, 256, 2, 4, 2)}
@@ -72,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=128, help="to decode (%(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to FILE")
     arguments = parser.parse_args(argv)
+    check_outputs(parser, [arguments.json])
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import pickle
 import statistics
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from options import positive
+from options import check_outputs, positive
 
 import ridgeline
 
@@ -55,8 +54,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no checkpoint file {arguments.checkpoint}")
     if arguments.checkpoint and not arguments.config and arguments.checkpoint.name != evo2_model.DEFAULT_CHECKPOINT:
         parser.error("only evo2_7b.pt's configuration is built in; give --config with a file from evo2/configs")
-    if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
-        parser.error(f"cannot write {arguments.json}")
+    checkpoint = None if arguments.random else arguments.checkpoint or evo2_model.find_checkpoint()
+    check_outputs(parser, [arguments.json], [arguments.fasta, arguments.config, checkpoint])
     return arguments
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from options import positive
+from options import check_outputs, positive
 from rich.progress import Progress
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
@@ -56,9 +56,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
         parser.error(f"--learning-rate is {arguments.learning_rate}, expected a positive number")
     if arguments.plot.suffix[1:].lower() not in Figure().canvas.get_supported_filetypes():
         parser.error(f"--plot is {arguments.plot}, expected a name that ends in .png, .svg or .pdf")
-    for path in filter(None, (arguments.plot, arguments.json)):
-        if path.is_dir() or not path.parent.is_dir() or path.resolve() == arguments.fasta.resolve():
-            parser.error(f"cannot write {path}")
+    check_outputs(parser, [arguments.plot, arguments.json], [arguments.fasta])
     return parser, arguments
 
 

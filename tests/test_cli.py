@@ -1,6 +1,7 @@
 """The ridgeline command and the benchmark behind it."""
 
 import json
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,18 @@ def test_info(capsys):
     assert lines["hyena"].startswith("CUDA kernels" if torch.cuda.is_available() else "portable path (the kernels need")
 
 
+def test_info_lines_up_and_does_not_speak_of_cuda_on_rocm(monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD Instinct")
+    monkeypatch.setattr(devices, "best_device", lambda: torch.device("cuda:0"))
+    monkeypatch.setattr(devices, "why_no_kernels", devices.why_no_kernels.__wrapped__)
+    assert cli.main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert "this PyTorch is built for ROCm" in output and "sm_" not in output and "cuda" not in output
+    assert len({re.match(r"\S+ +", line).end() for line in output.splitlines()}) == 1
+
+
 def test_bench_writes_what_show_reads(small_cases, tmp_path, capsys):
     path = tmp_path / "results.json"
     assert cli.main(["bench", "hyena", "--quick", "--json", str(path)]) == 0
@@ -87,6 +100,9 @@ def test_a_stopped_run_is_kept_and_resumed(small_cases, three_cases, capsys):
     assert "stopped with 2 of its cases left" in capsys.readouterr().out
 
     (first,) = stored(unfinished)["cases"]
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(command)
+    assert "holds a stopped run; add --resume" in capsys.readouterr().err
     small_cases[:2] = broken(cases[0], AssertionError), cases[1]
     assert cli.main([*command, "--resume"]) == 0
     assert "made in 2 parts" in capsys.readouterr().out
@@ -258,6 +274,8 @@ def test_the_peer_computes_the_same_thing(small_cases, real_device):
         (["bench", "--json", "missing/results.json"], "cannot write"),
         (["bench", "--plot", "missing/chart.png"], "cannot write"),
         (["bench", "--plot", "chart.txt"], "must end in .png"),
+        (["bench", "--json", "both.svg", "--plot", "./both.svg"], "--plot would overwrite the results"),
+        (["show", "both.svg", "--plot", "both.svg"], "--plot would overwrite the results"),
         (["show", "missing.json"], "No such file"),
         (["show", __file__], "is not JSON"),
     ],
@@ -265,7 +283,27 @@ def test_the_peer_computes_the_same_thing(small_cases, real_device):
 def test_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)
-    assert message in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_names_are_text(tmp_path, monkeypatch, capsys):
+    matplotlib = pytest.importorskip("matplotlib")
+    monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
+    monkeypatch.setenv("COLUMNS", "200")
+    found, name = stored(Path(__file__).with_name("data") / "results-format-1.json"), "[/b] [red]:smile: $a_$ a|b"
+    found["device"] = found["cases"][0]["name"] = name
+    (tmp_path / "odd.json").write_text(json.dumps(found))
+    assert cli.main(["show", str(tmp_path / "odd.json"), "--plot", str(tmp_path / "chart.svg")]) == 0
+    assert capsys.readouterr().out.count(name) >= 2 and name in (tmp_path / "chart.svg").read_text()
+    assert cli.main(["show", str(tmp_path / "odd.json"), "--markdown"]) == 0
+    assert "$a_$ a\\|b |" in capsys.readouterr().out
+
+    monkeypatch.setenv("FORCE_COLOR", "1")  # the progress bar shows only on a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    with cli._progress() as progress:
+        progress(name, 1, 2)
+    assert name in capsys.readouterr().err
 
 
 def test_a_chart_shows_peers_and_losses(small_cases, monkeypatch, tmp_path):

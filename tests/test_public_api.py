@@ -34,7 +34,8 @@ SIGNATURES = {
     "nvfp4.gemv": "(a, b, sfa, sfb, out=None)",
     "nvfp4.swizzle_scales": "(scales)",
     "nvfp4.unswizzle_scales": "(swizzled, rows, columns)",
-    "nvfp4.quantize_model": "(model, *, search=True, skip=(), device=None, progress=None, rotation=None)",
+    "nvfp4.quantize_model": "(model, *, search=True, skip=(), device=None, progress=None, rotation=None, "
+    "share_scales=True)",
     "nvfp4.save_model": "(model, folder, *, tokenizer=None, max_shard_bytes=4000000000)",
     "nvfp4.load_model": "(source, *, device='cpu', dtype=None, revision=None)",
     "nn.NVFP4Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, rotation=None)",
@@ -120,6 +121,7 @@ def test_signature(name):
         "integrations.nvfp4.rotations.StoredRotation",
         "integrations.nvfp4.rotations.rotate_input",
         "integrations.nvfp4.rotations.rotate_output",
+        "integrations.nvfp4.saving.save_pretrained",
         "nn.hadamard.Hadamard",
         "nn.hyena.HyenaMixer",
         "nn.mamba.MambaMixer",
@@ -139,7 +141,8 @@ def test_every_exported_name_is_listed():
     modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4, "distributed.": ridgeline.distributed}
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
-    assert exported - set(SIGNATURES) == {"FallbackError", "FallbackWarning", "compat", "distributed", "nn", "nvfp4"}
+    exceptions = {"FallbackError", "FallbackWarning", "nvfp4.CheckpointWarning"}
+    assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "nn", "nvfp4"}
 
 
 def test_import_needs_no_context_no_triton_and_no_compiler():

@@ -57,6 +57,7 @@ def test_records_are_held_out_whole_and_nothing_is_lost():
         (">a\n", [], "too few known bases"),
         (">a\nACGT\n>b\nACGT\n", ["--width", 20], "a multiple of 16"),
         (">a\nACGT\n>b\nACGT\n", ["--plot", "missing/loss.png"], "cannot write"),
+        (">a\nACGT\n>b\nACGT\n", ["--plot", "both.png", "--json", "both.png"], "would overwrite"),
         (">a\nACGT\n>b\nACGT\n", ["--plot", "loss.txt"], "ends in .png"),
     ],
 )

@@ -239,3 +239,6 @@ def test_the_example(tmp_path, monkeypatch, capsys):
     assert "ridgeline" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="bytes, fewer than --length"):
         mamba_speed.main([str(TEXT), "--length", "20000"])
+    with pytest.raises(SystemExit, match="2"):
+        mamba_speed.main([str(tmp_path / "speed.json"), "--json", str(tmp_path / "speed.json")])
+    assert "would overwrite" in capsys.readouterr().err

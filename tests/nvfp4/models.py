@@ -8,6 +8,7 @@ import torch
 from ridgeline.nn import NVFP4Linear
 
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
 TOKENS = torch.arange(24).view(2, 12) * 7 % 96
 LAYER = "model.layers.1.mlp.down_proj"
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -31,6 +32,12 @@ def edit_json(path, change):
     content = json.loads(path.read_text())
     change(content)
     path.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, changes):
+    tensors = {key: tensor.clone() for key, tensor in safetensors.load_file(folder / "model.safetensors").items()}
+    kept = {key: tensor for key, tensor in (tensors | changes).items() if tensor is not None}
+    safetensors.save_file(kept, folder / "model.safetensors")
 
 
 def snapshot(folder):

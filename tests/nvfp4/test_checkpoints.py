@@ -12,9 +12,8 @@ from ridgeline.bench import timing
 from ridgeline.nn import NVFP4Linear
 from tests.nvfp4 import models
 from tests.nvfp4.common import E4M3, sixes
-from tests.nvfp4.models import LAYER, edit_json, logits, quantised_layers, snapshot
+from tests.nvfp4.models import LAYER, edit_json, edit_tensors, logits, quantised_layers, safetensors, snapshot
 
-safetensors = pytest.importorskip("safetensors.torch")
 SHARDED = {"max_shard_bytes": 20000}
 
 
@@ -28,12 +27,6 @@ def quantised(*arguments, **changes):
 def folder(tmp_path):
     nvfp4.save_model(quantised(), tmp_path / "model")
     return tmp_path / "model"
-
-
-def edit_tensors(folder, changes):
-    tensors = {key: tensor.clone() for key, tensor in safetensors.load_file(folder / "model.safetensors").items()}
-    kept = {key: tensor for key, tensor in (tensors | changes).items() if tensor is not None}
-    safetensors.save_file(kept, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +132,33 @@ def test_a_bad_tensor_is_named(folder, key, tensor, message):
     edit_tensors(folder, {key: tensor})
     with pytest.raises(ValueError, match=f"{key} {message}"):
         nvfp4.load_model(folder)
+
+
+@pytest.mark.parametrize("divides", [True, False], ids=["compressed-tensors", "ModelOpt"])
+def test_scales_that_cannot_be_right_are_named(tmp_path, divides):
+    model = models.make(intermediate_size=16)
+    model.set_submodule(LAYER, NVFP4Linear.from_weight(weight := sixes(64, 16, 448.0, 1.0, "cpu")))
+    nvfp4.save_model(model, tmp_path)
+    name = "weight_global_scale" if divides else "weight_scale_2"
+    if not divides:
+        scheme = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=scheme))
+        parts = {"weight_packed": None, "weight_global_scale": None, "weight": weight.codes}
+        edit_tensors(tmp_path, {f"{LAYER}.{part}": tensor for part, tensor in parts.items()})
+    sound = {f"{LAYER}.{name}": torch.ones(1), f"{LAYER}.weight_scale": weight.scales}
+    unholdable = [torch.tensor([x], dtype=torch.float64) for x in (0, 1e-50, 1e50, torch.inf, torch.nan)]
+    for part, tensor, message in (
+        *((name, value, "holds a NaN or an infinity, or a zero") for value in unholdable),
+        (name, torch.arange(64.0), "holds a NaN or an infinity, or a zero"),
+        (name, -torch.ones(1), "holds a negative scale"),
+        (name, torch.tensor([1e-37 if divides else 1e37]), "makes the weights overflow"),
+        (name, torch.ones(1, dtype=torch.int32), "has dtype torch.int32"),
+        ("weight_scale", torch.linspace(-1, 99, 64)[:, None].to(E4M3), "holds a negative scale"),
+        ("weight_scale", torch.zeros(64, 1).to(E4M3), "is all zeros"),
+    ):
+        edit_tensors(tmp_path, sound | {f"{LAYER}.{part}": tensor})
+        with pytest.raises(ValueError, match=f"{LAYER}.{part} {message}"):
+            nvfp4.load_model(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,20 @@ def workplace(tmp_path, monkeypatch):
 def test_options_and_a_second_run(workplace, real_device):
     for skipped in ("self_attn", "mlp"):
         assert (
-            cli.main(["quantize", "dense", "out", "--no-search", "--skip", skipped, "--device", str(real_device)]) == 0
+            cli.main(
+                [
+                    "quantize",
+                    "dense",
+                    "out",
+                    "--no-search",
+                    "--no-shared-scales",
+                    "--skip",
+                    skipped,
+                    "--device",
+                    str(real_device),
+                ]
+            )
+            == 0
         )
     dense, layers = transformers.AutoModel.from_pretrained("dense"), quantised_layers(nvfp4.load_model("out").model)
     assert len(layers) == 8

@@ -218,3 +218,10 @@ def test_other_objects():
     assert "no layer that Ridgeline knows" in str(ridgeline.accelerate(torch.nn.Linear(2, 2)))
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         ridgeline.accelerate("evo2_7b")
+
+
+@only_portable
+def test_a_mask_that_is_no_tensor_is_refused(build):
+    ridgeline.accelerate(model := build())
+    with pytest.raises(TypeError, match="padding_mask must be a tensor, got list"):
+        model(dna(1, 3, "cpu"), padding_mask=[[0, 1, 1]])

@@ -90,3 +90,13 @@ def test_the_7b_layers():
     config = evo2_model.settings("7b")
     assert config["attn_layer_idxs"] == [3, 10, 17, 24, 31]
     assert config["hcl_layer_idxs"] == [2, 6, 9, 13, 16, 20, 23, 27, 30]
+
+
+def test_the_genome_is_never_overwritten(score, tmp_path, capsys):
+    before = (tmp_path / "in.fa").read_bytes()
+    (tmp_path / "link").hardlink_to(tmp_path / "in.fa")
+    for name in ("in.fa", "link"):
+        with pytest.raises(SystemExit, match="2"):
+            score("--json", tmp_path / name)
+        assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / "in.fa").read_bytes() == before

@@ -22,9 +22,15 @@ _TITLES = {
 _SHORTEST_LOSS = 1.02  # anything less is within the noise between runs
 
 
+def _cell(text: str) -> str:
+    """Keep a name or an error from ending its cell or row, or from opening a tag or a link."""
+    return " ".join(text.splitlines()).replace("|", "\\|").replace("<", "&lt;").replace("](", "]\\(")
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
     yield ""
-    yield from ("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+    for row in (header, ["---"] * len(header), *rows):
+        yield "| " + " | ".join(map(_cell, row)) + " |"
 
 
 def _beside_floor(case: dict[str, Any]) -> str:

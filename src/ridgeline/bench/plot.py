@@ -50,8 +50,15 @@ def _losses(results: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 
 
 def save(results: dict[str, Any], path: Path) -> None:
+    import matplotlib
+
+    with matplotlib.rc_context({"text.parse_math": False}):  # a dollar in a name is text
+        _draw(results, path)
+
+
+def _draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter
+    from matplotlib.ticker import FuncFormatter, NullFormatter
 
     headlines, losses = _headlines(results), _losses(results)
     rows = headlines + losses
@@ -89,6 +96,7 @@ def save(results: dict[str, Any], path: Path) -> None:
     axes.set(xscale="log", xlim=(0.7 * min(lengths), 2.6 * max(lengths)), ylim=(len(rows) - 0.4, -0.6))
     axes.set_yticks(range(len(rows)), [f"{label}\n{dimensions(case)}" for label, case in rows], size=9)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel(
         "Time over the floor, on a log scale. At 1 a call takes only as long as its bytes or exponentials must."
     )

@@ -11,6 +11,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from ridgeline.bench import verdicts
 
@@ -52,15 +53,15 @@ def _setting(case: dict[str, Any]) -> str:
     )
 
 
-def _rows(case: dict[str, Any]) -> list[list[str]]:
+def _rows(case: dict[str, Any]) -> list[list[str | Text]]:
     if "skipped" in case:
-        return [[case["name"], "[bold red]FAILED[/]" if case.get("failed") else f"skipped: {case['skipped']}"]]
+        return [[case["name"], Text("FAILED", "bold red") if case.get("failed") else f"skipped: {case['skipped']}"]]
     error, ratio, target = case["error"], case["time_us"] / case["floor_us"], case["target"]
-    rows = [
+    rows: list[list[str | Text]] = [
         [
-            *(case["name"], case["route"], f"{error['rms']:.1e}" if error["passes"] else "[bold red]WRONG[/]"),
+            *(case["name"], case["route"], f"{error['rms']:.1e}" if error["passes"] else Text("WRONG", "bold red")),
             *(number(case["time_us"]), number(case["floor_us"]), f"{ratio:.2f}"),
-            "" if target is None else f"{target:g}" if ratio <= target else f"[yellow]over {target:g}[/]",
+            "" if target is None else f"{target:g}" if ratio <= target else Text(f"over {target:g}", "yellow"),
             number(case["peak_bytes"], MIB),
         ]
     ]
@@ -69,7 +70,9 @@ def _rows(case: dict[str, Any]) -> list[list[str]]:
             rows.append([f"  {name}: failed"])
         else:
             relative, least = peer["time_us"] / case["time_us"], case.get("peer_target")
-            goal = "" if least is None else f"{least:.2f}x" if relative >= least else f"[yellow]under {least:.2f}x[/]"
+            goal: str | Text = "" if least is None else f"{least:.2f}x"
+            if least is not None and relative < least:
+                goal = Text(f"under {goal}", "yellow")
             times = (number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", goal)
             rows.append([f"  {name}: {relative:.2f}x", "", "", *times, number(peer["peak_bytes"], MIB)])
     return rows
@@ -95,8 +98,9 @@ def interruptions(results: dict[str, Any]) -> Iterator[str]:
         yield f"The run was stopped with {unreached} of its cases left."
 
 
-def show(results: dict[str, Any], console: Console) -> None:
-    console.print(f"[bold]{results['device']}[/], PyTorch {results['versions']['torch']}")
+def show(results: dict[str, Any], *, quiet: bool = False) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)  # names from a file are text
+    console.print(Text.assemble((results["device"], "bold"), f", PyTorch {results['versions']['torch']}"))
     console.print(
         f"The floor is a case's bytes at {results['bandwidth_gb_s']:,.0f} GB/s, an elementwise kernel's rate."
     )
@@ -113,20 +117,18 @@ def show(results: dict[str, Any], console: Console) -> None:
         for case in cases:
             for position, row in enumerate(_rows(case)):
                 part.add_row(*row, style="dim" if position else None)
-        console.print(f"\n[bold]{setting}[/]", part)
+        console.print(Text(f"\n{setting}", "bold"), part)
 
     if means := list(_means(results)):
         console.print("", *means, sep="\n")
     for case in results["cases"]:
         for name, peer in case.get("peers", {}).items():
             if "failed" in peer:
-                console.print(f"{name} failed on {case['name']} ({_setting(case)}): {peer['failed']}", markup=False)
+                console.print(f"{name} failed on {case['name']} ({_setting(case)}): {peer['failed']}")
     if misses := verdicts.misses(results):
-        console.print("\n[bold]Missed targets, the furthest first[/]")
+        console.print("\nMissed targets, the furthest first", style="bold")
     for case, measure, found, limit in misses:
-        console.print(
-            f"{case['name']} ({dimensions(case)}): {found:.2f} times {measure}, against {limit:.2f}.", markup=False
-        )
+        console.print(f"{case['name']} ({dimensions(case)}): {found:.2f} times {measure}, against {limit:.2f}.")
     for line in interruptions(results):
         console.print(f"\n{line}")
     host = sorted(case["host_us"] for case in results["cases"] if case.get("host_us"))

@@ -86,8 +86,11 @@ def save(results: dict[str, Any], path: Path) -> None:
     """Replace `path` only once the new file is whole."""
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
     draft = path.with_name(f"{path.name}.partial")
-    draft.write_text(json.dumps(rounded, indent=1) + "\n")
-    draft.replace(path)
+    try:
+        draft.write_text(json.dumps(rounded, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:

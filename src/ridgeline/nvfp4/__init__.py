@@ -10,9 +10,10 @@ from ridgeline.nvfp4.swizzle import swizzle_scales, unswizzle_scales
 from ridgeline.nvfp4.tensor import NVFP4Tensor
 
 if TYPE_CHECKING:
-    from ridgeline.integrations.nvfp4 import load_model, quantize_model, save_model
+    from ridgeline.integrations.nvfp4 import CheckpointWarning, load_model, quantize_model, save_model
 
 __all__ = [
+    "CheckpointWarning",
     "NVFP4Tensor",
     "dequantize",
     "gemv",

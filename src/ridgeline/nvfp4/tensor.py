@@ -14,6 +14,7 @@ from ridgeline.nvfp4.operations import DEQUANTIZE
 from ridgeline.runtime.checks import require_tensor
 
 _CODE_PAIRS = getattr(torch, "float4_e2m1fn_x2", torch.uint8)  # from PyTorch 2.8 on
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 def as_bytes(codes: Any) -> Any:
@@ -21,7 +22,12 @@ def as_bytes(codes: Any) -> Any:
 
 
 def as_global_scale(value: Any, device: torch.device) -> Any:
-    return torch.full((), value, dtype=torch.float32, device=device) if isinstance(value, (int, float)) else value
+    if not isinstance(value, (int, float)):
+        return value
+    if value != 0 and not _FLOAT32.tiny <= abs(value) <= _FLOAT32.max:
+        limits = f"{_FLOAT32.tiny:.1e} to {_FLOAT32.max:.1e}"
+        raise ValueError(f"global_scale is {value}, expected a number that float32 holds, from {limits}")
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 @dataclass(eq=False, repr=False)

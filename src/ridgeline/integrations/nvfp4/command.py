@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ridgeline.integrations.nvfp4 import files, schemes, scoring
+from ridgeline.integrations.nvfp4 import extra_content, files, saving, schemes, scoring
 from ridgeline.integrations.nvfp4.extras import require
 from ridgeline.integrations.nvfp4.loading import load_model
 from ridgeline.integrations.nvfp4.quantizing import checked_rotation, quantize_model
-from ridgeline.integrations.nvfp4.saving import save_model
 from ridgeline.runtime import checks
 from ridgeline.runtime import device as devices
 
 Bar = Callable[[], AbstractContextManager[Callable[[str, int, int], None]]]
 _MIB = 2**20
+_NAMES_SHOWN = 3
 
 
 def _check_target(out: Path) -> None:
@@ -37,17 +40,45 @@ def _check_target(out: Path) -> None:
             ) from None
 
 
-def _original(folder: Path, dtype: torch.dtype | str) -> Any:
-    options = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-    model, info = require("transformers").AutoModelForCausalLM.from_pretrained(folder, **options)
-    if info["missing_keys"]:  # transformers has filled them at random
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """transformers and the libraries below it meet a damaged file with errors of every type."""
+    try:
+        yield
+    except Exception as error:
+        if devices.is_out_of_memory(error):
+            raise
+        raise ValueError(f"transformers cannot read {what}: {type(error).__name__}: {error}") from error
+
+
+def _original(folder: Path) -> Any:
+    transformers = require("transformers")
+    options = {"dtype": "auto", "use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    with _reading(f"the model in {folder}"):
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # AutoModelForCausalLM would take only the language model out of some that also see.
+        kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+        if config.is_encoder_decoder or transformers.GenerationMixin not in getattr(kind, "__mro__", ()):
+            kind = transformers.AutoModelForCausalLM
+        model, info = kind.from_pretrained(folder, ignore_mismatched_sizes=True, **options)
+    # transformers has filled both kinds at random.
+    if info["missing_keys"]:
         raise ValueError(f"{folder}: {min(info['missing_keys'])} is missing")
+    if info["mismatched_keys"]:
+        key, found, expected = min(info["mismatched_keys"])
+        raise ValueError(f"{folder}: {key} has shape {tuple(found)}, and {files.CONFIG} asks for {tuple(expected)}")
     return model
 
 
-def _tokenizer(folder: Path) -> Any:
-    has_one = any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model"))
-    return require("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if has_one else None
+def _tokens(folder: Path, arguments: argparse.Namespace, text: str) -> Tensor:
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
+        raise ValueError(f"--eval needs a tokenizer, and {arguments.model} has none")
+    with _reading(f"the tokenizer in {folder}"):
+        tokenizer = require("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: arguments.eval_tokens + 1])
+    if len(tokens) < 2:
+        raise ValueError(f"{arguments.eval} has {len(tokens)} tokens, expected 2 or more")
+    return tokens
 
 
 def _device(name: str | None) -> torch.device:
@@ -57,39 +88,72 @@ def _device(name: str | None) -> torch.device:
         raise ValueError(f"the device {name!r} cannot be used: {error}") from None
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
+
+
+def _files_to_copy(folder: Path, out: Path, outdated: set[str]) -> tuple[list[Path], list[Path]]:
+    """Return those to copy and those to leave. A file of the user's in `out`, such as a README, is not replaced."""
+    copied, left = extra_content.other_files(folder)
+    taken = [
+        path
+        for path in copied
+        if (out / path.name).exists()
+        and path.name not in outdated
+        and not extra_content.is_read_by_transformers(path.name)
+    ]
+    return [path for path in copied if path not in taken], [p for p in left + taken if p.resolve() != out.resolve()]
+
+
+def _quantize(folder: Path, arguments: argparse.Namespace, device: torch.device, outdated: set[str], bar: Bar) -> None:
+    stored = files.map_tensors(folder)  # names a damaged shard, which transformers does not
+    model, out = _original(folder), arguments.out
+    unused, (copied, left) = extra_content.unused_tensors(stored, model), _files_to_copy(folder, out, outdated)
+    options = {name: getattr(arguments, name) for name in ("search", "skip", "rotation", "share_scales")}
+    with bar() as progress:
+        print(quantize_model(model, device=device, progress=progress, **options))
+    problems = saving.write(model, out, other_files=copied, unused_tensors=unused, outdated=outdated)
+
+    if unused:
+        print(f"Copied as they are, since {type(model).__name__} does not use them: {_some(sorted(unused))}")
+    if left:
+        print(f"Not copied: {', '.join(path.name for path in left)}")
+    before, after = (files.weight_bytes(each) / _MIB for each in (folder, out))
+    print(f"Weights: {before:,.1f} MiB -> {after:,.1f} MiB ({before / after:.2f}x smaller), in {out}")
+    for problem in problems:
+        print(f"warning: {problem}", file=sys.stderr)
+
+
+def _evaluate(folder: Path, out: Path, tokens: Tensor, device: torch.device, bar: Bar) -> None:
+    models, scores = (_original(folder), load_model(out)), None
+    with bar() as progress:
+        try:
+            scores = scoring.compare(*models, tokens, progress, device)
+        except torch.OutOfMemoryError:
+            print(f"warning: a block or the logits do not fit on {device}, so the CPU scores", file=sys.stderr)
+        scores = scores or scoring.compare(*models, tokens, progress, torch.device("cpu"))
+    print(f"Perplexity on {scores.tokens:,} tokens: {scores.perplexity_before:.3f} -> {scores.perplexity_after:.3f}")
+    print(f"KL divergence from the original: {scores.kl_divergence:.4f} nats a token")
+
+
 def run(arguments: argparse.Namespace, bar: Bar) -> None:
+    logging = require("transformers").utils.logging
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()  # its report of odd tensors would bury the one line that names the cause
     out, device = arguments.out, _device(arguments.device)
-    limit = checks.integer("--eval-tokens", arguments.eval_tokens, 1)
-    options = {"search": arguments.search, "rotation": checked_rotation("--rotation", arguments.rotation)}
+    checks.integer("--eval-tokens", arguments.eval_tokens, 1)
+    checked_rotation("--rotation", arguments.rotation)
     _check_target(out)
+    outdated = extra_content.files_of_earlier_model(out)
     text = None if arguments.eval is None else scoring.read_text(arguments.eval)
-    require("transformers").utils.logging.disable_progress_bar()
+    if text is not None and any((out / name).resolve() == arguments.eval.resolve() for name in outdated):
+        raise ValueError(f"{arguments.eval} belongs to the model that this would replace; score a copy of it")
     folder = files.locate(arguments.model)
     if schemes.find(folder)[1] is not None:
         raise ValueError(f"{arguments.model} is already quantised")
-    files.map_tensors(folder)  # names a damaged shard, which transformers does not
-    tokenizer = _tokenizer(folder)
-    if text is not None:
-        if tokenizer is None:
-            raise ValueError(f"--eval needs a tokenizer, and {arguments.model} has none")
-        tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: limit + 1])
-        if len(tokens) < 2:
-            raise ValueError(f"{arguments.eval} has {len(tokens)} tokens, expected 2 or more")
+    tokens = None if text is None else _tokens(folder, arguments, text)
 
-    model = _original(folder, "auto")
-    with bar() as progress:
-        report = quantize_model(model, skip=arguments.skip, device=device, progress=progress, **options)
-    print(report)
-    save_model(model, out, tokenizer=tokenizer)
-    before, after = (files.weight_bytes(each) / _MIB for each in (folder, out))
-    print(f"Weights: {before:,.1f} MiB -> {after:,.1f} MiB ({before / after:.2f}x smaller), in {out}")
-    if text is None:
-        return
-
-    dtype = torch.float32 if device.type == "cpu" else model.dtype  # most CPUs are slow in 16 bits
-    del model
-    with bar() as progress:
-        models = (_original(folder, dtype).to(device), load_model(out, device=device, dtype=dtype))
-        scores = scoring.compare(*models, tokens, progress)
-    print(f"Perplexity on {scores.tokens:,} tokens: {scores.perplexity_before:.3f} -> {scores.perplexity_after:.3f}")
-    print(f"KL divergence from the original: {scores.kl_divergence:.4f} nats a token")
+    _quantize(folder, arguments, device, outdated, bar)
+    if tokens is not None:
+        gc.collect()  # the quantised model refers to itself
+        _evaluate(folder, out, tokens, device, bar)

@@ -12,7 +12,7 @@ def require(name: str) -> Any:
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ImportError(f"checkpoints need {error.name}; install Ridgeline with its transformers extra") from error
+        raise ImportError(f"this needs {error.name}; install Ridgeline with its transformers extra") from error
     if name == "transformers" and (reason := versions.why_too_old(module)):
         raise ImportError(f"Ridgeline {reason}")
     return module

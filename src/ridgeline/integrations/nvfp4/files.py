@@ -8,18 +8,23 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ridgeline.integrations.nvfp4.extras import require
+from ridgeline.runtime import signals
 
-CONFIG, MODELOPT_CONFIG = "config.json", "hf_quant_config.json"
+CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG = "config.json", "hf_quant_config.json", "generation_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OF_A_CHECKPOINT = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|hf_quant_config\.json")
+_OF_A_CHECKPOINT = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(hf_quant_|generation_)?config\.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def is_of_a_checkpoint(name: str) -> bool:
+    return _OF_A_CHECKPOINT.fullmatch(name) is not None
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
@@ -31,7 +36,8 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
         raise NotADirectoryError(f"{path} is a file, expected a checkpoint's folder")
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {path}")
-    wanted, unwanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"], ["*/*", "consolidated*"]
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.md", "LICENSE*", "NOTICE*"]
+    unwanted = ["*/*.json", "*/*.safetensors", "*/*.txt", "*/*.model", "*/*.md", "consolidated*"]
     download = require("huggingface_hub").snapshot_download
     try:
         return Path(download(source, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
@@ -85,18 +91,23 @@ def map_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def write_tensors(tensors: dict[str, Tensor], folder: Path, max_shard_bytes: int) -> None:
+def write_tensors(tensors: dict[str, Tensor], folder: Path, max_shard_size: int | str) -> None:
     split = require("huggingface_hub").split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
-        max_shard_size=max_shard_bytes,
+        max_shard_size=max_shard_size,
     )
     for name, keys in split.filename_to_tensors.items():
         # A copy of one shard at a time, since safetensors refuses tensors that share memory.
         shard = {key: tensors[key].detach().to("cpu", copy=True).contiguous() for key in keys}
-        require("safetensors.torch").save_file(shard, folder / name, metadata={"format": "pt"})
-        shutil.copymode(folder / CONFIG, folder / name)  # safetensors makes files that only their owner can read
+        (folder / name).touch()
+        usual_mode = (folder / name).stat().st_mode
+        try:
+            require("safetensors.torch").save_file(shard, folder / name, metadata={"format": "pt"})
+        except require("safetensors").SafetensorError as error:  # a full disk
+            raise OSError(f"cannot write {name}: {error}") from None
+        (folder / name).chmod(usual_mode)  # safetensors makes files that only their owner can read
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
@@ -106,10 +117,11 @@ def weight_bytes(folder: Path) -> int:
     return sum((folder / name).stat().st_size for name in _shards(folder))
 
 
-def _move_in(new: Path, folder: Path, old: Path) -> None:
+def _move_in(new: Path, folder: Path, old: Path, also_outdated: Collection[str]) -> None:
     """Move the files of `new` into `folder`, and those that they outdate into `old`. An error undoes every move."""
     names = {path.name for path in new.iterdir()}
-    outdated = [path.name for path in folder.iterdir() if path.name in names or _OF_A_CHECKPOINT.fullmatch(path.name)]
+    present = [path.name for path in folder.iterdir()]
+    outdated = [name for name in present if name in names or name in also_outdated or is_of_a_checkpoint(name)]
     # The configuration leaves first and comes last, so that a mixture of two checkpoints can never be loaded.
     moves = [(folder / name, old / name) for name in sorted(outdated, key=CONFIG.__ne__)]
     moves += [(new / name, folder / name) for name in sorted(names, key=CONFIG.__eq__)]
@@ -126,9 +138,13 @@ def _move_in(new: Path, folder: Path, old: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder, whose files replace the checkpoint in `folder` if the block succeeds."""
-    folder = folder.expanduser().resolve()
+def replacing(folder: Path, outdated: Collection[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder, whose files replace the checkpoint in `folder`, and `outdated`, if the block succeeds."""
+    with signals.unwinding():
+        yield from _replacing(folder.expanduser().resolve(), outdated)
+
+
+def _replacing(folder: Path, outdated: Collection[str]) -> Iterator[Path]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, expected a folder")
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -144,7 +160,7 @@ def replacing(folder: Path) -> Iterator[Path]:
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
         if folder.exists():
-            _move_in(new, folder, old)
+            _move_in(new, folder, old, outdated)
         else:
             os.replace(new, folder)
         succeeded = True

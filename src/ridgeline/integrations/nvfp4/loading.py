@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline.integrations.nvfp4 import files, schemes, skeleton, transforms
+from ridgeline.integrations.nvfp4 import extra_content, files, saving, schemes, skeleton, transforms
 from ridgeline.integrations.nvfp4.extras import require
 from ridgeline.integrations.nvfp4.quantizing import is_read_by_parent
 from ridgeline.nn.nvfp4 import convert
@@ -29,6 +29,7 @@ def _empty_model(folder: Path, dtype: torch.dtype | None) -> Any:
     config = transformers.CONFIG_MAPPING[model_type].from_pretrained(folder)
     for key in schemes.SCHEME_KEYS:  # or transformers would take the model for one that it had quantised
         vars(config).pop(key, None)
+    vars(config).pop(extra_content.KEY, None)
     config.dtype = dtype or config.dtype
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
@@ -71,7 +72,7 @@ def _take_weight(tensors: dict[str, Tensor], name: str, layer: nn.Linear, layout
             raise ValueError(f"{key} has dtype {part.dtype}, expected {dtype}")
     if global_scale.numel() != 1:
         checks.shape(keys[2], global_scale.squeeze(-1), (outputs,), "one value, or (N,)")
-    schemes.check_scales(name, layout, scales, global_scale)
+    schemes.check_scales(name, layout, codes, scales, global_scale)
     return NVFP4Tensor(codes, scales, global_scale.float().reciprocal() if layout.divides else global_scale.float())
 
 
@@ -147,7 +148,8 @@ def load_model(
     device, folder = torch.device(device), files.locate(source, revision)
     (layout, rules), stored = schemes.read(folder), files.map_tensors(folder)
     model = _empty_model(folder, dtype)
-    tensors = _renamed(stored, model)
+    unused = set(extra_content.read_listing(folder).unused_tensors)
+    tensors = _renamed({key: tensor for key, tensor in stored.items() if key not in unused}, model)
     try:
         rotations = transforms.take(rules, model, tensors)
         quantised = _take_quantised(model, tensors, layout)
@@ -160,6 +162,7 @@ def load_model(
     _assign(model, dense, device, dtype)
     transforms.apply(rotations, model)
     model.config.name_or_path = model.name_or_path = os.fspath(source)
-    if model.can_generate() and (folder / "generation_config.json").exists():
+    if model.can_generate() and (folder / files.GENERATION_CONFIG).exists():
         model.generation_config = require("transformers").GenerationConfig.from_pretrained(folder)
+    saving.take_over_saving(model)
     return model.to(device).eval()

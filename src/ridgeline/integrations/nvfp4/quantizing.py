@@ -10,10 +10,12 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ridgeline.hadamards.checks import as_size
 from ridgeline.hadamards.matrices import LARGEST_SIZE
+from ridgeline.hadamards.ops import hadamard
+from ridgeline.integrations.nvfp4 import groups, saving
 from ridgeline.integrations.patching import Report, innermost_forward, named_modules
 from ridgeline.nn.mamba import StepProjection
 from ridgeline.nn.nvfp4 import NVFP4Linear, convert, require_finite
@@ -52,7 +54,8 @@ class _Judge:
             return "an embedding"
         if own_name in _HEADS or any(module is head for head in self.heads):
             return "the output head"
-        if type(module) not in (nn.Linear, StepProjection) or "weight" not in module._parameters:
+        is_plain = type(module) in (nn.Linear, StepProjection) and "weight" in module._parameters
+        if not (is_plain and isinstance(module, nn.Linear)):
             return f"{type(module).__name__}: not a plain nn.Linear"
         reasons = {
             "skipped on request": any(self._matches(name, pattern) for pattern in self.skip),
@@ -79,6 +82,26 @@ def _described(layer: Any) -> str:
     return _QUANTISED + f", rotated in blocks of {layer.rotation}" * (layer.rotation is not None)
 
 
+def _block(dense: Tensor, rotation: int | None) -> int | None:
+    return None if rotation is None else math.gcd(rotation, dense.shape[1], LARGEST_SIZE)
+
+
+def _peak(dense: Tensor, rotation: int | None, device: torch.device | str | None) -> Tensor:
+    """Return the largest magnitude that will be quantised, on the CPU."""
+    if dense.numel() == 0:
+        return torch.zeros((), device="cpu")
+    if rotation is not None:
+        with torch.autocast(torch.device(dense.device if device is None else device).type, enabled=False):
+            dense = hadamard(dense.to(device).float(), block_size=_block(dense, rotation))
+    return torch.stack(dense.aminmax()).abs().max().float().cpu()
+
+
+def _shared_scale(layers: list[Any], search: bool, rotation: int | None, device: Any) -> Tensor:
+    """Return the global scale that `quantize` would choose for the layers' weights as one matrix."""
+    peak = torch.stack([_peak(layer.weight.detach(), rotation, device) for layer in layers]).max()
+    return ops.quantize(peak.repeat(BLOCK), search=search).global_scale
+
+
 def quantize_model(
     model: nn.Module,
     *,
@@ -87,11 +110,13 @@ def quantize_model(
     device: torch.device | str | None = None,
     progress: Callable[[str, int, int], None] | None = None,
     rotation: int | None = None,
+    share_scales: bool = True,
 ) -> Report:
     """Turn a model's `nn.Linear` layers into `NVFP4Linear`, in place, and report what was left dense and why.
 
     That is the output head, embeddings, `dt_proj`, and whatever else cannot or should not be quantised. If a weight
-    holds a NaN or an infinity, `ValueError` names it and nothing is changed.
+    holds a NaN or an infinity, `ValueError` names it and nothing is changed. A transformers model's
+    `save_pretrained` then writes what `save_model` does.
 
     Args:
         search: Choose block scales by least squares; see `quantize`.
@@ -100,6 +125,7 @@ def quantize_model(
         progress: Hears each layer's name, the layers done, and their number.
         rotation: A power of two. Each layer's input and weights are rotated in Hadamard blocks of that size, or of
             the largest power of two that divides its width. Measure the model's output first: it can get worse.
+        share_scales: Give q, k and v one global scale, and gate and up another. Servers that join them need that.
     """
     rotation = checked_rotation("rotation", rotation)
     modules, report = dict(named_modules(model)), Report()
@@ -114,16 +140,22 @@ def quantize_model(
                 require_finite(f"{name}.weight".lstrip("."), module.get_parameter("weight"))
                 chosen[name] = module
 
+    shared: dict[str, Tensor] = {}
+    for group in groups.joined(chosen) if share_scales else ():
+        shared |= dict.fromkeys(group, _shared_scale([chosen[name] for name in group], search, rotation, device))
+
     for done, (name, module) in enumerate(chosen.items()):
         if progress is not None:
             progress(name, done, len(chosen))
         dense, (slot, _) = module.get_parameter("weight").detach(), innermost_forward(module)
-        block = None if rotation is None else math.gcd(rotation, dense.shape[1], LARGEST_SIZE)
-        weight = ops.quantize(dense.to(device), search=search, rotation=block).to(dense.device)
+        block, place = _block(dense, rotation), dense.device if device is None else device
+        scale = shared[name].to(place) if name in shared else None
+        weight = ops.quantize(dense.to(place), search=search, global_scale=scale, rotation=block).to(dense.device)
         # Checkpoints store the reciprocal. This moves the scale by at most a rounding, to one that survives that.
         weight.global_scale = weight.global_scale.reciprocal().reciprocal()
         convert(module, weight, block)
         if slot in vars(module):
             vars(module)[slot] = MethodType(NVFP4Linear.forward, module)
         report.replaced[name] = _described(module)
+    saving.take_over_saving(modules[""])
     return report

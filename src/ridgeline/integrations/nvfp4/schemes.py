@@ -10,10 +10,13 @@ from torch import Tensor
 
 from ridgeline.integrations.nvfp4 import transforms
 from ridgeline.integrations.nvfp4.files import CONFIG, MODELOPT_CONFIG, read_json
-from ridgeline.nvfp4.calls import BLOCK, NAN_SCALE_BYTE
+from ridgeline.nvfp4.calls import BLOCK, NAN_SCALE_BYTE, SCALE_DTYPE
+from ridgeline.runtime import checks
 
 SCHEME_KEYS = ("quantization_config", "compression_config")
 _FORMAT = "nvfp4-pack-quantized"
+_MINUS_ZERO = 0x80  # in E4M3
+_MAGNITUDES = 0x77  # a byte's two codes without their signs
 _PRESETS = ("NVFP4", "NVFP4A16")
 _ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
 _WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK, "symmetric": True}
@@ -32,12 +35,28 @@ COMPRESSED_TENSORS = Layout("weight_packed", "weight_scale", "weight_global_scal
 MODELOPT = Layout("weight", "weight_scale", "weight_scale_2", divides=False)
 
 
-def check_scales(name: str, layout: Layout, scales: Tensor, global_scale: Tensor) -> None:
-    """Refuse a layer's stored scales if they would make its results NaN."""
-    if (scales.view(torch.uint8) & NAN_SCALE_BYTE == NAN_SCALE_BYTE).any():
-        raise ValueError(f"{name}.{layout.scales} holds a NaN")
-    if not global_scale.isfinite().all() or (layout.divides and not global_scale.float().reciprocal().isfinite().all()):
-        raise ValueError(f"{name}.{layout.global_scale} holds a NaN or an infinity{', or a zero' * layout.divides}")
+def check_scales(name: str, layout: Layout, codes: Tensor, scales: Tensor, global_scale: Tensor) -> None:
+    """Refuse a layer's stored scales if no quantiser could have meant them."""
+    key, bits = f"{name}.{layout.scales}", scales.view(torch.uint8)
+    if (bits & NAN_SCALE_BYTE == NAN_SCALE_BYTE).any():
+        raise ValueError(f"{key} holds a NaN")
+    if (bits > _MINUS_ZERO).any():
+        raise ValueError(f"{key} holds a negative scale")
+    largest = (bits % _MINUS_ZERO).max().cpu().view(SCALE_DTYPE).float() if bits.numel() else 0
+    if largest == 0 and (codes & _MAGNITUDES).any():
+        raise ValueError(f"{key} is all zeros, and the layer's codes are not")
+
+    key = f"{name}.{layout.global_scale}"
+    if global_scale.dtype not in checks.FLOATS:
+        raise ValueError(f"{key} has dtype {global_scale.dtype}, expected torch.float32")
+    stored = global_scale.float()
+    multiplier = stored.reciprocal() if layout.divides else stored
+    if not (stored.isfinite() & multiplier.isfinite() & (stored != 0)).all():
+        raise ValueError(f"{key} holds a NaN or an infinity, or a zero, in float32")
+    if (stored < 0).any():
+        raise ValueError(f"{key} holds a negative scale")
+    if not (multiplier * largest).isfinite().all():
+        raise ValueError(f"{key} makes the weights overflow float32")
 
 
 def describe(dense_layers: list[str], transform_config: dict[str, Any] | None) -> dict[str, Any]:

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ridgeline.integrations.nvfp4.streaming import streamed
+
+_CPU = torch.device("cpu")
 _WINDOW = 2048
 _ROWS = 256  # of logits, in float32 at once
 
@@ -36,19 +39,34 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _logits(model: Any, tokens: Tensor) -> Tensor:
+    with streamed(model, tokens.device):
+        return model(input_ids=tokens[None], use_cache=False).logits[0]
+
+
 @torch.no_grad()
-def compare(original: Any, quantised: Any, tokens: Tensor, progress: Callable[[str, int, int], None]) -> Scores:
-    """Predict every token but the first, in windows that each start afresh."""
+def compare(
+    original: Any,
+    quantised: Any,
+    tokens: Tensor,
+    progress: Callable[[str, int, int], None],
+    device: torch.device = _CPU,
+) -> Scores:
+    """Predict every token but the first, in windows that each start afresh.
+
+    The models stay where they lie, and `device` holds one block of one of them at a time.
+    """
     window = min(getattr(original.config.get_text_config(), "max_position_embeddings", None) or _WINDOW, _WINDOW)
     count, totals = len(tokens) - 1, torch.zeros(3, dtype=torch.float64)
     for first in range(0, count, window):
         progress("scoring", first, count)
-        part = tokens[first : first + window + 1].to(original.device)
-        logits = [model(part[None, :-1], use_cache=False).logits[0].split(_ROWS) for model in (original, quantised)]
+        part = tokens[first : first + window + 1].to(device)
+        logits = [_logits(model, part[:-1]).split(_ROWS) for model in (original, quantised)]
         for *pair, targets in zip(*logits, part[1:].split(_ROWS), strict=True):
             before, after = (each.float().log_softmax(-1) for each in pair)
             losses = [torch.nn.functional.nll_loss(each, targets, reduction="sum") for each in (before, after)]
             divergence = torch.nn.functional.kl_div(after, before, reduction="sum", log_target=True)
             totals += torch.stack([*losses, divergence]).cpu()
+        del logits, pair  # before the next window's are made
     loss_before, loss_after, mean_divergence = (totals / count).tolist()
     return Scores(count, math.exp(loss_before), math.exp(loss_after), mean_divergence)

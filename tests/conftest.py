@@ -67,6 +67,11 @@ def back_end(name, monkeypatch):
     return torch.device("cuda:0" if name == "cuda" else "cpu")
 
 
+@pytest.fixture
+def use_back_end(monkeypatch):
+    return lambda name: back_end(name, monkeypatch)
+
+
 @pytest.fixture(params=["portable", "emulated", GPU])
 def device(request, monkeypatch, nan_filled):
     return back_end(request.param, monkeypatch)

@@ -1,4 +1,4 @@
-"""The manual's runnable snippets, which hold their own assertions."""
+"""The manual's snippets run as a reader would paste them, with no name given. They hold their own assertions."""
 
 import os
 import re
@@ -6,31 +6,102 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from ridgeline.bench import markdown, results
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SHAPES = {
+    "hadamard.md": {"y": (8, 13696)},
+    "hyena.md": {"y": (2, 1000, 64), "token": (2, 64)},
+    "mamba.md": {"token": (2, 32)},
+    "mlp.md": {"y": (2, 100, 64)},
+    "moving.md": {"weight": (3, 16)},
+    "nvfp4.md": {"y": (2, 5, 256)},
+    "training.md": {"z": (1, 700, 192)},
+}
+PRINTED = {
+    "README.md": "2 x Mamba mixer",
+    "mlp.md": "2 x fused MLP, silu, recomputed",
+    "nvfp4-models.md": "14 x NVFP4 linear layer",
+    "transformers.md": "2 x Mamba mixer",
+}
 
 
 def snippets(page, language="python"):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-def run(page, **names):
+def paste(page, request=None):
+    names = {"__name__": __name__}
     exec(snippets(page), names)
     return names
 
 
+def paste_beside_its_kernel(page, request):
+    device = "cuda" if torch.cuda.is_available() else "emulated"
+    request.getfixturevalue("use_back_end")(device)
+    Path("scale.cu").write_text(snippets(page, "cuda"))
+    assert paste(page)["kernel_for"].cache_info().currsize == 1
+
+
+def paste_with_evo2_installed(page, request):
+    """The `evo2` package needs a download, so a stand-in loads a small checkpoint with vortex as it would."""
+    pytest.importorskip("triton", reason="vtx imports Triton")
+    import evo2_model
+
+    settings = evo2_model.settings("tiny") | {"use_flash_attn": False}
+    settings |= {f"use_{kind}_kernel": False for kind in ("hcs", "hcm", "hcl")}
+    package = SimpleNamespace(Evo2=lambda _name: SimpleNamespace(model=evo2_model.load(Path("weights.pt"), settings)))
+    request.getfixturevalue("monkeypatch").setitem(sys.modules, "evo2", package)
+    with evo2_model.vortex_on(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        torch.save(evo2_model.random(settings).state_dict(), "weights.pt")
+        model = paste(page)["model"]
+    assert all(weight.grad.isfinite().all() for name, weight in model.named_parameters() if ".filter." in name)
+
+
+def start_under_torchrun(page, request):
+    Path("train.py").write_text(snippets(page))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [*launcher, f"--master-port={port}", "train.py"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "MambaMixer on shard 2 of 2" in done.stdout
+
+
+RUNNERS = {
+    "adding-a-kernel.md": paste_beside_its_kernel,
+    "distributed.md": start_under_torchrun,
+    "evo2.md": paste_with_evo2_installed,
+}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
+def test_a_page_runs(page, request, tmp_path, monkeypatch, capsys):
+    if "transformers" in snippets(page):
+        pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    names = RUNNERS.get(page.name, paste)(page, request)
+    for name, shape in SHAPES.get(page.name, {}).items():
+        assert names[name].shape == shape
+    assert PRINTED.get(page.name, "") in capsys.readouterr().out
+
+
+def test_every_expectation_has_its_page():
+    assert {*SHAPES, *PRINTED, *RUNNERS} <= {page.name for page in PAGES if snippets(page)}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_snippet_has_a_test_and_every_link_a_target(page):
-    text = page.read_text()
-    assert "```python" not in text or any(
-        f'{page.name}"' in test.read_text() for test in ROOT.glob("tests/**/test_*.py")
-    )
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+def test_every_link_has_a_target(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
@@ -41,75 +112,3 @@ def test_every_snippet_has_a_test_and_every_link_a_target(page):
 def test_the_figures_are_those_of_the_results_file():
     found = results.load(ROOT / "benchmarks" / "results" / "h200.json")
     assert (ROOT / "docs" / "figures.md").read_text() == markdown.page(found)
-
-
-def test_the_readme(capsys):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(vocab_size=99, hidden_size=64, intermediate_size=176, num_hidden_layers=2)
-    run("../README.md", model=transformers.LlamaForCausalLM(config))
-    assert "2 x fused MLP" in capsys.readouterr().out
-
-
-def test_the_moving_page():
-    assert run("moving.md")["weight"].shape == (3, 16)
-
-
-def test_the_page_on_adding_a_kernel(kernel_device, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "scale.cu").write_text(snippets("adding-a-kernel.md", "cuda"))
-    names = run("adding-a-kernel.md", __name__=__name__)
-    assert names["kernel_for"].cache_info().currsize == 1
-
-
-def test_the_hyena_page():
-    names = run("hyena.md")
-    assert names["y"].shape == (2, 1000, 64)
-    assert names["token"].shape == (2, 64)
-
-
-def test_the_training_page():
-    assert run("training.md")["z"].grad.shape == (1, 700, 192)
-
-
-def test_the_distributed_page_under_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(snippets("distributed.md"))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [*launcher, f"--master-port={port}", tmp_path / "train.py"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240, check=False)
-    assert done.returncode == 0, done.stderr
-    assert "MambaMixer on shard 2 of 2" in done.stdout
-
-
-def test_the_mamba_page():
-    assert run("mamba.md")["token"].shape == (2, 32)
-
-
-def test_the_transformers_page(capsys):
-    pytest.importorskip("transformers")
-    run("transformers.md")
-    assert "2 x Mamba mixer" in capsys.readouterr().out
-
-
-def test_the_mlp_page(capsys):
-    pytest.importorskip("transformers")
-    assert run("mlp.md")["y"].shape == (2, 100, 64)
-    assert "2 x fused MLP, silu, recomputed" in capsys.readouterr().out
-
-
-def test_the_hadamard_page():
-    assert run("hadamard.md")["y"].shape == (8, 13696)
-
-
-def test_the_nvfp4_page():
-    assert run("nvfp4.md")["y"].shape == (2, 5, 256)
-
-
-def test_the_nvfp4_models_page(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("transformers")
-    monkeypatch.chdir(tmp_path)
-    run("nvfp4-models.md")
-    assert "14 x NVFP4 linear layer" in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """Packed and padded batches in accelerated transformers models. The oracle is each text alone, unpatched."""
 
+import copy
 import inspect
 import pickle
 
@@ -32,16 +33,17 @@ def flattened(texts, source="position_ids", device="cpu"):
 
 @torch.no_grad()
 def alone(model, texts):
-    return torch.cat([model(text[None]).logits[0] for text in texts]).double()
+    return torch.cat([model(text[None].to(model.device)).logits[0] for text in texts]).double().cpu()
 
 
 @families
 @torch.no_grad()
 def test_each_text_gets_its_own_logits(device, family):
     model, texts = build(family), texts_of()
-    fast, expected = accelerated(model, device), alone(model, texts)
+    fast, expected = accelerated(model, device), alone(copy.deepcopy(model).double(), texts)
+    plain = alone(model.to(device), texts)  # attention and the projections have that device's own errors
     for source in SOURCES:
-        assert_accurate(fast(**flattened(texts, source, device)).logits[0].cpu(), expected, name=source)
+        assert_accurate(fast(**flattened(texts, source, device)).logits[0].cpu(), expected, plain, source)
 
 
 @families

@@ -11,7 +11,6 @@ import torch
 
 import ridgeline
 from tests.common import assert_accurate, is_emulated
-from tests.test_docs import run as run_page
 
 only_portable = pytest.mark.parametrize("device", ["portable"], indirect=True)
 PARTS = [f"blocks.{layer}.{part}" for layer in range(7) for part in ("filter", "mlp") if (layer, part) != (3, "filter")]
@@ -183,8 +182,9 @@ def test_a_loaded_checkpoint_is_fine_tuned(build, device, tmp_path):
         evo2_model.load(tmp_path / "weights.pt", evo2_model.settings("tiny")),
         dna(1, 30, device).repeat(1, 10),
     )
-    with torch.enable_grad():
-        run_page("evo2.md", torch=torch, ridgeline=ridgeline, model=model, tokens=tokens)
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    ridgeline.accelerate(model.requires_grad_())
     optimiser, losses = torch.optim.Adam(model.parameters(), 2e-3), []
     filters = {name: weight.detach().clone() for name, weight in model.named_parameters() if ".filter." in name}
     with torch.enable_grad():

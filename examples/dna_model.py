@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline.hyena import reference as hyena_reference
-from ridgeline.mamba import reference as mamba_reference
 from ridgeline.nn import GatedMLP, HyenaMixer, MambaMixer
+from ridgeline.ops.hyena import reference as hyena_reference
+from ridgeline.ops.mamba import reference as mamba_reference
 
 BASES = "ACGT"
 UNKNOWN, START = len(BASES), len(BASES) + 1  # tokens that are read, but never predicted

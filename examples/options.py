@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ridgeline.integrations.nvfp4.extras import require
+from ridgeline.io.extras import require
 
 
 def import_transformers() -> Any:

@@ -1,5 +1,7 @@
 """Inputs and comparisons that every family's tests share."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
 from ridgeline.runtime.device import Card
 
+DATA = Path(__file__).parent / "data"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["rows", "columns"]
 ELEMENTS = ["bf16", "f16", "f32"]

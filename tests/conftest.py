@@ -1,13 +1,17 @@
 """One suite for three back ends: the portable path, the kernels emulated on a CPU, and the GPU."""
 
+import contextlib
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
+import evo2_model
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ridgeline.integrations.nvfp4 import files
+from ridgeline.io import checkpoints
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver
 from tests import emulator
@@ -25,6 +29,15 @@ settings.load_profile("ridgeline")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+# transformers is the oracle on the CPU, but it binds to these packages' CUDA kernels at import if they are installed.
+if hidden := [name for name in ("mamba_ssm", "causal_conv1d") if importlib.util.find_spec(name)]:
+    with contextlib.ExitStack() as stack, contextlib.suppress(ImportError):
+        for name in set(hidden) - sys.modules.keys():
+            sys.modules[name] = None
+            stack.callback(sys.modules.pop, name)
+        for family in ("mamba", "falcon_mamba", "jamba"):
+            importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 GUARD, SENTINEL = 4096, 123  # which every dtype holds
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -118,7 +131,7 @@ def smol():
     """SmolLM2's folder. Off CI, its tests are skipped if it cannot be had."""
     pytest.importorskip("transformers")
     try:
-        return files.locate(os.environ.get("RIDGELINE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
+        return checkpoints.locate(os.environ.get("RIDGELINE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
     except FileNotFoundError as error:
         if os.environ.get("CI"):
             raise
@@ -128,3 +141,10 @@ def smol():
 @pytest.fixture(scope="session")
 def prose():
     return Path(__file__).parents[1] / "LICENSE"
+
+
+@pytest.fixture
+def vortex():
+    pytest.importorskip("triton", reason="vtx imports Triton")
+    with torch.no_grad():
+        yield evo2_model.import_vortex()

@@ -121,7 +121,7 @@ def test_signature(name):
         "integrations.nvfp4.rotations.StoredRotation",
         "integrations.nvfp4.rotations.rotate_input",
         "integrations.nvfp4.rotations.rotate_output",
-        "integrations.nvfp4.saving.save_pretrained",
+        "quantization.saving.save_pretrained",
         "nn.hadamard.Hadamard",
         "nn.hyena.HyenaMixer",
         "nn.mamba.MambaMixer",

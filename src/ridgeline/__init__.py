@@ -4,12 +4,12 @@ The public names are those in `__all__` here, in `ridgeline.nn`, in `ridgeline.n
 `ridgeline.distributed` and in the modules of `ridgeline.compat`.
 """
 
-from ridgeline import compat, distributed, nn, nvfp4
-from ridgeline.hadamards.ops import hadamard
-from ridgeline.hyena.ops import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
+from ridgeline import _moved, compat, distributed, nn, nvfp4
 from ridgeline.integrations.patching import Report, accelerate, restore
-from ridgeline.mamba.ops import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
-from ridgeline.mlp.ops import gated_mlp
+from ridgeline.ops.hadamard.api import hadamard
+from ridgeline.ops.hyena.api import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
+from ridgeline.ops.mamba.api import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
+from ridgeline.ops.mlp.api import gated_mlp
 from ridgeline.runtime.dispatch import FallbackError, FallbackWarning
 
 __version__ = "0.1.0"
@@ -37,3 +37,5 @@ __all__ = [
     "selective_scan",
     "selective_scan_step",
 ]
+
+_moved.install()

@@ -10,8 +10,8 @@ from torch import distributed
 import ridgeline
 from ridgeline.nn import MambaMixer
 from tests.common import assert_accurate
-from tests.hyena.common import Filter, make_mixer, streams
-from tests.mamba.common import WITH_TIME, conv_inputs, scan_inputs
+from tests.ops.hyena.common import Filter, make_mixer, streams
+from tests.ops.mamba.common import WITH_TIME, conv_inputs, scan_inputs
 
 FUNCTIONS = ["hyena_fir", "hyena_modal", "causal_conv1d", "selective_scan"]
 MIXERS = ["fir7", "fir128", "modal16", "mamba"]

@@ -10,9 +10,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ridgeline
-from ridgeline.mlp import ops
+from ridgeline.ops.mlp import api
 from tests.distributed.common import spawn
-from tests.nvfp4.models import TOKENS, make
+from tests.quantization.models import TOKENS, make
 
 
 def train(model, tokens):
@@ -29,8 +29,8 @@ def main(device):
     mesh, tokens = init_device_mesh(device.type, (ranks,)), TOKENS.to(device)
     original = make().to(device).train()
     right = train(copy.deepcopy(original), tokens)
-    calls, run = [], ops.run
-    ops.run = lambda *arguments: calls.append(None) or run(*arguments)
+    calls, run = [], api.run
+    api.run = lambda *arguments: calls.append(None) or run(*arguments)
 
     def shard(model):
         first, second = model.model.layers

@@ -70,7 +70,7 @@ def _with_stored_rotations(folder):
     """Hooks on inputs and outputs, as a checkpoint of compressed-tensors brings them."""
     from compressed_tensors import transform
 
-    from tests.nvfp4.models import write_with_compressed_tensors
+    from tests.quantization.models import write_with_compressed_tensors
 
     rules = [{"targets": ["re:.*down_proj"], "location": side} for side in ("input", "output")]
     config = transform.TransformConfig(config_groups={"v": {"type": "random-hadamard", "apply": rules}})

@@ -1,17 +1,17 @@
 """What each release stored opens, whole, and gives the values that it gave then. `samples.py` wrote the files."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
 import ridgeline
 from ridgeline import cli, nvfp4
+from tests.common import DATA
 from tests.released import samples
 from tests.released.samples import MODULES, TOKENS, output
 
-RELEASES = sorted((Path(__file__).parents[1] / "data" / "releases").iterdir())
+RELEASES = sorted((DATA / "releases").iterdir())
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from ridgeline.bench import peers
 from ridgeline.bench.case import Case, Instance, Peers, for_reference
 from ridgeline.bench.nvfp4 import ACTIVATION_SCALE, decode_parts, quantized_parts
-from ridgeline.hadamards import matrices, reference, routes
-from ridgeline.hadamards.ops import hadamard
-from ridgeline.nvfp4 import ops as nvfp4
-from ridgeline.nvfp4 import reference as nvfp4_reference
-from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES
-from ridgeline.nvfp4.kernels.conversions import FUSED_ROTATIONS
+from ridgeline.ops.hadamard import matrices, reference, routes
+from ridgeline.ops.hadamard.api import hadamard
+from ridgeline.ops.nvfp4 import api as nvfp4
+from ridgeline.ops.nvfp4 import reference as nvfp4_reference
+from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES
+from ridgeline.ops.nvfp4.kernels.conversions import FUSED_ROTATIONS
 from ridgeline.runtime import device as devices
 
 _VALUES, _VALUES_OFF_THE_GPU = 2**27, 2**21

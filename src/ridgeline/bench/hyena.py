@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ridgeline.bench import hyena_peers, peers
 from ridgeline.bench.case import Case, Instance, for_reference
-from ridgeline.hyena import ops, reference
-from ridgeline.hyena.calls import BlockCall, FftCall, FilterCall
-from ridgeline.hyena.kernels import fft
-from ridgeline.hyena.kernels.filters import route_of
 from ridgeline.nn import HyenaMixer
+from ridgeline.ops.hyena import api, reference
+from ridgeline.ops.hyena.calls import BlockCall, FftCall, FilterCall
+from ridgeline.ops.hyena.kernels import fft
+from ridgeline.ops.hyena.kernels.filters import route_of
 from ridgeline.runtime.device import why_no_kernels
 
 _MODES = 16
@@ -104,7 +104,7 @@ def weights_of(mixer: Any) -> list[Tensor]:
 def _filter(setting: Setting, device: torch.device) -> Instance:
     mixer, streams = setting.mixer(device), [setting.activation(device) for _ in range(3)]
     weights = weights_of(mixer)
-    function: Any = ops.hyena_modal if setting.taps is None else ops.hyena_fir
+    function: Any = api.hyena_modal if setting.taps is None else api.hyena_fir
     definition: Any = reference.hyena_modal if setting.taps is None else reference.hyena_fir
     tensors = [*((x, 1) for x in streams), *((w, 0) for w in weights), (mixer.skip, 0)]
     return Instance(
@@ -133,7 +133,7 @@ def _block(setting: Setting, device: torch.device) -> Instance:
 def _fft(setting: Setting, device: torch.device) -> Instance:
     u, h, skip, gate = setting.fft_inputs(device)
     return Instance(
-        partial(ops.fft_conv, u, h, skip, gate=gate),
+        partial(api.fft_conv, u, h, skip, gate=gate),
         lambda dtype: setting.in_slabs(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
         "portable" if why_no_kernels(device) else fft.route_of(FftCall(u, h, skip, gate)).name,
         setting.peers(hyena_peers.fft_conv, u, h, skip, gate),
@@ -143,7 +143,7 @@ def _fft(setting: Setting, device: torch.device) -> Instance:
 def _modal_filter(setting: Setting, device: torch.device) -> Instance:
     mixer, definition = setting.mixer(device), partial(reference.modal_filter, length=setting.length)
     return Instance(
-        partial(ops.modal_filter, mixer.residues, mixer.log_poles, setting.length),
+        partial(api.modal_filter, mixer.residues, mixer.log_poles, setting.length),
         lambda dtype: setting.in_slabs(definition, *((w, 0) for w in weights_of(mixer)), out_axis=0).to(dtype),
         "portable" if why_no_kernels(device) else "powers",
         setting.peers(hyena_peers.modal_filter, mixer, setting.length),

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ridgeline.bench import mamba_peers, peers
 from ridgeline.bench.case import Case, Instance, for_reference
-from ridgeline.mamba import operations, ops, reference
-from ridgeline.mamba.calls import ConvCall, ConvGradients, KeepingScanCall, ScanCall, ScanGradients
-from ridgeline.mamba.kernels import conv, scan
+from ridgeline.ops.mamba import api, operations, reference
+from ridgeline.ops.mamba.calls import ConvCall, ConvGradients, KeepingScanCall, ScanCall, ScanGradients
+from ridgeline.ops.mamba.kernels import conv, scan
 from ridgeline.runtime.device import why_no_kernels
 from ridgeline.runtime.dispatch import unchecked
 
@@ -103,7 +103,7 @@ def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
     inputs: list[Any] = setting.scan_inputs(device)
     dy = None if passes == "forward" else setting.sequence(device)
     forward = ScanCall(*inputs)._replace(softplus=True)
-    backward, function = ScanGradients(*forward, dy), partial(ops.selective_scan, delta_softplus=True)
+    backward, function = ScanGradients(*forward, dy), partial(api.selective_scan, delta_softplus=True)
     if passes == "forward":
         run, route = partial(function, *inputs), _route(scan, forward)
     elif passes == "backward":
@@ -120,7 +120,7 @@ def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
     x, weight, bias = inputs = setting.conv_inputs(device)
     forward, dy = ConvCall(x, weight, bias, True), None if passes == "forward" else setting.sequence(device)
     call = forward if dy is None else ConvGradients(*forward, dy)
-    run = partial(ops.causal_conv1d, x, weight, bias, "silu")
+    run = partial(api.causal_conv1d, x, weight, bias, "silu")
     return Instance(
         run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
         partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, dy, 1),
@@ -134,7 +134,7 @@ def _scan_step(setting: Setting, device: torch.device) -> Instance:
     token: list[Any] = [x[..., 0] if x.dim() == 3 else x for x in inputs] + [True]
     definition = partial(reference.selective_scan, delta_softplus=True)
     return Instance(
-        partial(ops.selective_scan_step, *token, state=state),
+        partial(api.selective_scan_step, *token, state=state),
         lambda dtype: _in_slabs(definition, inputs, SCAN_AXES, None, 1, dtype)[0][..., 0],
         "portable" if why_no_kernels(device) else "step",
     )
@@ -145,7 +145,7 @@ def _conv_step(setting: Setting, device: torch.device) -> Instance:
     state = x.new_zeros(setting.batch, setting.channels, _TAPS - 1)
     definition = partial(reference.causal_conv1d, activation="silu")
     return Instance(
-        partial(ops.causal_conv1d_step, x[..., 0], weight, bias, "silu", state=state),
+        partial(api.causal_conv1d_step, x[..., 0], weight, bias, "silu", state=state),
         lambda dtype: _in_slabs(definition, inputs, CONV_AXES, None, 1, dtype)[0][..., 0],
         "portable" if why_no_kernels(device) else "step",
     )

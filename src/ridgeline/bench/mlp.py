@@ -12,11 +12,11 @@ from torch import Tensor
 from ridgeline.bench import mlp_peers
 from ridgeline.bench.case import Case, Instance, Peers, for_reference
 from ridgeline.bench.mlp_peers import Function
-from ridgeline.mlp import calls, reference
-from ridgeline.mlp.kernels import fused
-from ridgeline.mlp.ops import as_matrix, gated_mlp
-from ridgeline.nvfp4 import ops as nvfp4
-from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES
+from ridgeline.ops.mlp import calls, reference
+from ridgeline.ops.mlp.api import as_matrix, gated_mlp
+from ridgeline.ops.mlp.kernels import fused
+from ridgeline.ops.nvfp4 import api as nvfp4
+from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES
 from ridgeline.runtime.device import why_no_kernels
 
 _DECODE_ROWS, _DECODE_TARGET = 16, 1.1

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ridgeline.bench import nvfp4_peers
 from ridgeline.bench.case import Case, Instance, for_reference
-from ridgeline.nvfp4 import ops, reference
-from ridgeline.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE
-from ridgeline.nvfp4.kernels import products
-from ridgeline.nvfp4.tensor import NVFP4Tensor
+from ridgeline.ops.nvfp4 import api, reference
+from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE
+from ridgeline.ops.nvfp4.kernels import products
+from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime.device import why_no_kernels
 
 _GEMV_TARGET, _CONVERSION_TARGET = 1.7, 1.5
@@ -51,7 +51,7 @@ def _exact(weight: NVFP4Tensor) -> Tensor:
 
 
 def quantized_parts(w: Tensor, global_scale: Tensor | None, rotation: int | None = None) -> list[Tensor]:
-    found = ops.quantize(w, global_scale=global_scale, rotation=rotation)
+    found = api.quantize(w, global_scale=global_scale, rotation=rotation)
     return [found.codes, found.scales, found.global_scale]
 
 
@@ -60,11 +60,11 @@ def decode_parts(parts: list[Tensor]) -> Tensor:
 
 
 def _linear(rows: int, setting: Setting, device: torch.device) -> Instance:
-    weight = ops.quantize(setting.dense(device) / setting.inputs**0.5)
+    weight = api.quantize(setting.dense(device) / setting.inputs**0.5)
     x = torch.randn(rows, setting.inputs, device=device, dtype=setting.dtype)
     parts = [] if why_no_kernels(device) else products.parts_of(x, weight.scales)
     return Instance(
-        partial(ops.linear, x, weight),
+        partial(api.linear, x, weight),
         lambda dtype: reference.linear(for_reference(x), _exact(weight), None, dtype),
         _route(device, "/".join(route.name for route, _ in parts) or "expanded"),
         nvfp4_peers.linear(x, weight),
@@ -79,7 +79,7 @@ def _gemv(setting: Setting, device: torch.device) -> Instance:
     operands = [operand(rows, setting.inputs // 2, 256) for rows in sides]
     operands += [operand(rows, setting.inputs // BLOCK, _GEMV_SCALE_BYTES).view(SCALE_DTYPE) for rows in sides]
     return Instance(
-        partial(ops.gemv, *operands),
+        partial(api.gemv, *operands),
         lambda dtype: reference.gemv(*map(for_reference, operands)).to(dtype),
         _route(device, "vector"),
     )
@@ -97,7 +97,7 @@ def _quantize(has_scale: bool, setting: Setting, device: torch.device) -> Instan
 
 
 def _dequantize(setting: Setting, device: torch.device) -> Instance:
-    weight = ops.quantize(setting.dense(device))
+    weight = api.quantize(setting.dense(device))
     return Instance(
         partial(weight.dequantize, setting.dtype), lambda dtype: _exact(weight).to(dtype), _route(device, "one pass")
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ridgeline.bench.case import Peers
 from ridgeline.bench.peers import optional
-from ridgeline.nvfp4.tensor import NVFP4Tensor
+from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 
 
 def _humming(package: Any, x: Tensor, weight: NVFP4Tensor) -> Callable[[], Any]:

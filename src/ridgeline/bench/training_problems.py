@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ridgeline import distributed
 from ridgeline.bench import hyena, hyena_peers, mamba
-from ridgeline.distributed.ops import block as sharded_block
-from ridgeline.hyena import calls, checks, operations, ops, reference
-from ridgeline.hyena.calls import BlockCall, FilterCall
-from ridgeline.hyena.kernels import backward
-from ridgeline.mamba import ops as mamba_ops
-from ridgeline.mamba import reference as mamba_reference
+from ridgeline.distributed.api import block as sharded_block
+from ridgeline.ops.hyena import api, calls, checks, operations, reference
+from ridgeline.ops.hyena.calls import BlockCall, FilterCall
+from ridgeline.ops.hyena.kernels import backward
+from ridgeline.ops.mamba import api as mamba_ops
+from ridgeline.ops.mamba import reference as mamba_reference
 from ridgeline.runtime.device import why_no_kernels
 from ridgeline.runtime.dispatch import unchecked
 
@@ -105,7 +105,7 @@ def _filter(setting: Setting, device: torch.device) -> Problem:
     call = calls.FilterGradients(*FilterCall(x1, x2, v, weights[0], mixer.log_poles, mixer.skip), dy)
     return Problem(
         *(inputs, [x.dim() // 3 for x in inputs], mixer.groups, dy, 1),
-        *(getattr(ops, name), _output(getattr(reference, name)), _route(call)),
+        *(getattr(api, name), _output(getattr(reference, name)), _route(call)),
         backward=lambda: (operations.FILTER.backward, call),
         on_shard=getattr(distributed, name),
         vortex=partial(hyena_peers.training, mixer, dy, x1, x2, v),
@@ -156,7 +156,7 @@ def _fft_conv(setting: Setting, device: torch.device) -> Problem:
     route = _route(FilterCall(u, gate, None, h, skip=skip), "fft")
     return Problem(
         *(inputs, [1, 0, 0, 1], len(h), call.dy, 1),
-        *(lambda u, h, skip, gate: ops.fft_conv(u, h, skip, gate=gate), reference.fft_conv, route),
+        *(lambda u, h, skip, gate: api.fft_conv(u, h, skip, gate=gate), reference.fft_conv, route),
         backward=lambda: (operations.FFT_CONV.backward, call),
         checked_groups=setting.checked_groups,
     )
@@ -166,7 +166,7 @@ def _modal_filter(setting: Setting, device: torch.device) -> Problem:
     inputs = hyena.weights_of(hyena.Setting(None, setting.channels, setting.length).mixer(device))
     call = calls.ModalFilterGradients(*inputs, setting.length, None, setting.filters.activation(device)[0])
     return Problem(
-        *(inputs, [0, 0], setting.channels, call.dy, 0, ops.modal_filter),
+        *(inputs, [0, 0], setting.channels, call.dy, 0, api.modal_filter),
         lambda *weights, dtype: partial(reference.modal_filter, length=setting.length)(*weights).to(dtype),
         _route(call, "powers"),
         backward=lambda: (operations.MODAL_FILTER.backward, call),

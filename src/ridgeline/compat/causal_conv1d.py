@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ridgeline.compat._rows import on_rows
-from ridgeline.mamba import checks as mamba_checks
-from ridgeline.mamba import ops
-from ridgeline.mamba.calls import ConvCall
+from ridgeline.ops.mamba import api
+from ridgeline.ops.mamba import checks as mamba_checks
+from ridgeline.ops.mamba.calls import ConvCall
 from ridgeline.runtime import checks
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -26,14 +26,14 @@ def _indexed(x: Tensor, weight: Tensor, bias: Any, activation: str | None, seq_i
     batch, _, length = x.shape
     checks.per_row_integers("seq_idx", seq_idx, x, length)
     if x.numel() == 0:
-        return ops.causal_conv1d(x, weight, bias, activation)
+        return api.causal_conv1d(x, weight, bias, activation)
     history = 0 if states is None else states.shape[2]
     if states is not None:  # they belong to the row's first sequence
         x = torch.cat([states.mT.to(x.dtype), x.mT], 1).mT
         seq_idx = torch.cat([seq_idx[:, :1].expand(-1, history), seq_idx], 1)
     sequence = pad(seq_idx.diff() != 0, (1, 0), value=True).flatten().cumsum(0) - 1
     bounds = torch.searchsorted(sequence, torch.arange(len(sequence) + 1, device=x.device))
-    y = ops.causal_conv1d(x.mT.flatten(0, 1)[None].mT, weight, bias, activation, cu_seqlens=bounds)
+    y = api.causal_conv1d(x.mT.flatten(0, 1)[None].mT, weight, bias, activation, cu_seqlens=bounds)
     return y[0].mT.unflatten(0, (batch, -1)).masked_fill(seq_idx[..., None] < 0, 0)[:, history:].mT
 
 
@@ -58,7 +58,7 @@ def causal_conv1d_fn(
             raise ValueError("seq_idx gives no final states; use ridgeline.causal_conv1d with cu_seqlens")
         return _indexed(x, weight, bias, activation, seq_idx, initial_states)
     if not return_final_states or final_states_out is None:
-        return ops.causal_conv1d(
+        return api.causal_conv1d(
             x, weight, bias, activation, initial_state=initial_states, return_final_state=return_final_states
         )
     mamba_checks.conv_sequence(ConvCall(x, weight, bias, state=initial_states))
@@ -66,13 +66,13 @@ def causal_conv1d_fn(
     checks.optional("final_states_out", final_states_out, x, expected, "(batch, dim, K - 1)")
     # They may be the very tensor that is about to be overwritten, and the backward pass needs them.
     state = None if initial_states is None else initial_states.clone()
-    y, final = ops.causal_conv1d(x, weight, bias, activation, initial_state=state, return_final_state=True)
+    y, final = api.causal_conv1d(x, weight, bias, activation, initial_state=state, return_final_state=True)
     return y, final_states_out.copy_(final)
 
 
 def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Any, activation: str | None, positions: Any) -> Tensor:
     if positions is None and x.shape[2] == 1:
-        return ops.causal_conv1d_step(x[..., 0], weight, bias, activation, state=state)[..., None]
+        return api.causal_conv1d_step(x[..., 0], weight, bias, activation, state=state)[..., None]
     mamba_checks.conv_step(ConvCall(x.new_empty(x.shape[:2]), weight, bias, state=state))
     steps, history = state.shape[2], weight.shape[1] - 1
 
@@ -82,7 +82,7 @@ def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Any, activation: str
         return places[:, None].expand_as(state)
 
     past = state.clone() if positions is None else state.gather(2, oldest_first(0))
-    y = ops.causal_conv1d(x, weight, bias, activation, initial_state=past[..., steps - history :])
+    y = api.causal_conv1d(x, weight, bias, activation, initial_state=past[..., steps - history :])
     newest = torch.cat([past, x.to(state.dtype)], 2)[..., x.shape[2] :]
     if positions is None:
         state.copy_(newest)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ridgeline.hadamards.matrices import LARGEST_SIZE
-from ridgeline.hadamards.ops import hadamard
+from ridgeline.ops.hadamard.api import hadamard
+from ridgeline.ops.hadamard.matrices import LARGEST_SIZE
 from ridgeline.runtime import checks
 
 __all__ = ["hadamard_transform", "hadamard_transform_12N", "hadamard_transform_20N", "hadamard_transform_28N"]

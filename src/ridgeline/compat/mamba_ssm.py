@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
 from ridgeline.compat._rows import on_rows
-from ridgeline.mamba import checks as mamba_checks
-from ridgeline.mamba import operations, ops
-from ridgeline.mamba.calls import ScanCall
+from ridgeline.ops.mamba import api, operations
+from ridgeline.ops.mamba import checks as mamba_checks
+from ridgeline.ops.mamba.calls import ScanCall
 from ridgeline.runtime import checks
 from ridgeline.runtime.layouts import working_dtype
 
@@ -33,7 +33,7 @@ def selective_scan_fn(
     return_last_state: bool = False,
 ) -> Any:
     """`ridgeline.selective_scan` from a zero state. The last state has a gradient, which `mamba-ssm` drops."""
-    return ops.selective_scan(u, delta, A, B, C, D, z, delta_bias, delta_softplus, return_final_state=return_last_state)
+    return api.selective_scan(u, delta, A, B, C, D, z, delta_bias, delta_softplus, return_final_state=return_last_state)
 
 
 def _merge_heads(name: str, value: Any, axis: int, heads: tuple[int, ...]) -> Any:
@@ -123,7 +123,7 @@ def mamba_inner_fn(
     if checkpoint_lvl not in (0, 1):
         raise ValueError(f"checkpoint_lvl is {checkpoint_lvl!r}, expected 0 or 1")
     x, z = xz.chunk(2, 1)
-    x = ops.causal_conv1d(x, conv1d_weight.squeeze(1), conv1d_bias, "silu")
+    x = api.causal_conv1d(x, conv1d_weight.squeeze(1), conv1d_bias, "silu")
     projected, rank, states = linear(x.mT, x_proj_weight), delta_proj_weight.shape[1], A.shape[-1]
 
     def normed(values: Tensor, weight: Tensor | None) -> Tensor:
@@ -141,5 +141,5 @@ def mamba_inner_fn(
     delta = normed(linear(projected[..., :rank], delta_proj_weight).mT, dt_rms_weight)
     B = matrix(B, slice(rank, rank + states), B_proj_bias, b_rms_weight)
     C = matrix(C, slice(-states, None), C_proj_bias, c_rms_weight)
-    y = ops.selective_scan(x, delta, A, B, C, D, z, delta_bias, delta_softplus)
+    y = api.selective_scan(x, delta, A, B, C, D, z, delta_bias, delta_softplus)
     return linear(y.mT, out_proj_weight, None if out_proj_bias is None else out_proj_bias.to(out_proj_weight.dtype))

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ridgeline.hyena import checks as hyena_checks
-from ridgeline.hyena import ops
-from ridgeline.hyena.calls import FilterCall, ModalFilterCall
-from ridgeline.hyena.operations import FILTER, MODAL_FILTER
+from ridgeline.ops.hyena import api
+from ridgeline.ops.hyena import checks as hyena_checks
+from ridgeline.ops.hyena.calls import FilterCall, ModalFilterCall
+from ridgeline.ops.hyena.operations import FILTER, MODAL_FILTER
 from ridgeline.runtime import checks
 from ridgeline.runtime.dispatch import autocast
 from ridgeline.runtime.layouts import SEQUENCE_AXES, working_dtype
@@ -96,7 +96,7 @@ def hcm_fft_conv(
     taps = _taps("k", k, u)
     checks.optional("D", D, u, (u.shape[1],), "(channels,)")
     if taps.shape[1] > _DIRECT_TAPS:
-        return ops.fft_conv(u, taps, D)
+        return api.fft_conv(u, taps, D)
     return FILTER(FilterCall(u, None, None, taps, skip=D), _checked)[0]
 
 
@@ -113,7 +113,7 @@ def hcl_fft_conv(h: Tensor, x1v: Tensor, x2: Tensor, D: Tensor, L: int, fft_size
         raise ValueError(f"L is {L}, expected the length of x1v, {x1v.shape[2]}")
     if fft_size < L + min(h.shape[2], L) - 1:
         raise ValueError(f"fft_size is {fft_size}, which would wrap round; expected 2 * L = {2 * L}")
-    return ops.fft_conv(x1v, h[0], D, gate=x2)
+    return api.fft_conv(x1v, h[0], D, gate=x2)
 
 
 def hcl_compute_filter(residues: Tensor, log_poles: Tensor, t: Tensor) -> Tensor:

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ridgeline.distributed import ops
+from ridgeline.distributed import api
 from ridgeline.distributed.ranks import Ranks, ranks_of
-from ridgeline.hyena import checks
 from ridgeline.integrations import patching, transformers, vortex
 from ridgeline.integrations.patching import Forward, Report
 from ridgeline.nn import HyenaMixer, MambaMixer
+from ridgeline.ops.hyena import checks
 
 
 def _refuse_packing(cu_seqlens: Any) -> None:
@@ -23,7 +23,7 @@ def _refuse_packing(cu_seqlens: Any) -> None:
 def _hyena_forward(ranks: Ranks, mixer: HyenaMixer, z: Tensor, *, cu_seqlens: Any = None, **options: Any) -> Any:
     def run(call: Any) -> list[Tensor]:
         checks.block_sequence(call)
-        return ops.block(call, ranks)
+        return api.block(call, ranks)
 
     _refuse_packing(cu_seqlens)
     return mixer._mix(run, z, **options)
@@ -33,7 +33,7 @@ def _mamba_forward(
     ranks: Ranks, mixer: MambaMixer, hidden_states: Tensor, *, cu_seqlens: Any = None, **options: Any
 ) -> Any:
     _refuse_packing(cu_seqlens)
-    return mixer._mix(ops, {"group": ranks}, hidden_states, **options)
+    return mixer._mix(api, {"group": ranks}, hidden_states, **options)
 
 
 def context_parallel(model: Any, group: Any = None) -> Report:

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ridgeline.distributed.states import Recurrence
-from ridgeline.hyena import calls
-from ridgeline.hyena import operations as hyena
-from ridgeline.mamba import operations as mamba
-from ridgeline.mamba.calls import ScanGradients
+from ridgeline.ops.hyena import calls
+from ridgeline.ops.hyena import operations as hyena
+from ridgeline.ops.mamba import operations as mamba
+from ridgeline.ops.mamba.calls import ScanGradients
 from ridgeline.runtime.dispatch import Operation, unchecked
 from ridgeline.runtime.layouts import working_dtype
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.integrations.verdicts import Verdict, class_name, known_base, own_class_name
-from ridgeline.mlp import ops
-from ridgeline.mlp.calls import ACTIVATIONS, Matrix
 from ridgeline.nn import layers, pairs
 from ridgeline.nn.nvfp4 import NVFP4Linear
+from ridgeline.ops.mlp import api
+from ridgeline.ops.mlp.calls import ACTIVATIONS, Matrix
 
 
 class _Names(NamedTuple):
@@ -115,7 +115,7 @@ def _forward(mlp: nn.Module, recompute: bool, args: tuple[Any, ...], kwargs: dic
         return type(mlp).forward(mlp, *args, **kwargs)
     gate, up = found[:2] if len(found) > 2 else _halves(found[0])
     x = args[0] if args else next(iter(kwargs.values()))
-    return ops.run(x, gate, up, found[-1], ACTIVATIONS.index(activation), recompute)
+    return api.run(x, gate, up, found[-1], ACTIVATIONS.index(activation), recompute)
 
 
 def mlp_forward(mlp: nn.Module, *args: Any, **kwargs: Any) -> Tensor:

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 
 from ridgeline.integrations import packed, versions
 from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
-from ridgeline.mamba import checks, operations, ops
 from ridgeline.nn.mamba import conv_filter, scan_arguments
+from ridgeline.ops.mamba import api, checks, operations
 
 _MIXERS = (
     "transformers.models.mamba.modeling_mamba.MambaMixer",
@@ -98,9 +98,9 @@ def _norms(mixer: Any) -> list[Any]:
 def _mix_packed(mixer: Any, hidden_states: Tensor, cu_seqlens: Tensor) -> Tensor:
     x, z = mixer.in_proj(hidden_states.flatten(0, 1)[None]).chunk(2, -1)
     activation = "silu" if mixer.activation in _SILU else None
-    x = ops.causal_conv1d(x.mT, *conv_filter(mixer), activation, cu_seqlens=cu_seqlens).mT
+    x = api.causal_conv1d(x.mT, *conv_filter(mixer), activation, cu_seqlens=cu_seqlens).mT
     arguments = scan_arguments(mixer, x if activation else mixer.act(x), z, _norms(mixer))
-    y = ops.selective_scan(*arguments, cu_seqlens=cu_seqlens)
+    y = api.selective_scan(*arguments, cu_seqlens=cu_seqlens)
     return mixer.out_proj(y.mT).reshape(hidden_states.shape)
 
 
@@ -121,14 +121,14 @@ def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> 
     x = _conv_step(mixer, x, activation, cache) if in_place else _conv(mixer, x.mT, activation, cache, layer).mT
     arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, _norms(mixer), in_place)
     if layer is not None and in_place:
-        call = ops.scan_call(*arguments, layer.recurrent_states[0], True)
+        call = api.scan_call(*arguments, layer.recurrent_states[0], True)
         return mixer.out_proj(operations.scan_step(call, checks.scan_step_in_any_precision)[:, None])
     return mixer.out_proj(_scan(mixer, arguments, cache, layer).mT)
 
 
 def _conv_step(mixer: Any, x: Tensor, activation: str | None, cache: Any) -> Tensor:
     state = cache.layers[mixer.layer_idx].conv_states[0]
-    y = ops.causal_conv1d_step(x[:, 0], *conv_filter(mixer), activation, state=state)[:, None]
+    y = api.causal_conv1d_step(x[:, 0], *conv_filter(mixer), activation, state=state)[:, None]
     if hasattr(cache, "increase_count"):
         cache.increase_count(mixer.layer_idx, 0)
     return y
@@ -139,7 +139,7 @@ def _conv(mixer: Any, x: Tensor, activation: str | None, cache: Any, warm_layer:
     if warm_layer is not None:  # a copy, since the cache is about to change, of as many steps as the taps need
         state = warm_layer.conv_states[0]
         state = pad(state, (taps - 1 - state.shape[-1], 0))
-    y = ops.causal_conv1d(x, *conv_filter(mixer), activation, initial_state=state)
+    y = api.causal_conv1d(x, *conv_filter(mixer), activation, initial_state=state)
     if cache is not None:
         cache.update_conv_state(x, mixer.layer_idx, conv_kernel_size=taps)
     return y
@@ -147,19 +147,19 @@ def _conv(mixer: Any, x: Tensor, activation: str | None, cache: Any, warm_layer:
 
 def _scan(mixer: Any, arguments: tuple[Any, ...], cache: Any, warm_layer: Any) -> Tensor:
     if cache is None:
-        return ops.selective_scan(*arguments)
+        return api.selective_scan(*arguments)
     state = None if warm_layer is None else warm_layer.recurrent_states[0].clone()
     layer, length = cache.layers[mixer.layer_idx], arguments[0].shape[2]
     # Assisted generation rolls back, and for that the cache wants the states after each of the last few tokens.
     wanted = getattr(layer, "recurrent_states_to_keep", 0) if layer.record_past else 0
     if not wanted:
-        y, state = ops.selective_scan(*arguments, initial_state=state, return_final_state=True)
+        y, state = api.selective_scan(*arguments, initial_state=state, return_final_state=True)
         cache.update_recurrent_state(state, mixer.layer_idx)
         return y
     ys, states = [], []
     for start, end in pairwise([0, *range(max(length - wanted, 1), length), length]):
         part: list[Any] = [a[..., start:end] if isinstance(a, Tensor) and a.dim() == 3 else a for a in arguments]
-        y, state = ops.selective_scan(*part, initial_state=state, return_final_state=True)
+        y, state = api.selective_scan(*part, initial_state=state, return_final_state=True)
         ys.append(y)
         states.append(state)
     cache.update_recurrent_state(states, mixer.layer_idx)

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad
 
-from ridgeline.hyena import checks
-from ridgeline.hyena.calls import BlockCall
-from ridgeline.hyena.operations import BLOCK
 from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
+from ridgeline.ops.hyena import checks
+from ridgeline.ops.hyena.calls import BlockCall
+from ridgeline.ops.hyena.operations import BLOCK
 from ridgeline.runtime.checks import as_mask
 from ridgeline.runtime.dispatch import autocast
 

@@ -7,7 +7,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from ridgeline.hadamards import checks, ops
+from ridgeline.ops.hadamard import api, checks
 from ridgeline.runtime.checks import integer, rows_of, shape
 
 
@@ -57,7 +57,7 @@ class Hadamard(nn.Module):
         if self.width is not None:
             rows_of("x", x, "width")
             shape("x", x, (*x.shape[:-1], self.width), "(..., width)")
-        return ops.hadamard(x, self.scale, block_size=self.block_size, inverse=self.inverse, signs=self.signs)
+        return api.hadamard(x, self.scale, block_size=self.block_size, inverse=self.inverse, signs=self.signs)
 
     def transposed(self) -> Hadamard:
         """Return a copy that applies the transpose. With the default scale it undoes this module."""

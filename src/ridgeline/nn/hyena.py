@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ridgeline.hyena import checks
-from ridgeline.hyena.calls import BlockCall, empty_state
-from ridgeline.hyena.operations import BLOCK
+from ridgeline.ops.hyena import checks
+from ridgeline.ops.hyena.calls import BlockCall, empty_state
+from ridgeline.ops.hyena.operations import BLOCK
 from ridgeline.runtime.checks import as_mask, integer, pair
 from ridgeline.runtime.dispatch import autocast
 

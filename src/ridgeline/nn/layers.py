@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from ridgeline.mlp.calls import Matrix
-from ridgeline.mlp.ops import as_matrix
 from ridgeline.nn.nvfp4 import NVFP4Linear
+from ridgeline.ops.mlp.api import as_matrix
+from ridgeline.ops.mlp.calls import Matrix
 
 
 def replaced_forward(module: nn.Module, slot: str = "forward") -> Any:

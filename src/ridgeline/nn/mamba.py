@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ridgeline.mamba import ops
+from ridgeline.ops.mamba import api
 from ridgeline.runtime import checks
 from ridgeline.runtime.layouts import working_dtype
 
@@ -150,7 +150,7 @@ class MambaMixer(nn.Module):
         Where `padding_mask` (batch, length) is zero the input is ignored, so padding on the left changes nothing.
         """
         return self._mix(
-            ops, {"cu_seqlens": cu_seqlens}, hidden_states, initial_state, return_final_state, padding_mask
+            api, {"cu_seqlens": cu_seqlens}, hidden_states, initial_state, return_final_state, padding_mask
         )
 
     def _mix(
@@ -187,8 +187,8 @@ class MambaMixer(nn.Module):
         name = "the scan state"
         checks.optional(name, checks.writable(name, scan), x, (len(x), *self.A_log.shape), "(batch, d_inner, d_state)")
         checks.working_precision(name, scan, x)
-        x = ops.causal_conv1d_step(x[:, 0], *conv_filter(self), "silu", state=conv)
-        y = ops.selective_scan_step(*scan_arguments(self, x[:, None], z, is_step=True), state=scan)
+        x = api.causal_conv1d_step(x[:, 0], *conv_filter(self), "silu", state=conv)
+        y = api.selective_scan_step(*scan_arguments(self, x[:, None], z, is_step=True), state=scan)
         return self.out_proj(y[:, None])[:, 0]
 
     def zero_state(self, batch: int) -> MambaState:

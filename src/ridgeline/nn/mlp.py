@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline.mlp import checks, ops, portable
 from ridgeline.nn import layers, pairs
+from ridgeline.ops.mlp import api, checks, portable
 from ridgeline.runtime.checks import integer
 
 
@@ -54,7 +54,7 @@ class GatedMLP(nn.Module):
         if found is None:
             return self.down_proj(portable.FUNCTIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
         gate, up, down = found
-        return ops.run(x, gate, up, down, code, self.recompute, self.chunk_rows)
+        return api.run(x, gate, up, down, code, self.recompute, self.chunk_rows)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}" + ", recompute=True" * self.recompute

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline.hadamards import checks as hadamard_checks
-from ridgeline.hadamards.ops import hadamard
-from ridgeline.nvfp4 import checks, ops
-from ridgeline.nvfp4.calls import BLOCK, SCALE_DTYPE, LinearCall
-from ridgeline.nvfp4.operations import LINEAR
-from ridgeline.nvfp4.tensor import NVFP4Tensor, require_packed
+from ridgeline.ops.hadamard import checks as hadamard_checks
+from ridgeline.ops.hadamard.api import hadamard
+from ridgeline.ops.nvfp4 import api, checks
+from ridgeline.ops.nvfp4.calls import BLOCK, SCALE_DTYPE, LinearCall
+from ridgeline.ops.nvfp4.operations import LINEAR
+from ridgeline.ops.nvfp4.tensor import NVFP4Tensor, require_packed
 from ridgeline.runtime.checks import integer, require_beside, shape
 from ridgeline.runtime.dispatch import autocast
 
@@ -77,7 +77,7 @@ class NVFP4Linear(nn.Linear):
     def from_linear(cls, linear: nn.Linear, *, search: bool = True, rotation: int | None = None) -> NVFP4Linear:
         """Return a quantised layer that shares the bias of `linear`. It synchronises, to refuse NaN and infinity."""
         require_finite("weight", linear.weight)
-        weight = ops.quantize(linear.weight, search=search, rotation=rotation)
+        weight = api.quantize(linear.weight, search=search, rotation=rotation)
         return cls.from_weight(weight, linear.bias, rotation=rotation).train(linear.training)
 
     def _hold(self, weight: NVFP4Tensor) -> None:

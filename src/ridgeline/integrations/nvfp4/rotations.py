@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ridgeline.hadamards.ops import hadamard
+from ridgeline.ops.hadamard.api import hadamard
 from ridgeline.runtime.layouts import working_dtype
 
 HADAMARD_KINDS, GENERAL_KIND = ("hadamard", "random-hadamard"), "random-matrix"

@@ -1,0 +1,185 @@
+"""Plan launches of scan_forward.cu, scan_backward.cu and scan_summary.cu."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ridgeline.ops.mamba import calls, routes
+from ridgeline.ops.mamba.calls import ScanCall
+from ridgeline.ops.mamba.routes import MatrixKind, ScanFeatures, ScanRoute, ScanShape, Tiling
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import fold
+from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, integers, next_power_of_two
+from ridgeline.runtime.layouts import count_sequences, is_channel_last
+from ridgeline.runtime.plans import Implementation
+
+_FEWEST_STATES = 8
+_PARTS = ("A_parts", "D_parts", "delta_bias_parts", "B_parts", "C_parts")
+
+
+@cache
+def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
+    """`kind` is forward, backward, summary or reverse_summary."""
+    return Kernel(
+        Path(__file__).with_name(f"scan_{kind.removeprefix('reverse_')}.cu"),
+        tiling.warps * WARP,
+        routes.shared_bytes(kind, tiling, features),
+        ELEMENT=features.element,
+        MAX_STATES=features.max_states,
+        GATED=features.gated,
+        U_LAST=features.u_last,
+        DELTA_LAST=features.delta_last,
+        Z_LAST=features.z_last,
+        Y_LAST=features.y_last,
+        B_ELEMENT=features.B.element,
+        B_LAYOUT=features.B.layout,
+        C_ELEMENT=features.C.element,
+        C_LAYOUT=features.C.layout,
+        SLOTS=tiling.slots,
+        STEPS=tiling.steps,
+        WARPS=tiling.warps,
+        RESIDENT_BLOCKS=tiling.resident_blocks,
+        BATCH=tiling.batch,
+        INTERVAL_BYTES=calls.INTERVAL_BYTES,
+        REVERSE=kind in ("backward", "reverse_summary"),
+    )
+
+
+def _first_group(matrix: Tensor) -> Tensor:
+    return matrix[:, :1].flatten(1, 2) if matrix.dim() == 4 else matrix
+
+
+def _reach(x: Tensor | None) -> int:
+    return 0 if x is None else 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _groups(matrix: Tensor) -> int:
+    return max(matrix.shape[1], 1) if matrix.dim() == 4 else 1
+
+
+def _kind(matrix: Tensor) -> MatrixKind:
+    if matrix.dim() == 2:
+        return MatrixKind("f32", "CONSTANT")  # its dtype is read at run time
+    layout = "STATE_CONTIGUOUS" if is_channel_last(_first_group(matrix)) else "TIME_CONTIGUOUS"
+    return MatrixKind(ELEMENT_NAMES[matrix.dtype], layout)
+
+
+def _features(call: ScanCall) -> ScanFeatures:
+    y = getattr(call, "dy", call.u)
+    return ScanFeatures(
+        ELEMENT_NAMES[call.u.dtype],
+        max(next_power_of_two(call.A.shape[1]), _FEWEST_STATES),
+        _kind(call.B),
+        _kind(call.C),
+        call.z is not None,
+        *(x is not None and is_channel_last(x) for x in (call.u, call.delta, call.z, y)),
+    )
+
+
+def _shape(call: ScanCall) -> ScanShape:
+    batch, channels, length = call.u.shape
+    members = max(math.gcd(channels // _groups(call.B), channels // _groups(call.C)), 1)
+    return ScanShape(count_sequences(call.u, call.cu_seqlens), channels, members, length, batch, call.A.shape[1])
+
+
+def route_of(call: ScanCall) -> ScanRoute:
+    choose = routes.choose_backward if calls.is_backward(call) else routes.choose_forward
+    return choose(devices.card(call.u.device), _features(call), _shape(call))
+
+
+class _Launcher:
+    """Launches the kernels of one pass, window by window."""
+
+    def __init__(self, call: ScanCall, route: ScanRoute) -> None:
+        self.call, self.route, self.features, self.shape = call, route, _features(call), _shape(call)
+        self.summarises_only = route.name == "summary"
+        grid = max(route.tiling.chunk, route.summary.chunk if route.summary else 1)
+        self.segment_steps = max(ceil_div(self.shape.length, grid * route.segments * route.windows), 1) * grid
+        self.segments = max(min(route.segments, ceil_div(self.shape.length, self.segment_steps)), 1)
+        self.segments = route.segments if self.summarises_only else self.segments
+        self.window_steps = self.segment_steps * self.segments
+        self.parts = self.shape.sequences * self.segments
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.call.u.new_empty(shape, dtype=torch.float32)
+
+    def planner(self, results: dict[str, Tensor], scratch: dict[str, Tensor]) -> Planner:
+        if self.segments > 1:
+            scratch["summaries"] = self.floats(self.parts, self.shape.channels, self.shape.states + 1)
+        return Planner(self.call, results, scratch)
+
+    def launch(self, planner: Planner, incoming: str, outgoing: str, start: int = 0, adds: bool = False) -> None:
+        call, shape, forward = self.call, self.shape, not calls.is_backward(self.call)
+        streams = ("u", "delta", "z", "y" if forward else "dy", "du", "ddelta", "dz", "B", "C")
+        fields: list[Field] = [
+            *(planner.array(name, _first_group) for name in streams),
+            integers(*(_reach(getattr(call, name, None)) for name in streams)),
+            *map(planner.array, ("A", "D", "delta_bias", "state", incoming, outgoing)),
+            planner.array("kept", lambda flat: flat.view(calls.checkpoint_shape(call))),
+            planner.array("summaries", lambda parts: parts.flatten(0, -3)),
+            *map(planner.array, (*_PARTS, "cu_seqlens")),
+            integers(shape.sequences, shape.length, shape.channels, shape.states, shape.members),
+            *(integers(m.stride(1) if m.dim() == 4 else 0, shape.channels // _groups(m)) for m in (call.B, call.C)),
+            integers(start, self.segment_steps, self.segments, call.softplus, adds, self.summarises_only),
+        ]
+        passes = [] if self.summarises_only else [("forward" if forward else "backward", self.route.tiling)]
+        if self.route.summary and (self.segments > 1 or self.summarises_only):
+            passes.insert(0, ("summary" if forward else "reverse_summary", self.route.summary))
+        for kind, tiling in passes:
+            planner.launch(kernel_for(kind, tiling, self.features), self.parts * tiling.bands(shape), *fields)
+
+
+def plan_forward(call: ScanCall) -> Implementation:
+    launcher = _Launcher(call, route_of(call))
+    planner = launcher.planner(calls.scan_results(call), {})
+    launcher.launch(planner, "state", "final")
+    return planner.plan()
+
+
+def plan_summaries(call: ScanCall) -> Implementation:
+    tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), calls.is_backward(call))
+    planner = Planner(call, calls.summaries(call))
+    _Launcher(call, ScanRoute("summary", tiling, calls.summary_parts(call), 1, tiling)).launch(
+        planner, "state", "final"
+    )
+    return planner.plan()
+
+
+def plan_backward(call: ScanCall) -> Implementation:
+    launcher = _Launcher(call, route_of(call))
+    shape, parts, window_steps = launcher.shape, launcher.parts, launcher.window_steps
+    bands, starts = launcher.route.tiling.bands(shape), range(0, max(shape.length, 1), window_steps)
+    per_state = ["A", *(name for name in "BC" if getattr(call, name).dim() == 2)]
+    per_step = [name for name in "BC" if name not in per_state]
+
+    scratch = {f"{name}_parts": launcher.floats(parts, shape.channels, fold.padded(shape.states)) for name in per_state}
+    scratch |= {f"{name}_parts": launcher.floats(parts, 1, fold.padded(shape.channels)) for name in ("D", "delta_bias")}
+    width = fold.padded(min(window_steps, shape.length))
+    scratch |= {f"{name}_parts": launcher.floats(shape.batch * bands, shape.states, width) for name in per_step}
+    # A window's segments read the gradient that enters it while one of them writes the next, so two buffers take turns.
+    carries = [f"carry{i % 2}" for i in range(len(starts) - 1)]
+    scratch |= {name: launcher.floats(shape.sequences, shape.channels, shape.states) for name in set(carries)}
+    planner = launcher.planner(calls.gradients(call), scratch)
+
+    def job(name: str, parts: int, *sizes: int, start: int = 0) -> fold.Job:
+        target = planner.array(
+            f"d{name}", lambda whole: whole.view(*sizes[:2], -1)[..., start:] if all(sizes) else whole[:0]
+        )
+        return fold.Job(planner.array(f"{name}_parts"), target, parts, *sizes)
+
+    for start, incoming, outgoing in zip(reversed(starts), ["dfinal", *carries], [*carries, "dstate"], strict=True):
+        launcher.launch(planner, incoming, outgoing, start, adds=start != starts[-1])
+        jobs, columns = [], min(window_steps, shape.length - start)
+        for name in per_step:
+            groups = _groups(getattr(call, name))
+            jobs.append(job(name, bands // groups, shape.batch * groups, shape.states, columns, start=start))
+        if start == 0:
+            jobs += [job(name, parts, 1, shape.channels, shape.states) for name in per_state]
+            jobs += [job(name, parts, 1, 1, shape.channels) for name in ("D", "delta_bias")]
+        fold.launch(planner, jobs)
+    return planner.plan()

@@ -1,0 +1,236 @@
+"""Pure functions from a scan's shape, its dtypes and the card to a route.
+
+Each tiling's time for a chunk was measured on an H200. A route is the tiling, and the split of time, for which
+those times and the number of waves of blocks predict the least.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from ridgeline.ops.mamba.calls import INTERVAL_BYTES
+from ridgeline.runtime.device import Card
+from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div, next_power_of_two
+
+MAX_STATES = 256
+GROUP = 16  # states whose B and C are staged together
+QUAD = 4
+SHORT_ROW = 256
+ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
+
+MEASURED_ARCHITECTURE = 90
+_MOST_TUNED_STATES = 64
+_SLOTS = 8  # of the general route and of every backward one
+_SHORT_STEPS, _LONG_STEPS = 8, 16
+_FULL_WARPS = 12  # what a multiprocessor's registers hold
+_MAX_SEGMENTS = 128  # each block adds up the summaries before its own
+_BOOKKEEPING_BYTES = 160  # `Work` in scan_work.cuh
+_RESERVED_BYTES = 1024  # of shared memory, that CUDA keeps for each block
+
+_LATENCY_SHARE = 0.4  # of a chunk's time, which running fewer warps does not save
+_START_CHUNKS = 0.6  # what starting a block costs
+_LAUNCH_US = 3
+_SUMMARY_SHARE = {"forward": 0.7, "backward": 0.3}  # the time of the pass that joins segments, over the scan's
+_FOLD_BYTES_A_MICROSECOND = 3.4e6
+
+# In activations: the checkpoints and the parts of dB and dC together, and the least that the parts may have.
+_SCRATCH_SHARE, _LEAST_PARTS_SHARE = 1.7, 0.5
+_LEAST_WINDOW_BYTES = 2**23
+
+
+class MatrixKind(NamedTuple):
+    element: str
+    layout: str  # TIME_CONTIGUOUS, STATE_CONTIGUOUS or CONSTANT
+
+
+class ScanFeatures(NamedTuple):
+    """What a scan's kernels are compiled for. The flags tell which tensors are channel-last; backward, y is dy."""
+
+    element: str
+    max_states: int
+    B: MatrixKind
+    C: MatrixKind
+    gated: bool = True
+    u_last: bool = False
+    delta_last: bool = False
+    z_last: bool = False
+    y_last: bool = False
+
+
+class ScanShape(NamedTuple):
+    sequences: int
+    channels: int
+    members: int  # channels in a run that shares both B and C
+    length: int  # of a row, which packed sequences share
+    batch: int
+    states: int
+
+    @property
+    def mean_length(self) -> int:
+        return ceil_div(self.batch * self.length, max(self.sequences, 1))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's threads: each has `steps` steps of one channel, and `slots` lanes share a channel."""
+
+    slots: int
+    steps: int
+    warps: int
+    resident_blocks: int = 1
+    batch: int = 1  # backward, the states between two barriers
+
+    @property
+    def chunk(self) -> int:
+        return self.slots * self.steps
+
+    @property
+    def channels(self) -> int:
+        return self.warps * WARP // self.slots
+
+    def bands(self, shape: ScanShape) -> int:
+        return shape.channels // shape.members * ceil_div(shape.members, self.channels)
+
+
+@dataclass(frozen=True)
+class ScanRoute:
+    """Time is covered by `windows` launches, each of which scans `segments` parts of its window at once."""
+
+    name: str
+    tiling: Tiling
+    segments: int = 1
+    windows: int = 1
+    summary: Tiling | None = None  # of the pass that joins the segments
+
+
+def _tile_bytes(tiling: Tiling, element: str, rows: int, channel_last: bool) -> int:
+    spare_pieces = tiling.slots if channel_last else rows
+    return rows * tiling.chunk * ELEMENT_BYTES[element] + spare_pieces * VECTOR_BYTES
+
+
+def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:
+    """Return the size of the kernel's `Shared`, or a little more. Compilation fails if it is less."""
+    f, group, table = features, min(features.max_states, GROUP), 4 * features.max_states * tiling.channels
+
+    def activations(*channel_last: bool) -> int:
+        return sum(_tile_bytes(tiling, f.element, tiling.channels, last) for last in channel_last)
+
+    def matrix(kind: MatrixKind) -> int:
+        if kind.layout == "CONSTANT":
+            return table
+        return _tile_bytes(tiling, kind.element, group, kind.layout == "STATE_CONTIGUOUS") + 4 * group * tiling.chunk
+
+    common = _BOOKKEEPING_BYTES + 2 * table
+    if kernel == "forward":
+        return common + activations(f.u_last, f.u_last, f.delta_last, f.z_last) + matrix(f.B) + matrix(f.C)
+    if kernel == "summary":
+        return common + activations(f.u_last, f.delta_last, f.z_last) + matrix(f.B)
+    if kernel == "reverse_summary":
+        return common + activations(f.y_last, f.delta_last, f.z_last) + matrix(f.C)
+    rows = 4 * 2 * tiling.batch * tiling.warps * tiling.chunk
+    matrices = sum(matrix(kind) + (table if kind.layout == "CONSTANT" else rows) for kind in (f.B, f.C))
+    stages = 2 * activations(f.u_last, f.delta_last, f.z_last, f.y_last)
+    return common + 2 * table + stages + matrices + 4 * 4 * tiling.channels
+
+
+class _Candidate(NamedTuple):
+    name: str
+    tiling: Tiling
+    chunk_us: float  # that a multiprocessor full of such blocks takes for a chunk of each, at 16 states
+
+
+def _general(card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, steps: int) -> Tiling:
+    """Return the largest block of up to four warps that the card holds and the groups of channels fill."""
+    widest = min(next_power_of_two(ceil_div(shape.members, QUAD)), 4)
+    for warps in (w for w in (4, 2, 1) if w <= widest):
+        tiling = Tiling(_SLOTS, steps, warps)
+        if fit := card.shared_bytes // (shared_bytes(kernel, tiling, features) + _RESERVED_BYTES):
+            return replace(tiling, resident_blocks=min(fit, _FULL_WARPS // warps))
+    raise ValueError(f"a block of the scan needs more than the card's {card.shared_bytes} bytes of shared memory")
+
+
+def summary_tiling(card: Card, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:
+    return _general(card, features, shape, "reverse_summary" if reverse else "summary", _LONG_STEPS)
+
+
+def _windows(features: ScanFeatures, shape: ScanShape, tiling: Tiling) -> tuple[int, int]:
+    """Return how many launches keep the bands' parts of dB and dC within their budget, and the bytes of all parts."""
+    per_step = sum(kind.layout != "CONSTANT" for kind in (features.B, features.C))
+    parts = 4 * per_step * shape.batch * tiling.bands(shape) * shape.states * shape.length
+    activation = shape.batch * shape.channels * shape.length * ELEMENT_BYTES[features.element]
+    share = max(_SCRATCH_SHARE - 4 * shape.states / INTERVAL_BYTES, _LEAST_PARTS_SHARE)
+    windows = ceil_div(parts, max(int(share * activation), _LEAST_WINDOW_BYTES))
+    return max(min(windows, ceil_div(shape.length, tiling.chunk)), 1), parts
+
+
+def _estimate_us(card: Card, shape: ScanShape, candidate: _Candidate, segments: int, windows: int) -> float:
+    tiling, pieces = candidate.tiling, shape.batch * (segments - 1) + shape.sequences
+    chunks = ceil_div(ceil_div(shape.batch * shape.length, max(pieces * windows, 1)), tiling.chunk)
+    waves = ceil_div(pieces * tiling.bands(shape), card.multiprocessors) / tiling.resident_blocks
+    work = _LATENCY_SHARE * math.ceil(waves) + (1 - _LATENCY_SHARE) * waves
+    return windows * work * candidate.chunk_us * (chunks * max(shape.states / GROUP, 0.5) + _START_CHUNKS)
+
+
+def _fastest(
+    card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, candidates: list[_Candidate]
+) -> ScanRoute:
+    """The last candidate is the general one. Each is tried whole, and split in time so as to fill the card."""
+    backward, is_measured = kernel == "backward", card.architecture == MEASURED_ARCHITECTURE
+    summary = summary_tiling(card, features, shape, backward)
+    estimates: dict[ScanRoute, float] = {}
+    for candidate in candidates if is_measured and features.max_states <= _MOST_TUNED_STATES else candidates[-1:]:
+        tiling = candidate.tiling
+        if shared_bytes(kernel, tiling, features) * tiling.resident_blocks > card.shared_bytes:
+            continue
+        windows, part_bytes = _windows(features, shape, tiling) if backward else (1, 0)
+        extra_us = part_bytes / _FOLD_BYTES_A_MICROSECOND + windows * _LAUNCH_US
+        whole = ScanRoute(candidate.name, tiling, 1, windows)
+        estimates[whole] = _estimate_us(card, shape, candidate, 1, windows) + extra_us
+        if tiling.slots != _SLOTS or candidate.name == "short":
+            continue
+        room = card.multiprocessors * tiling.resident_blocks / max(shape.batch * tiling.bands(shape), 1)
+        for waves in (1, 2, 3):
+            segments = min(int(waves * room), ceil_div(shape.length, windows * summary.chunk), _MAX_SEGMENTS)
+            if segments > max(shape.sequences // max(shape.batch, 1), 1):
+                route = ScanRoute("split" if is_measured else "general", tiling, segments, windows, summary)
+                scan_us = _estimate_us(card, shape, candidate, segments, windows)
+                estimates[route] = scan_us * (1 + _SUMMARY_SHARE[kernel]) + windows * _LAUNCH_US + extra_us
+    return min(estimates, key=estimates.__getitem__)
+
+
+def forward_candidates(card: Card, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
+    narrow_penalty = 1.4 if features.u_last else 1  # twelve channels are less than a sector of memory
+    short = [_Candidate("short", Tiling(_SLOTS, _SHORT_STEPS, 4, 3), 4.3)] if shape.mean_length <= SHORT_ROW else []
+    return [
+        *short,
+        _Candidate("staged", Tiling(4, _LONG_STEPS, 4, 3), 6.4),
+        _Candidate("staged", Tiling(8, _LONG_STEPS, _FULL_WARPS), 6.8),
+        _Candidate("staged", Tiling(16, _LONG_STEPS, _FULL_WARPS), 7.5),
+        _Candidate("staged", Tiling(32, _LONG_STEPS, _FULL_WARPS), 8.3 * narrow_penalty),
+        _Candidate("general", _general(card, features, shape, "forward", _LONG_STEPS), 7.1),
+    ]
+
+
+def backward_candidates(card: Card, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
+    steps = INTERVAL_BYTES // ELEMENT_BYTES[features.element] // _SLOTS  # a chunk is the checkpoints' interval
+    scale, batch = (1.0, 2) if steps == _LONG_STEPS else (0.62, 4)
+    short = _Candidate("short", Tiling(_SLOTS, _SHORT_STEPS, _FULL_WARPS, batch=4), 13)
+    return [
+        *([short] if shape.length <= short.tiling.chunk else []),
+        _Candidate("staged", Tiling(_SLOTS, steps, _FULL_WARPS, batch=batch), 21 * scale),
+        _Candidate("staged", Tiling(_SLOTS, steps, 8, batch=batch), 17.3 * scale),
+        _Candidate("general", _general(card, features, shape, "backward", steps), 24 * scale),
+    ]
+
+
+@lru_cache(maxsize=4096)
+def choose_forward(card: Card, features: ScanFeatures, shape: ScanShape) -> ScanRoute:
+    return _fastest(card, features, shape, "forward", forward_candidates(card, features, shape))
+
+
+@lru_cache(maxsize=4096)
+def choose_backward(card: Card, features: ScanFeatures, shape: ScanShape) -> ScanRoute:
+    return _fastest(card, features, shape, "backward", backward_candidates(card, features, shape))

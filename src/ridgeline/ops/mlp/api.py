@@ -1,0 +1,58 @@
+"""The family's public function."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ridgeline.ops.mlp import checks
+from ridgeline.ops.mlp.calls import Matrix, MLPCall
+from ridgeline.ops.mlp.operations import MLP
+from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
+from ridgeline.runtime.checks import integer
+from ridgeline.runtime.dispatch import autocast, autocast_weight, needs_gradients
+
+
+def gated_mlp(
+    x: Tensor,
+    w_gate: Tensor | NVFP4Tensor,
+    w_up: Tensor | NVFP4Tensor,
+    w_down: Tensor | NVFP4Tensor,
+    activation: str = "silu",
+    *,
+    b_gate: Tensor | None = None,
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    recompute: bool = False,
+    chunk_rows: int | None = None,
+) -> Tensor:
+    """Return `(act(x @ w_gate.T + b_gate) * (x @ w_up.T + b_up)) @ w_down.T + b_down`.
+
+    Args:
+        x: `(..., hidden)`.
+        w_gate, w_up: `(intermediate, hidden)`. Each weight has the dtype of `x`, or is a frozen `NVFP4Tensor`.
+        w_down: `(outputs, intermediate)`.
+        activation: `"silu"`, `"gelu"` (exact), `"gelu_tanh"`, `"relu2"` or `"identity"`.
+        b_gate, b_up, b_down: One value for each row of their weight. They may be float32 beside 16-bit input.
+        recompute: Keep no hidden values for the backward pass, which then computes them again, chunk by chunk.
+        chunk_rows: The most rows whose hidden values exist at once, without gradients or with `recompute`. By default
+            it depends on the shape.
+    """
+    matrices = (as_matrix(w_gate, b_gate), as_matrix(w_up, b_up), as_matrix(w_down, b_down))
+    return run(x, *matrices, checks.activation_code(activation), recompute, chunk_rows)
+
+
+def as_matrix(weight: Tensor | NVFP4Tensor, bias: Tensor | None) -> Matrix:
+    if isinstance(weight, NVFP4Tensor):
+        return Matrix(weight.codes, weight.scales, weight.global_scale, bias)
+    return Matrix(autocast_weight(weight), None, None, bias)
+
+
+def run(
+    x: Tensor, gate: Matrix, up: Matrix, down: Matrix, activation: int, recompute: bool, chunk_rows: int | None = None
+) -> Tensor:
+    most_rows = 0 if chunk_rows is None else integer("chunk_rows", chunk_rows, 1)
+    fields = (autocast(x), activation, *gate, *up, *down, most_rows)
+    # Halves let the backward pass free one early. A compiled one cannot, and would only compile again for them.
+    parts = 0 if recompute or not needs_gradients(fields) else 1 if torch.compiler.is_compiling() else 2
+    return MLP(MLPCall(*fields, parts), checks.mlp)[0]

@@ -1,0 +1,133 @@
+"""The arguments of the family's operations, and the layouts of their results."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ridgeline.ops.mlp import chunks
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "identity")  # a call holds the index
+
+
+class Matrix(NamedTuple):
+    """A layer's weights. Calls hold these four fields in a row, since an operator's arguments cannot nest."""
+
+    weight: Tensor  # or NVFP4 codes, which have both kinds of scale
+    scales: Any = None
+    global_scale: Any = None
+    bias: Tensor | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.scales is not None
+
+
+class MLPCall(NamedTuple):
+    x: Tensor
+    activation: int
+    w_gate: Tensor
+    gate_scales: Tensor | None
+    gate_global_scale: Tensor | None
+    b_gate: Tensor | None
+    w_up: Tensor
+    up_scales: Tensor | None
+    up_global_scale: Tensor | None
+    b_up: Tensor | None
+    w_down: Tensor
+    down_scales: Tensor | None
+    down_global_scale: Tensor | None
+    b_down: Tensor | None
+    chunk_rows: int  # or 0 for the default
+    kept_parts: int  # the most pairs of gate and up values that are returned for the backward pass
+
+
+class HiddenCall(NamedTuple):
+    """From the input to the hidden values."""
+
+    x: Tensor
+    activation: int
+    w_gate: Tensor
+    gate_scales: Tensor | None
+    gate_global_scale: Tensor | None
+    b_gate: Tensor | None
+    w_up: Tensor
+    up_scales: Tensor | None
+    up_global_scale: Tensor | None
+    b_up: Tensor | None
+    want_kept: bool
+
+
+class DownCall(NamedTuple):
+    """From the hidden values to the output."""
+
+    x: Tensor
+    w_down: Tensor
+    down_scales: Tensor | None
+    down_global_scale: Tensor | None
+    b_down: Tensor | None
+
+
+class GradientCall(NamedTuple):
+    """From the output's gradient, `x`, to those of the gate and up values."""
+
+    x: Tensor
+    activation: int
+    w_down: Tensor
+    down_scales: Tensor | None
+    down_global_scale: Tensor | None
+    b_down: Tensor | None
+    gate: Tensor
+    up: Tensor
+    want_hidden: bool
+
+
+def gate_of(call: MLPCall | HiddenCall) -> Matrix:
+    return Matrix(call.w_gate, call.gate_scales, call.gate_global_scale, call.b_gate)
+
+
+def up_of(call: MLPCall | HiddenCall) -> Matrix:
+    return Matrix(call.w_up, call.up_scales, call.up_global_scale, call.b_up)
+
+
+def down_of(call: MLPCall | DownCall | GradientCall) -> Matrix:
+    return Matrix(call.w_down, call.down_scales, call.down_global_scale, call.b_down)
+
+
+def hidden_call(call: MLPCall, x: Tensor, want_kept: bool) -> HiddenCall:
+    return HiddenCall(x, *call[1:10], want_kept)  # type: ignore[call-arg]
+
+
+def kept_rows(call: MLPCall) -> list[slice]:
+    """Return the rows of each pair of gate and up values that the forward pass keeps."""
+    rows = math.prod(call.x.shape[:-1])
+    return chunks.halves(rows, call.x.shape[-1]) if call.kept_parts > 1 else [slice(0, rows)] * call.kept_parts
+
+
+def parts_of(call: MLPCall, alone: bool) -> list[slice]:
+    """Return the rows that a pass takes at a time. `alone` is as in `chunks.default_rows`."""
+    rows = math.prod(call.x.shape[:-1])
+    return kept_rows(call) or chunks.split(rows, call.chunk_rows or chunks.default_rows(rows, len(call.w_gate), alone))
+
+
+def mlp_results(call: MLPCall) -> list[Tensor]:
+    x, width = call.x, call.w_gate.shape[0]
+    kept = [x.new_empty((part.stop - part.start, width)) for part in kept_rows(call) for _ in range(2)]
+    return [x.new_empty((*x.shape[:-1], call.w_down.shape[0])), *kept]
+
+
+def hidden_results(call: HiddenCall) -> dict[str, Tensor]:
+    leading, width = call.x.shape[:-1], call.w_gate.shape[0]
+    kept = {name: call.x.new_empty((math.prod(leading), width)) for name in ("gate", "up") if call.want_kept}
+    return {"result": call.x.new_empty((*leading, width))} | kept
+
+
+def down_results(call: DownCall) -> dict[str, Tensor]:
+    return {"result": call.x.new_empty((*call.x.shape[:-1], call.w_down.shape[0]))}
+
+
+def gradient_results(call: GradientCall) -> dict[str, Tensor]:
+    names = ("dgate", "dup", "result") if call.want_hidden else ("dgate", "dup")
+    return {name: call.gate.new_empty(call.gate.shape) for name in names}

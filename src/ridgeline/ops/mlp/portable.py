@@ -1,0 +1,73 @@
+"""The family's operations in plain PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ridgeline.ops.mlp import calls, products
+from ridgeline.ops.mlp.calls import ACTIVATIONS, GradientCall, HiddenCall, Matrix, MLPCall
+from ridgeline.ops.nvfp4 import portable as nvfp4
+from ridgeline.ops.nvfp4.calls import LinearCall
+from ridgeline.runtime import autograd
+from ridgeline.runtime.dispatch import is_transformed
+from ridgeline.runtime.layouts import flat_rows, with_leading_axes
+
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda gate: functional.gelu(gate, approximate="tanh"),
+    "relu2": lambda gate: gate.relu().square(),
+    "identity": lambda gate: gate,
+}
+
+
+def _linear(x: Tensor, matrix: Matrix) -> Tensor:
+    if matrix.is_packed:
+        return nvfp4.linear(LinearCall(x, *matrix))[0]
+    if matrix.bias is None:
+        return functional.linear(x, matrix.weight).contiguous()
+    return with_leading_axes(functional.linear(flat_rows(x), matrix.weight, matrix.bias.to(x.dtype)), x)
+
+
+def hidden(call: HiddenCall) -> list[Tensor]:
+    activate, gate, up = FUNCTIONS[ACTIVATIONS[call.activation]], calls.gate_of(call), calls.up_of(call)
+    if call.want_kept:
+        kept = [_linear(flat_rows(call.x), matrix) for matrix in (gate, up)]
+        return [with_leading_axes(activate(kept[0]) * kept[1], call.x), *kept]
+    activated = activate(_linear(call.x, gate))
+    if activated.requires_grad or is_transformed():
+        return [activated * _linear(call.x, up)]
+    return [activated.mul_(_linear(call.x, up))]
+
+
+def gradient(call: GradientCall) -> list[Tensor]:
+    activate, activated = FUNCTIONS[ACTIVATIONS[call.activation]], []
+
+    def remembering(gate: Tensor) -> list[Tensor]:
+        activated.append(activate(gate))
+        return activated
+
+    dhidden = products.pull_back(call.x, calls.down_of(call), call.gate.new_empty(call.gate.shape))
+    (dgate,) = autograd.pull_back(remembering, [call.gate], [dhidden * call.up])
+    results = [dgate, dhidden.mul_(activated[0])]
+    return [*results, activated[0] * call.up] if call.want_hidden else results
+
+
+def _rows(call: MLPCall, x: Tensor) -> list[Tensor]:
+    values, *kept = hidden(calls.hidden_call(call, x, call.kept_parts > 0))
+    return [_linear(values, calls.down_of(call)), *kept]
+
+
+def mlp(call: MLPCall) -> list[Tensor]:
+    parts = calls.parts_of(call, alone=False)
+    if len(parts) == 1:
+        return _rows(call, call.x)
+    x = flat_rows(call.x)
+    found = [_rows(call, x[part]) for part in parts]
+    y = with_leading_axes(torch.cat([each.pop(0) for each in found]), call.x)
+    return [y, *chain.from_iterable(found)]

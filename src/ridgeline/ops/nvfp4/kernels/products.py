@@ -1,0 +1,150 @@
+"""Plan launches of vector.cu, tiles.cu, and groups.cu after arrange.cu."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ridgeline.ops.nvfp4 import calls, routes
+from ridgeline.ops.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
+from ridgeline.ops.nvfp4.routes import GROUP_STEP, Groups, Route, Vector
+from ridgeline.runtime import device as devices
+from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.layouts import as_rows
+from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.plans import Implementation
+
+_HERE = Path(__file__).parent
+_GRAINS = (16, 4, 1)
+_ARRANGE_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
+
+ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREADS, EARLY_START=1)
+
+
+@cache
+def kernel_for(route: Route, element: str, grain: int, activation: int | None = None, admits: bool = True) -> Kernel:
+    """With an activation, the kernel takes two matrices."""
+    sizes = {name.upper(): value for name, value in asdict(route).items()}
+    if activation is not None and element == "f32" and grain == 1:
+        sizes["RESIDENT"] = 1  # or it would spill
+    options = {"GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
+    options |= {"MATRICES": 1 if activation is None else 2, "ACTIVATION": activation or 0, "ADMITS": admits}
+    shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
+    return Kernel(_HERE / f"{route.name}.cu", route.threads, shared_bytes, INPUT=element, **sizes, **options)
+
+
+def _grain(blocks: int) -> int:
+    return next(grain for grain in _GRAINS if blocks % grain == 0)
+
+
+def _code_alignment(grain: int) -> int:
+    return min(grain * BLOCK_BYTES, VECTOR_BYTES)
+
+
+def parts_of(x: Tensor, scales: Tensor, matrices: int = 1) -> list[tuple[Route, int]]:
+    """Return each route with its rows, or none where the weights are to be expanded instead."""
+    if x.numel() == 0 or scales.numel() == 0:
+        return []
+    outputs, blocks = scales.shape
+    sizes = (x.shape[:-1].numel(), matrices * outputs, blocks)
+    return routes.choose_parts(devices.card(x.device), *sizes, x.element_size(), matrices)
+
+
+def _arrange(route: Groups, call: LinearCall | GatedCall, rows: int) -> Planner:
+    """Return a planner that has begun by putting the first rows of the activations into `arranged`."""
+    width = call.x.shape[-1]
+    steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
+    values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
+    planner = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)})
+    threads = values // _ARRANGE_VALUES
+    planner.launch(
+        ARRANGE,
+        ceil_div(threads, _ARRANGE_THREADS),
+        planner.array("x", as_rows),
+        planner.array("arranged"),
+        integers(rows, width * call.x.element_size() // VECTOR_BYTES, threads),
+        *map(divisor, (route.rows, steps)),
+    )
+    return planner
+
+
+def _prefixes(call: LinearCall | GatedCall) -> tuple[str, ...]:
+    """Return what stands before the fields of each matrix."""
+    return ("", "up_") if isinstance(call, GatedCall) else ("",)
+
+
+def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_row: int, rows: int) -> None:
+    def own_rows(tensor: Tensor) -> Tensor:
+        return as_rows(tensor)[first_row:]
+
+    outputs, blocks = call.scales.shape
+    output_tiles = ceil_div(outputs * len(_prefixes(call)), route.outputs)
+    row_tiles = ceil_div(rows, route.rows)
+    views = {"codes": None, "scales": None, "global_scale": partial(calls.scale_of_rows, rows=outputs), "bias": None}
+    activation = call.activation if isinstance(call, GatedCall) else None
+    admits = activation is None or routes.admits_down(devices.card(call.x.device), route, output_tiles * row_tiles)
+    planner.launch(
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), activation, admits),
+        output_tiles * row_tiles,
+        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", own_rows),
+        planner.array("x_scales"),
+        *(planner.array(prefix + name, view) for prefix in _prefixes(call) for name, view in views.items()),
+        planner.array("y", own_rows),
+        integers(rows, outputs, blocks),
+        divisor(output_tiles if isinstance(route, Vector) else row_tiles),
+    )
+
+
+def _plan_linear(parts: list[tuple[Route, int]], call: LinearCall | GatedCall) -> Implementation:
+    (route, rows), first_row = parts[0], 0
+    planner = _arrange(route, call, rows) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
+    for route, rows in parts:
+        _launch(planner, route, call, first_row, rows)
+        first_row += rows
+    return planner.plan()
+
+
+def plan_linear(call: LinearCall | GatedCall) -> Implementation | None:
+    """Return None where the weights are to be expanded instead."""
+    if call.transposed or not (parts := parts_of(call.x, call.scales, len(_prefixes(call)))):
+        return None
+    grain = _grain(call.scales.shape[1])
+    needs = {"x": Need(VECTOR_BYTES, as_rows)}
+    for prefix in _prefixes(call):
+        needs |= {f"{prefix}codes": Need(_code_alignment(grain), as_rows), f"{prefix}scales": Need(grain, as_rows)}
+    return fitted(call, needs, partial(_plan_linear, parts))
+
+
+def _by_matrix(tensor: Tensor) -> Tensor:
+    return tensor.permute(2, 0, 1)
+
+
+def _with_k_contiguous(tensor: Tensor) -> Tensor:
+    return _by_matrix(tensor).clone(memory_format=torch.contiguous_format).permute(1, 2, 0)
+
+
+def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
+    planner, (outputs, blocks, matrices) = Planner(call, {} if in_place else calls.gemv_results(call)), call.sfa.shape
+    route = routes.choose_vector(devices.card(call.a.device), outputs * matrices, blocks)
+    tiles = ceil_div(outputs, route.outputs)
+    planner.launch(
+        kernel_for(route, "fp4", _grain(blocks)),
+        tiles * matrices,
+        *(planner.array(name, lambda vectors: vectors[0].T) for name in ("b", "sfb")),
+        *map(planner.array, ("a", "sfa", "global_scale", "bias")),
+        planner.array("out" if in_place else "y", lambda y: y[:, 0].T),
+        integers(1, outputs, blocks),
+        divisor(tiles),
+    )
+    return planner.plan()
+
+
+def plan_gemv(call: GemvCall, updates: tuple[str, ...]) -> Implementation:
+    grain = _grain(call.sfa.shape[1])
+    alignments = {"a": _code_alignment(grain), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
+    needs = {name: Need(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()}
+    return fitted(call, needs, partial(_plan_gemv, bool(updates)))

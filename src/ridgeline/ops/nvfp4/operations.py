@@ -1,0 +1,92 @@
+"""The family's operations: each joins its kernels to its portable path."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline.ops.hadamard.calls import HadamardCall
+from ridgeline.ops.hadamard.operations import HADAMARD
+from ridgeline.ops.nvfp4 import calls, portable, slabs
+from ridgeline.ops.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
+from ridgeline.ops.nvfp4.kernels import conversions, products
+from ridgeline.runtime.dispatch import NO_FLOAT64, Operation, listed, unchecked
+from ridgeline.runtime.layouts import flat_rows, working_dtype
+from ridgeline.runtime.plans import Implementation
+
+_SLAB_VALUES = 2**28  # bounds the memory of expanded weights
+
+
+def _plan_linear(call: LinearCall, _: tuple[str, ...]) -> Implementation:
+    expand = partial(DEQUANTIZE, check=unchecked)
+    by_slabs = partial(slabs.linear, expand=expand, slab_values=_SLAB_VALUES)
+    return products.plan_linear(call) or by_slabs
+
+
+def _linear_gradients(call: LinearCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
+    """Both are made of differentiable calls, so there are derivatives of every order."""
+    if (dy := gradients[0]) is None:
+        return [None] * len(wanted)
+
+    def of_x() -> Tensor:
+        return LINEAR(call._replace(x=dy, bias=None, transposed=not call.transposed), unchecked)[0]
+
+    def of_bias(bias: Any) -> Tensor:
+        return flat_rows(dy).sum(0, dtype=torch.promote_types(bias.dtype, dy.dtype))
+
+    return [of_x() if call._fields[i] == "x" else of_bias(call[i]) for i in wanted]
+
+
+def _rotate_first(call: RotateCall) -> list[Tensor]:
+    rotation = HadamardCall(call.w.to(working_dtype(call.w)), call.signs, None, call.rotation, False)
+    return QUANTIZE(QuantizeCall(HADAMARD(rotation, unchecked)[0], call.global_scale, call.search), unchecked)
+
+
+def _plan_rotate(call: RotateCall, _: tuple[str, ...]) -> Implementation:
+    repeats = call.signs is None or len(call.signs) == call.rotation
+    return (
+        conversions.plan_quantize(call) if repeats and call.rotation in conversions.FUSED_ROTATIONS else _rotate_first
+    )
+
+
+DEQUANTIZE = Operation(
+    "nvfp4_dequantize",
+    DequantizeCall,
+    plan=lambda call, _: conversions.plan_dequantize(call),
+    portable=portable.dequantize,
+    allocate=listed(calls.dequantize_results),
+    why_no_kernel=lambda call: NO_FLOAT64 if call.dtype is torch.float64 else None,
+)
+QUANTIZE = Operation(
+    "nvfp4_quantize",
+    QuantizeCall,
+    plan=lambda call, _: conversions.plan_quantize(call),
+    portable=portable.quantize,
+    allocate=listed(calls.quantize_results),
+)
+ROTATE = Operation(
+    "nvfp4_rotate_and_quantize",
+    RotateCall,
+    plan=_plan_rotate,
+    portable=_rotate_first,
+    allocate=listed(calls.quantize_results),
+)
+LINEAR = Operation(
+    "nvfp4_linear",
+    LinearCall,
+    plan=_plan_linear,
+    portable=portable.linear,
+    allocate=listed(calls.linear_results),
+    gradients=_linear_gradients,
+)
+GEMV = Operation(
+    "nvfp4_gemv",
+    GemvCall,
+    plan=products.plan_gemv,
+    portable=portable.gemv,
+    allocate=listed(calls.gemv_results),
+)

@@ -1,0 +1,134 @@
+"""The family in vectorised PyTorch, a slab of rows at a time. Scales are handled as bytes, which every device has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ridgeline.ops.nvfp4 import calls, slabs
+from ridgeline.ops.nvfp4.calls import (
+    BLOCK,
+    NAN_SCALE_BYTE,
+    DequantizeCall,
+    GemvCall,
+    LinearCall,
+    QuantizeCall,
+    scale_of_rows,
+)
+from ridgeline.runtime.layouts import flat_rows
+
+_SLAB_VALUES = 2**20
+_PRODUCT_SLAB_VALUES = 2**22
+# These mirror quantize.cu.
+_LARGEST_VALUE, _LARGEST_SCALE, _LEAST_GLOBAL_SCALE, _SEARCH_RANGE = 6, 448, 2.0**-110, 1536
+_LEAST_SCALE_BYTE, _LARGEST_SCALE_BYTE = 1, 0x7E
+_SEARCH_OFFSETS = (-2, -1, 1, 2, 3, 4, 5, 6)
+_SIGN = 8
+
+
+@cache
+def _float_format(exponent_bits: int, fraction_bits: int) -> list[float]:
+    """Return the non-negative values of a small float, in the order of their codes."""
+    steps, bias = 2**fraction_bits, 2 ** (exponent_bits - 1) - 1
+    fields = (divmod(code, steps) for code in range(2**exponent_bits * steps))
+    return [((exponent > 0) + fraction / steps) * 2.0 ** (max(exponent, 1) - bias) for exponent, fraction in fields]
+
+
+class _Tables:
+    def __init__(self, device: torch.device) -> None:
+        self.magnitudes = torch.tensor(_float_format(2, 1), dtype=torch.float32, device=device)
+        values = torch.cat([self.magnitudes, -self.magnitudes])
+        # A byte's two values as one element, since gathering single elements is several times as fast as rows.
+        self.pairs = torch.cartesian_prod(values, values).flip(1).view(torch.int64).flatten()
+        scales = torch.tensor([*_float_format(4, 3)[:-1], math.nan], dtype=torch.float32, device=device)
+        self.scales = torch.cat([scales, -scales])
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, indices.flatten().int()).view(indices.shape)
+
+
+def _row_slabs(rows: int, width: int) -> Iterator[slice]:
+    step = max(_SLAB_VALUES // max(width, 1), 1)
+    return (slice(first, first + step) for first in range(0, rows if width else 0, step))
+
+
+def dequantize(call: DequantizeCall) -> list[Tensor]:
+    codes, scales = flat_rows(call.codes), flat_rows(call.scales.view(torch.uint8))
+    tables, wide = _Tables(codes.device), torch.promote_types(call.dtype, torch.float32)
+    global_scale, w = scale_of_rows(call.global_scale, len(codes)), calls.dequantize_results(call)["w"]
+    for rows in _row_slabs(len(codes), w.shape[-1]):
+        units = _look_up(tables.scales, scales[rows]).to(wide) * global_scale[rows, None]
+        values = _look_up(tables.pairs, codes[rows]).view(torch.float32).unflatten(1, (-1, BLOCK))
+        torch.mul(values, units[..., None], out=flat_rows(w)[rows].unflatten(1, (-1, BLOCK)))
+    return [w]
+
+
+def _nearest_scale_bytes(scales: Tensor) -> Tensor:
+    scales = scales.nan_to_num(1).clamp(_float_format(4, 3)[_LEAST_SCALE_BYTE], _LARGEST_SCALE)
+    binade = ((scales.view(torch.int32) >> 23) - 121).clamp(min=0)  # 0 up to twice the least normal number, 2^-6
+    steps_a_unit = (127 + 9 - binade << 23).view(torch.float32)
+    return 8 * binade + (scales * steps_a_unit).round().int()
+
+
+def _nearest_codes(sizes: Tensor) -> Tensor:
+    """A code is linear in the magnitude on [0, 2], [2, 4] and [4, 6]."""
+    return (2 * sizes).round_().minimum(sizes.round().add_(2)).minimum((sizes / 2).round_().add_(4)).clamp_(max=7)
+
+
+def _search(sizes: Tensor, nearest: Tensor, global_scale: Tensor, tables: _Tables) -> Tensor:
+    def error(scale_bytes: Tensor) -> Tensor:
+        scales = _look_up(tables.scales, scale_bytes)
+        scaled = (sizes / (scales * global_scale)[..., None]).nan_to_num_()
+        return (scaled - _look_up(tables.magnitudes, _nearest_codes(scaled))).square_().sum(-1) * scales.square()
+
+    best, least = nearest, error(nearest)
+    for offset in _SEARCH_OFFSETS:
+        candidate = (nearest + offset).clamp(_LEAST_SCALE_BYTE, _LARGEST_SCALE_BYTE)
+        found = error(candidate)
+        best, least = torch.where(found < least, candidate, best), torch.minimum(found, least)
+    return best
+
+
+def _choose_global_scale(w: Tensor, search: bool) -> Tensor:
+    peak = torch.stack(w.aminmax()).abs().max().float() if w.numel() else w.new_zeros((), dtype=torch.float32)
+    # Tensors on both sides, or PyTorch may multiply by a reciprocal.
+    limit = torch.full_like(peak, _SEARCH_RANGE if search else _LARGEST_VALUE * _LARGEST_SCALE)
+    scale = (limit / peak).reciprocal() if search else peak / limit
+    return torch.where(peak.isfinite(), scale.clamp(min=_LEAST_GLOBAL_SCALE), math.nan)
+
+
+def quantize(call: QuantizeCall) -> list[Tensor]:
+    w, tables, results = flat_rows(call.w), _Tables(call.w.device), calls.quantize_results(call)
+    chosen = call.global_scale
+    if chosen is None:
+        chosen = results["found_scale"] = _choose_global_scale(w, call.search)
+    for rows in _row_slabs(*w.shape):
+        values, global_scale = w[rows].float().unflatten(1, (-1, BLOCK)), scale_of_rows(chosen, len(w))[rows, None]
+        sizes = values.abs()
+        peaks = sizes.amax(-1)
+        scale_bytes = _nearest_scale_bytes(peaks / (_LARGEST_VALUE * global_scale))
+        if call.search:
+            scale_bytes = _search(sizes, scale_bytes, global_scale, tables)
+        units = _look_up(tables.scales, scale_bytes) * global_scale
+        codes = _nearest_codes(sizes / units[..., None]).nan_to_num_().to(torch.uint8)
+        codes = codes.add_(values.signbit(), alpha=_SIGN).flatten(1)
+        flat_rows(results["codes"])[rows] = codes[:, 0::2] | codes[:, 1::2] << 4
+        flat_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, NAN_SCALE_BYTE)
+    return list(results.values())
+
+
+def linear(call: LinearCall) -> list[Tensor]:
+    return slabs.linear(call._replace(scales=call.scales.view(torch.uint8)), dequantize, _PRODUCT_SLAB_VALUES)
+
+
+def gemv(call: GemvCall) -> list[Tensor]:
+    y, one = calls.gemv_results(call)["y"], call.a.new_ones((), dtype=torch.float32)
+    vectors = dequantize(DequantizeCall(call.b[0].T, call.sfb[0].T, one, torch.float32))[0]
+    for matrix, vector in enumerate(vectors):
+        y[:, 0, matrix] = linear(LinearCall(vector, call.a[..., matrix], call.sfa[..., matrix], one))[0]
+    return [y]

@@ -1,0 +1,161 @@
+"""Quantise a model's linear layers in place."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline.integrations.patching import Report, innermost_forward, named_modules
+from ridgeline.nn.mamba import StepProjection
+from ridgeline.nn.nvfp4 import NVFP4Linear, convert, require_finite
+from ridgeline.ops.hadamard.api import hadamard
+from ridgeline.ops.hadamard.checks import as_size
+from ridgeline.ops.hadamard.matrices import LARGEST_SIZE
+from ridgeline.ops.nvfp4 import api
+from ridgeline.ops.nvfp4.calls import BLOCK
+from ridgeline.quantization import groups, saving
+
+_HEADS = ("lm_head", "embed_out", "unembed", "head", "score", "classifier")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_QUANTISED = "NVFP4 linear layer"
+
+
+def is_read_by_parent(name: str, parent: nn.Module | None) -> bool:
+    """Whether a layer must stay dense, because its parent takes its weight instead of calling it."""
+    return name.rpartition(".")[2] == "dt_proj" or isinstance(parent, nn.TransformerEncoderLayer)
+
+
+class _Judge:
+    def __init__(self, modules: dict[str, nn.Module], skip: Iterable[str]) -> None:
+        self.modules, self.skip = modules, [skip] if isinstance(skip, str) else list(skip)
+        self.heads = [m.get_output_embeddings() for m in modules.values() if hasattr(m, "get_output_embeddings")]  # type: ignore[operator]
+        self.owners = Counter(id(p) for module in modules.values() for p in module.parameters(recurse=False))
+        layers = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+        for pattern in self.skip:
+            if not any(self._matches(name, pattern) for name in layers):
+                raise ValueError(f"skip has {pattern!r}, which matches no linear layer")
+
+    @staticmethod
+    def _matches(name: str, pattern: str) -> bool:
+        """A pattern stands for whole components of a name, anywhere in it."""
+        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+    def why_dense(self, name: str, module: nn.Module) -> str | None:
+        parent_name, _, own_name = name.rpartition(".")
+        parent = self.modules.get(parent_name)
+        if isinstance(module, nn.Embedding):
+            return "an embedding"
+        if own_name in _HEADS or any(module is head for head in self.heads):
+            return "the output head"
+        is_plain = type(module) in (nn.Linear, StepProjection) and "weight" in module._parameters
+        if not (is_plain and isinstance(module, nn.Linear)):
+            return f"{type(module).__name__}: not a plain nn.Linear"
+        reasons = {
+            "skipped on request": any(self._matches(name, pattern) for pattern in self.skip),
+            "its parent reads its weight directly": is_read_by_parent(name, parent),
+            "a router of experts": own_name in _ROUTERS and hasattr(parent, "experts"),
+            "an adapter": "lora_" in name,
+            f"{module.in_features} inputs are not a multiple of {BLOCK}": module.in_features % BLOCK != 0,
+            "its weight is tied to another module's": self.owners[id(module.weight)] > 1,
+            "its weight is not in memory": module.weight.is_meta,
+            "its weight is sharded or already quantised": type(module.weight) is not nn.Parameter,
+            "something else has replaced its forward": innermost_forward(module)[1] is not None,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def checked_rotation(name: str, rotation: int | None) -> int | None:
+    """Checkpoints know Hadamard's matrix by name only for powers of two."""
+    if (rotation := as_size(name, rotation)) is not None and rotation & rotation - 1:
+        raise ValueError(f"{name} is {rotation}, expected a power of two")
+    return rotation
+
+
+def _described(layer: Any) -> str:
+    return _QUANTISED + f", rotated in blocks of {layer.rotation}" * (layer.rotation is not None)
+
+
+def _block(dense: Tensor, rotation: int | None) -> int | None:
+    return None if rotation is None else math.gcd(rotation, dense.shape[1], LARGEST_SIZE)
+
+
+def _peak(dense: Tensor, rotation: int | None, device: torch.device | str | None) -> Tensor:
+    """Return the largest magnitude that will be quantised, on the CPU."""
+    if dense.numel() == 0:
+        return torch.zeros((), device="cpu")
+    if rotation is not None:
+        with torch.autocast(torch.device(dense.device if device is None else device).type, enabled=False):
+            dense = hadamard(dense.to(device).float(), block_size=_block(dense, rotation))
+    return torch.stack(dense.aminmax()).abs().max().float().cpu()
+
+
+def _shared_scale(layers: list[Any], search: bool, rotation: int | None, device: Any) -> Tensor:
+    """Return the global scale that `quantize` would choose for the layers' weights as one matrix."""
+    peak = torch.stack([_peak(layer.weight.detach(), rotation, device) for layer in layers]).max()
+    return api.quantize(peak.repeat(BLOCK), search=search).global_scale
+
+
+def quantize_model(
+    model: nn.Module,
+    *,
+    search: bool = True,
+    skip: Iterable[str] = (),
+    device: torch.device | str | None = None,
+    progress: Callable[[str, int, int], None] | None = None,
+    rotation: int | None = None,
+    share_scales: bool = True,
+) -> Report:
+    """Turn a model's `nn.Linear` layers into `NVFP4Linear`, in place, and report what was left dense and why.
+
+    That is the output head, embeddings, `dt_proj`, and whatever else cannot or should not be quantised. If a weight
+    holds a NaN or an infinity, `ValueError` names it and nothing is changed. A transformers model's
+    `save_pretrained` then writes what `save_model` does.
+
+    Args:
+        search: Choose block scales by least squares; see `quantize`.
+        skip: Further layers to leave dense, by whole components of their names: `"down_proj"`, `"layers.0"`, `"*_b"`.
+        device: Where to compute. Each layer goes there for a moment, and stays where it was.
+        progress: Hears each layer's name, the layers done, and their number.
+        rotation: A power of two. Each layer's input and weights are rotated in Hadamard blocks of that size, or of
+            the largest power of two that divides its width. Measure the model's output first: it can get worse.
+        share_scales: Give q, k and v one global scale, and gate and up another. Servers that join them need that.
+    """
+    rotation = checked_rotation("rotation", rotation)
+    modules, report = dict(named_modules(model)), Report()
+    judge, chosen = _Judge(modules, skip), {}
+    for name, module in modules.items():
+        if isinstance(module, NVFP4Linear):
+            report.replaced[name] = _described(module)
+        elif isinstance(module, nn.Linear) or any(p.dim() > 1 for p in module.parameters(recurse=False)):
+            if reason := judge.why_dense(name, module):
+                report.left[name] = reason
+            else:
+                require_finite(f"{name}.weight".lstrip("."), module.get_parameter("weight"))
+                chosen[name] = module
+
+    shared: dict[str, Tensor] = {}
+    for group in groups.joined(chosen) if share_scales else ():
+        shared |= dict.fromkeys(group, _shared_scale([chosen[name] for name in group], search, rotation, device))
+
+    for done, (name, module) in enumerate(chosen.items()):
+        if progress is not None:
+            progress(name, done, len(chosen))
+        dense, (slot, _) = module.get_parameter("weight").detach(), innermost_forward(module)
+        block, place = _block(dense, rotation), dense.device if device is None else device
+        scale = shared[name].to(place) if name in shared else None
+        weight = api.quantize(dense.to(place), search=search, global_scale=scale, rotation=block).to(dense.device)
+        # Checkpoints store the reciprocal. This moves the scale by at most a rounding, to one that survives that.
+        weight.global_scale = weight.global_scale.reciprocal().reciprocal()
+        convert(module, weight, block)
+        if slot in vars(module):
+            vars(module)[slot] = MethodType(NVFP4Linear.forward, module)
+        report.replaced[name] = _described(module)
+    saving.take_over_saving(modules[""])
+    return report

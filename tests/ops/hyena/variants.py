@@ -1,0 +1,80 @@
+"""Enumerate the family's kernels for a card."""
+
+from itertools import product
+
+from ridgeline.ops.hyena import backward_routes, fft_routes, routes
+from ridgeline.ops.hyena.kernels import backward, fft, modal_filter
+from ridgeline.ops.hyena.kernels.filters import kernel_for
+from ridgeline.ops.hyena.routes import Features
+from tests.common import ELEMENTS
+
+EVO2 = {"short_taps": 3, "triples": True}
+EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
+SHIFTED = EVO2 | {"shifted": True}
+OPTIONS = ({}, EVO2, EVERY_OPTION, SHIFTED, {"shifted": True})
+
+
+SIZES = [
+    *((False, (blocks - 1) * routes.CHUNK + 1) for blocks in routes.FIR_BLOCKS),
+    *((True, blocks * routes.CHUNK) for blocks in routes.MODAL_BLOCKS),
+]
+
+
+def _fitting(card, element, modal, size, options):
+    for changes in options:
+        features = Features(element, modal)._replace(**changes)
+        has_room = not features.shifted or backward_routes.has_room_for_shifts(card, features, size)
+        if has_room and (blocks := routes.blocks_for(features, size)):
+            yield features, blocks
+
+
+def _forward_routes(card, features, blocks):
+    rows = [] if features.short_taps or features.shifted else [routes.rows_route(card, features, blocks)]
+    return rows + routes.columns_routes(card, features, blocks)
+
+
+def tiled_kernels(card, element, modal, size, options=OPTIONS):
+    for features, blocks in _fitting(card, element, modal, size, options):
+        yield from (kernel_for(route, features) for route in _forward_routes(card, features, blocks))
+
+
+def training_kernels(card, element, modal, size, options=OPTIONS, bands=None):
+    """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
+    for features, blocks in _fitting(card, element, modal, size, options):
+        for route in _forward_routes(card, features, blocks)[:bands]:
+            if joined := routes.joined(route, card, features):
+                yield kernel_for(joined, features)
+            if route.name == "rows":
+                batched = routes.batched(route, card, routes.Shape(4096, 4096, 256, size))
+                yield from (kernel_for(batched, features, keeps, keeps) for keeps in sorted({False, modal}))
+            if modal:
+                yield from (
+                    kernel_for(route, features, True),
+                    kernel_for(route, features, not features.short_taps, True),
+                )
+        layouts = (True,) if features.short_taps or features.shifted else (False, True)
+        for route in [r for last in layouts for r in backward_routes.kernel_routes(card, features, blocks, last)][
+            :bands
+        ]:
+            yield from (backward.kernel_for(route, features, states_only) for states_only in sorted({False, modal}))
+
+
+def small_kernels():
+    yield from (modal_filter.KERNEL, modal_filter.BACKWARD)
+    yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))
+
+
+def fft_kernels(card, exhaustive):
+    """By default those that need the most registers."""
+    ways = (False, True) if exhaustive else (True,)
+    yield from fft.MIDDLE
+    elements = [None, *((e, h) for e in ELEMENTS for h in ELEMENTS)] if exhaustive else [None, ("bf16", "f32")]
+    for points in fft_routes.CORE_POINTS[0 if exhaustive else -1 :]:
+        yield from (fft.core_kernel(card, points, way, pair) for pair in elements for way in ways)
+    edges = (
+        product(fft_routes.EDGE_RADICES, ELEMENTS, (False, True))
+        if exhaustive
+        else [(16, "bf16", False), (32, "f32", True)]
+    )
+    shapes = list(product((0, 4096), (False, True))) if exhaustive else [(4096, True)]
+    yield from (fft.edge_kernel(card, *edge, inverse, *sizes) for edge in edges for inverse in ways for sizes in shapes)

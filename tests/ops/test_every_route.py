@@ -1,0 +1,249 @@
+"""Launch every route once on small, ragged input, for compute-sanitizer: see `make memcheck` and `make racecheck`.
+
+Other tests check the values. Here new memory is NaN, so that a finite result has been written whole.
+"""
+
+from dataclasses import replace
+from functools import partial
+from itertools import cycle, product
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import ridgeline
+from ridgeline import nvfp4
+from ridgeline.bench.training import _Mirror
+from ridgeline.ops.hadamard import matrices
+from ridgeline.ops.hyena import backward_routes, fft_routes
+from ridgeline.ops.hyena import routes as hyena_routes
+from ridgeline.ops.hyena.fft_routes import FftRoute
+from ridgeline.ops.hyena.kernels import filters
+from ridgeline.ops.mamba import routes as scan_routes
+from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
+from ridgeline.ops.mlp import routes as mlp_routes
+from ridgeline.ops.mlp.routes import Mode
+from ridgeline.ops.nvfp4 import routes as nvfp4_routes
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import driver, launch
+from tests.common import CARDS, LAYOUTS, forget_plans, sequence
+from tests.ops.hyena.common import Filter, make_mixer, streams
+from tests.ops.mamba.common import conv_inputs, force, scan_inputs, without
+from tests.ops.mamba.variants import scan_features
+from tests.ops.mlp import variants as mlp_variants
+from tests.ops.mlp.common import operands
+from tests.ops.nvfp4 import variants as nvfp4_variants
+from tests.ops.nvfp4.common import gemv_operands, random_weight
+
+HOPPER = CARDS[2]
+BF16, F32 = DTYPES = torch.bfloat16, torch.float32
+KINDS = ("fir7", "fir128", "modal16")
+BOUNDS = [0, 0, 301, 302, 1000, 1403]
+CALLS = []
+
+
+def route(*axes):
+    """Register a function of a monkeypatch, a device and a value from each axis. It returns its results."""
+
+    def register(function):
+        for values in product(*axes):
+            name = "-".join([function.__name__, *map(str, values)]).replace(" ", "")
+            CALLS.append(pytest.param(lambda patch, device, values=values: function(patch, device, *values), id=name))
+
+    return register
+
+
+def both_passes(function, *leaves):
+    results = tree_leaves(function(*[leaf.requires_grad_() for leaf in leaves]))
+    return results, torch.autograd.grad(results, leaves, [result.detach() for result in results])
+
+
+@route(KINDS, DTYPES, ("rows", "columns", "block"), (1, 3))
+def hyena(patch, device, kind, dtype, form, parts):
+    """Whole and in parts; with states, and packed without; at widths that are whole vectors and not."""
+    choose, choose_backward = hyena_routes.choose, backward_routes.choose
+    patch.setattr(hyena_routes, "choose", lambda *call: replace(choose(*call), segments=parts))
+    patch.setattr(
+        backward_routes,
+        "choose",
+        lambda *call: backward_routes.divided(choose_backward(*call), call[1].modal, call[3], parts),
+    )
+    channels = 3 if form == "rows" else 24 + (parts > 1)
+    if form == "block":
+        run, inputs = make_mixer(kind, channels, device, dtype), [torch.randn(1, 1403, 3 * channels).to(device, dtype)]
+        state = run.zero_state(1)
+    else:
+        run, inputs = Filter.make(kind, channels, 1, device), streams((1, channels, 1403), device, dtype, form)
+        state = run.state(1, dtype)
+    packed = partial(run, cu_seqlens=torch.tensor(BOUNDS, device=device))
+    stateful = partial(run, initial_state=state, return_final_state=True)
+    return packed(*inputs), stateful(*inputs), both_passes(packed, *inputs), both_passes(stateful, *inputs)
+
+
+@route(KINDS, ((16, 2), (8, 4), (16, 1), (8, 2)))
+def hyena_bands(patch, device, kind, band):
+    patch.setattr(
+        hyena_routes, "choose", lambda *_: hyena_routes.Route("columns", {"fir7": 2, "fir128": 9}.get(kind, 1), *band)
+    )
+    return make_mixer(kind, 40, device, BF16)(torch.randn(1, 1100, 120).to(device, BF16))
+
+
+@route(KINDS)
+def hyena_short_sequences_steps_and_shards(patch, device, kind):
+    patch.setattr(hyena_routes, "_ROW_WORKERS", 0)
+    patch.setattr(filters, "_PACKED_WAVES", 0)
+    inner, mixer, z = (
+        Filter.make(kind, 8, 2, device),
+        make_mixer(kind, 8, device, BF16),
+        torch.randn(11, 77, 24).to(device, BF16),
+    )
+    results = [inner(*streams((11, 8, 77), device, BF16)), mixer(z), mixer.step(z[:, 0], mixer.zero_state(11))]
+    results += [both_passes(inner, *streams((11, 8, length), device, BF16)) for length in (301, 320)]
+    ridgeline.distributed.context_parallel(mixer, _Mirror())
+    return results, both_passes(mixer, z)
+
+
+@route([*map(FftRoute, fft_routes.CORE_POINTS), FftRoute(512, 3, 1), FftRoute(4096, 2), FftRoute(512, 32)])
+def fft_conv(patch, device, chosen):
+    def choose(card, shape):
+        return fft_routes.in_slabs(fft_routes.windowed(chosen, shape), card, shape, 32 * chosen.size)
+
+    patch.setattr(fft_routes, "choose", choose)
+    results = []
+    for length, layout in ((chosen.size // 2 - 1, "rows"), (chosen.size + 5, LAYOUTS[chosen.radix > 1])):
+        u, gate = (sequence((1, 4, length), device, BF16, layout) for _ in range(2))
+        weights = torch.randn(2, 300).to(device), torch.randn(4).to(device)
+        results.append(both_passes(lambda gate, *rest: ridgeline.fft_conv(*rest, gate=gate), gate, u, *weights))
+    return results
+
+
+@route()
+def modal_filter(patch, device):
+    return both_passes(partial(ridgeline.modal_filter, length=3001), *Filter.make("modal17", 2, 2, device).weights)
+
+
+def scan_tilings(candidates):
+    return [each.tiling for each in candidates(HOPPER, scan_features("bf16"), ScanShape(8, 768, 768, 33, 8, 16))]
+
+
+GENERAL = Tiling(8, 16, 4, 3)
+SCANS = [(tiling, GENERAL, 1) for tiling in scan_tilings(scan_routes.forward_candidates)]
+SCANS += [(GENERAL, tiling, 1) for tiling in scan_tilings(scan_routes.backward_candidates)[:-1]]
+
+
+@route([*SCANS, (GENERAL, GENERAL, 3)], LAYOUTS)
+def scan(patch, device, tilings, layout):
+    *both, parts = tilings
+    forward, backward = (ScanRoute("", tiling, parts, 1, GENERAL if parts > 1 else None) for tiling in both)
+    force(patch, forward=forward, backward=replace(backward, windows=min(parts, 2)))
+    length, results = 56 if both[1].chunk < 128 else 3 * both[0].chunk + 8, []
+    for odd in (0, 1):
+        inputs = scan_inputs((1, 24 + odd, length + odd), device, BF16, layout)
+        results.append(both_passes(lambda _, inputs=inputs: ridgeline.selective_scan(**inputs), inputs["u"]))
+    return results
+
+
+@route(DTYPES, LAYOUTS, (4, 9), (6, 7))
+def conv(patch, device, dtype, layout, taps, channels):
+    inputs = conv_inputs((1, channels, 1403), device, dtype, layout, taps, len(BOUNDS) - 1)
+    packed = inputs | {"cu_seqlens": torch.tensor(BOUNDS, device=device), "return_final_state": True}
+    calls = (packed, without(inputs, "initial_state"))
+    return [both_passes(lambda _, call=call: ridgeline.causal_conv1d(**call), inputs["x"]) for call in calls]
+
+
+@route()
+def mamba_steps_and_shards(patch, device):
+    inputs, mixer = scan_inputs((2, 4, 2100), device), ridgeline.nn.MambaMixer(12, device=device).requires_grad_(False)
+    token = mixer.step(torch.randn(3, 12).to(device), mixer.zero_state(3))
+    shard = partial(ridgeline.distributed.selective_scan, **inputs, group=_Mirror())
+    return token, both_passes(lambda _: shard(), inputs["u"])
+
+
+def without_cublas(patch):
+    """racecheck crashes in cuBLAS's own bf16 products."""
+
+    def on_the_cpu(function):
+        return lambda *operands, out: out.copy_(function(*[x.cpu().float() for x in operands]))
+
+    def add_product(total, a, b, beta):
+        return total.copy_((total.cpu().float() if beta else 0) + a.cpu().float() @ b.cpu().float())
+
+    patch.setattr(torch, "mm", on_the_cpu(torch.mm))
+    patch.setattr(torch, "addmm", on_the_cpu(torch.addmm))
+    patch.setattr(torch.Tensor, "addmm_", add_product)
+
+
+@route(
+    [
+        (mode, dtype, chosen)
+        for mode, dtype in product((Mode.HIDDEN, Mode.GRADIENT), DTYPES)
+        for chosen in (*mlp_variants.routes_of(HOPPER, mode, dtype.itemsize), None)
+    ]
+)
+def mlp(patch, device, case):
+    without_cublas(patch)
+    mode, dtype, chosen = case
+    modes, odd = [mode, *[Mode.LINEAR] * (mode is Mode.HIDDEN)], 0 if getattr(chosen, "aligned", True) else 3
+    patch.setattr(mlp_routes, "choose", lambda _, own, *__: chosen if own in modes else None)
+    arguments = operands(2 * getattr(chosen, "rows", 8) + 9, 456 + odd, 280 + odd, device, dtype, bias=True)
+    return both_passes(lambda _: ridgeline.gated_mlp(**arguments), arguments["x"])
+
+
+@route(
+    [
+        (dtype, *each)
+        for dtype in DTYPES
+        for each in zip(nvfp4_variants.routes_of(HOPPER, dtype.itemsize), cycle((2304, 2112, 2064)))
+    ]
+)
+def nvfp4_products(patch, device, case):
+    without_cublas(patch)
+    dtype, chosen, width = case
+    patch.setattr(nvfp4_routes, "choose_parts", lambda _, rows, *__: [(chosen, rows)])
+    rows = chosen.rows + 3 * (chosen.rows > 1)
+    arguments = operands(rows, 512, 139, device, dtype, bias=True)
+    packed = {name: nvfp4.quantize(arguments[name]) for name in ("w_gate", "w_up")}
+    x, weight = torch.randn(rows, width).to(device, dtype), random_weight(chosen.outputs + 5, width, device, True)
+    return nvfp4.linear(x, weight), ridgeline.gated_mlp(**arguments | packed)
+
+
+@route(DTYPES)
+def nvfp4_conversions(patch, device, dtype):
+    w, signs = torch.randn(131, 384).to(device, dtype), torch.ones(128, dtype=torch.int8, device=device)
+    options = [{}, {"search": True}, {"global_scale": torch.ones(131, device=device)}]
+    options += [{"rotation": size, "signs": signs[:size]} for size in (16, 32, 64, 128)]
+    return [nvfp4.quantize(w, **each).dequantize(dtype) for each in options], nvfp4.gemv(
+        *gemv_operands(63, 80, 3, device)
+    )
+
+
+@route([*(size for size in matrices.SIZES if size <= 2**16), 2**20], DTYPES)
+def hadamard(patch, device, size, dtype):
+    rows = 135 if size == 2**15 else 2 + 9000 // size  # enough that a block of that size takes a second tile
+    x, signs = torch.randn(rows, size + 16).to(device, dtype), torch.ones(size, dtype=torch.int8, device=device)
+    has_options = size in (1, 20, 128, 4096, 14336, 57344)
+    options = [{"signs": signs, "inverse": inverse} for inverse in (False, True) if has_options]
+    return ridgeline.hadamard(x[:, :size].contiguous()), [ridgeline.hadamard(x[:3, 16:], **each) for each in options]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", CALLS)
+def test_results_are_written_whole(monkeypatch, nan_filled, call):
+    device = torch.device("cuda:0")
+    if devices.card(device).architecture != HOPPER.architecture:
+        pytest.skip("these are Hopper's routes")
+    assert all(result.isfinite().all() for result in tree_leaves(call(monkeypatch, device)))
+
+
+def test_the_calls_reach_every_kernel(monkeypatch):
+    launched = set()
+    monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
+    monkeypatch.setattr(devices, "card", lambda device: HOPPER)
+    monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
+    monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: lambda *_: launched.add(kernel.variant.source))
+    for call in CALLS:
+        with monkeypatch.context() as patch:
+            call.values[0](patch, torch.device("cpu"))
+        forget_plans()
+    assert launched == set(Path(ridgeline.__file__).parent.rglob("*.cu"))

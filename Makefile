@@ -24,6 +24,7 @@ memcheck racecheck: $(SETUP)
 lint: $(SETUP)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/python -m mypy
 
 cross-compile: $(SETUP)

@@ -25,6 +25,7 @@ from ridgeline.bench import (
     training_problems,
 )
 from ridgeline.bench.results import identity
+from ridgeline.cli.progress import progress_bar
 from ridgeline.ops.hyena import api
 from ridgeline.runtime import device as devices
 from tests.common import DATA
@@ -301,7 +302,7 @@ def test_names_are_text(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setenv("FORCE_COLOR", "1")  # the progress bar shows only on a terminal
     monkeypatch.setenv("TERM", "xterm")
-    with cli._progress() as progress:
+    with progress_bar() as progress:
         progress(name, 1, 2)
     assert name in capsys.readouterr().err
 

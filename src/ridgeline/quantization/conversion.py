@@ -1,19 +1,17 @@
-"""What `ridgeline quantize` does."""
+"""Turn a dense checkpoint into an NVFP4 one, and score the result. `ridgeline quantize` runs this."""
 
 from __future__ import annotations
 
-import argparse
 import gc
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
+from ridgeline.integrations.patching import Report
 from ridgeline.io import checkpoints
 from ridgeline.quantization import extra_content, saving, schemes, scoring
 from ridgeline.quantization.extras import require_transformers
@@ -22,9 +20,17 @@ from ridgeline.quantization.quantizing import checked_rotation, quantize_model
 from ridgeline.runtime import checks
 from ridgeline.runtime import device as devices
 
-Bar = Callable[[], AbstractContextManager[Callable[[str, int, int], None]]]
-_MIB = 2**20
-_NAMES_SHOWN = 3
+Progress = Callable[[str, int, int], None]  # hears the current step's name, the steps done, and their number
+
+
+class Outcome(NamedTuple):
+    report: Report
+    model_class: str
+    unused_tensors: list[str]  # that were copied as they are
+    files_left: list[str]  # that were not copied
+    bytes_before: int
+    bytes_after: int
+    problems: list[str]  # that other programs will have with the result
 
 
 def _check_target(out: Path) -> None:
@@ -73,15 +79,11 @@ def _original(folder: Path) -> Any:
     return model
 
 
-def _tokens(folder: Path, arguments: argparse.Namespace, text: str) -> Tensor:
+def _tokenizer(folder: Path, source: str) -> Any:
     if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab.*", "*.model")):
-        raise ValueError(f"--eval needs a tokenizer, and {arguments.model} has none")
+        raise ValueError(f"--eval needs a tokenizer, and {source} has none")
     with _reading(f"the tokenizer in {folder}"):
-        tokenizer = require_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids[: arguments.eval_tokens + 1])
-    if len(tokens) < 2:
-        raise ValueError(f"{arguments.eval} has {len(tokens)} tokens, expected 2 or more")
-    return tokens
+        return require_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _device(name: str | None) -> torch.device:
@@ -89,10 +91,6 @@ def _device(name: str | None) -> torch.device:
         return torch.empty(0, device=name or devices.best_device()).device
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"the device {name!r} cannot be used: {error}") from None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else "")
 
 
 def _files_to_copy(folder: Path, out: Path, outdated: set[str]) -> tuple[list[Path], list[Path]]:
@@ -108,55 +106,54 @@ def _files_to_copy(folder: Path, out: Path, outdated: set[str]) -> tuple[list[Pa
     return [path for path in copied if path not in taken], [p for p in left + taken if p.resolve() != out.resolve()]
 
 
-def _quantize(folder: Path, arguments: argparse.Namespace, device: torch.device, outdated: set[str], bar: Bar) -> None:
-    stored = checkpoints.map_tensors(folder)  # names a damaged shard, which transformers does not
-    model, out = _original(folder), arguments.out
-    unused, (copied, left) = extra_content.unused_tensors(stored, model), _files_to_copy(folder, out, outdated)
-    options = {name: getattr(arguments, name) for name in ("search", "skip", "rotation", "share_scales")}
-    with bar() as progress:
-        print(quantize_model(model, device=device, progress=progress, **options))
-    problems = saving.write(model, out, other_files=copied, unused_tensors=unused, outdated=outdated)
+class Conversion:
+    """Making one finds every error that can be found before the long work starts.
 
-    if unused:
-        print(f"Copied as they are, since {type(model).__name__} does not use them: {_some(sorted(unused))}")
-    if left:
-        print(f"Not copied: {', '.join(path.name for path in left)}")
-    before, after = (checkpoints.weight_bytes(each) / _MIB for each in (folder, out))
-    print(f"Weights: {before:,.1f} MiB -> {after:,.1f} MiB ({before / after:.2f}x smaller), in {out}")
-    for problem in problems:
-        print(f"warning: {problem}", file=sys.stderr)
+    Args:
+        source: A checkpoint's folder, or its name on the Hub.
+        text_file: What `evaluate` scores, up to `most_tokens` of it.
+        options: Those of `quantize_model`.
+    """
 
+    def __init__(
+        self, source: str, out: Path, device: str | None, text_file: Path | None, most_tokens: int, **options: Any
+    ) -> None:
+        self.out, self.device, self._options = out, _device(device), options
+        checks.integer("--eval-tokens", most_tokens, 1)
+        checked_rotation("--rotation", options.get("rotation"))
+        _check_target(out)
+        self._outdated = extra_content.files_of_earlier_model(out)
+        text = None if text_file is None else scoring.read_text(text_file)
+        if text_file is not None and any((out / name).resolve() == text_file.resolve() for name in self._outdated):
+            raise ValueError(f"{text_file} belongs to the model that this would replace; score a copy of it")
+        self._folder = checkpoints.locate(source)
+        if schemes.find(self._folder)[1] is not None:
+            raise ValueError(f"{source} is already quantised")
+        if text is not None:
+            tokens = _tokenizer(self._folder, source)(text, verbose=False).input_ids[: most_tokens + 1]
+            if len(tokens) < 2:
+                raise ValueError(f"{text_file} has {len(tokens)} tokens, expected 2 or more")
+            self._tokens = torch.tensor(tokens)
 
-def _evaluate(folder: Path, out: Path, tokens: Tensor, device: torch.device, bar: Bar) -> None:
-    models, scores = (_original(folder), load_model(out)), None
-    with bar() as progress:
-        try:
-            scores = scoring.compare(*models, tokens, progress, device)
-        except torch.OutOfMemoryError:
-            print(f"warning: a block or the logits do not fit on {device}, so the CPU scores", file=sys.stderr)
-        scores = scores or scoring.compare(*models, tokens, progress, torch.device("cpu"))
-    print(f"Perplexity on {scores.tokens:,} tokens: {scores.perplexity_before:.3f} -> {scores.perplexity_after:.3f}")
-    print(f"KL divergence from the original: {scores.kl_divergence:.4f} nats a token")
+    def quantize(self, progress: Progress) -> Outcome:
+        folder, out = self._folder, self.out
+        stored = checkpoints.map_tensors(folder)  # names a damaged shard, which transformers does not
+        model = _original(folder)
+        unused, (copied, left) = (
+            extra_content.unused_tensors(stored, model),
+            _files_to_copy(folder, out, self._outdated),
+        )
+        report = quantize_model(model, device=self.device, progress=progress, **self._options)
+        problems = saving.write(model, out, other_files=copied, unused_tensors=unused, outdated=self._outdated)
+        sizes = checkpoints.weight_bytes(folder), checkpoints.weight_bytes(out)
+        return Outcome(report, type(model).__name__, sorted(unused), [path.name for path in left], *sizes, problems)
 
-
-def run(arguments: argparse.Namespace, bar: Bar) -> None:
-    logging = require_transformers().utils.logging
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()  # its report of odd tensors would bury the one line that names the cause
-    out, device = arguments.out, _device(arguments.device)
-    checks.integer("--eval-tokens", arguments.eval_tokens, 1)
-    checked_rotation("--rotation", arguments.rotation)
-    _check_target(out)
-    outdated = extra_content.files_of_earlier_model(out)
-    text = None if arguments.eval is None else scoring.read_text(arguments.eval)
-    if text is not None and any((out / name).resolve() == arguments.eval.resolve() for name in outdated):
-        raise ValueError(f"{arguments.eval} belongs to the model that this would replace; score a copy of it")
-    folder = checkpoints.locate(arguments.model)
-    if schemes.find(folder)[1] is not None:
-        raise ValueError(f"{arguments.model} is already quantised")
-    tokens = None if text is None else _tokens(folder, arguments, text)
-
-    _quantize(folder, arguments, device, outdated, bar)
-    if tokens is not None:
+    def evaluate(self, progress: Progress, warn: Callable[[str], None]) -> scoring.Scores:
+        """Compare the written checkpoint with its original."""
         gc.collect()  # the quantised model refers to itself
-        _evaluate(folder, out, tokens, device, bar)
+        models = _original(self._folder), load_model(self.out)
+        try:
+            return scoring.compare(*models, self._tokens, progress, self.device)
+        except torch.OutOfMemoryError:
+            warn(f"a block or the logits do not fit on {self.device}, so the CPU scores")
+        return scoring.compare(*models, self._tokens, progress, torch.device("cpu"))

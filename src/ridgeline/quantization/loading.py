@@ -16,7 +16,7 @@ from ridgeline.ops.nvfp4.calls import BLOCK, SCALE_DTYPE
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor, as_bytes
 from ridgeline.quantization import extra_content, saving, schemes, skeleton, transforms
 from ridgeline.quantization.extras import require_transformers
-from ridgeline.quantization.quantizing import is_read_by_parent
+from ridgeline.quantization.selection import is_read_by_parent
 from ridgeline.runtime import checks
 
 # Activations and the attention cache stay in full precision, so their scales are not needed.

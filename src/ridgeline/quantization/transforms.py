@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ridgeline.integrations.nvfp4 import rotations
 from ridgeline.integrations.nvfp4.rotations import GENERAL_KIND, HADAMARD_KINDS, Scheme, StoredRotation
 from ridgeline.nn.nvfp4 import NVFP4Linear
-from ridgeline.quantization.quantizing import is_read_by_parent
+from ridgeline.quantization.selection import is_read_by_parent
 from ridgeline.runtime import checks
 
 _MERGED_INTO_WEIGHTS = ("weight_input", "weight_output")

@@ -1,0 +1,39 @@
+"""`ridgeline info`."""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+
+from ridgeline.bench import results
+from ridgeline.bench.run import FAMILIES
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import nvrtc
+
+HELP = "show the device, the versions and the path that each family takes"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = devices.best_device()
+    reason = devices.why_no_kernels(device)
+    lines = {"device": results.device_name(device)}
+    if devices.is_nvidia(device):
+        card = devices.card(device)
+        lines["device"] += f", sm_{card.architecture}, {card.multiprocessors} multiprocessors"
+    lines |= {name: version or "not installed" for name, version in results.versions().items()}
+    if torch.version.hip is not None:
+        lines = {name: value for name, value in lines.items() if name not in ("cuda", "cuda-bindings")}
+        lines["rocm"] = torch.version.hip
+    if reason is None:
+        lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
+    for family in [name for name in FAMILIES if name != "neighbours"]:
+        lines[family] = f"portable path ({reason})" if reason else "CUDA kernels"
+    width = max(map(len, lines))
+    for name, value in lines.items():
+        print(f"{name:<{width}}  {value}")
+    return 0

@@ -12,7 +12,7 @@ from ridgeline.runtime.device import Card
 
 DATA = Path(__file__).parent / "data"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-LAYOUTS = ["rows", "columns"]
+LAYOUTS = ["time_contiguous", "channel_last"]
 ELEMENTS = ["bf16", "f16", "f32"]
 KIB = 1024
 CARDS = [
@@ -30,9 +30,9 @@ def forget_plans():
         operation.plans.clear()
 
 
-def sequence(shape, device, dtype=torch.float32, layout="rows"):
+def sequence(shape, device, dtype=torch.float32, layout="time_contiguous"):
     batch, channels, length = shape
-    if layout == "columns":
+    if layout == "channel_last":
         return torch.randn(batch, length, channels).to(device, dtype).transpose(1, 2)
     return torch.randn(shape).to(device, dtype)
 

@@ -14,12 +14,12 @@ from ridgeline.bench import (
     accuracy,
     hadamard,
     hyena,
-    journal,
     mamba,
     mlp,
-    neighbours,
     nvfp4,
+    resume_file,
     run,
+    shape_cliffs,
     timing,
     training,
     training_problems,
@@ -114,7 +114,7 @@ def test_a_stopped_run_is_kept_and_resumed(small_cases, three_cases, capsys):
 
 def test_a_run_that_is_killed_has_left_its_cases(small_cases, three_cases, monkeypatch):
     (command, _, unfinished), build, seen = three_cases, small_cases[2].build, []
-    monkeypatch.setattr(journal, "_SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr(resume_file, "_SECONDS_BETWEEN_WRITES", 0)
     small_cases[2] = replace(small_cases[2], build=lambda device: seen.append(stored(unfinished)) or build(device))
     assert cli.main([*command, "--resume"]) == 0
     assert (len(seen[0]["cases"]), seen[0]["unreached"]) == (2, 1)
@@ -322,7 +322,7 @@ def test_a_cliff_is_reported(small_cases, monkeypatch, tmp_path, capsys):
     base = training_problems.Setting("filter", 7, 32, 300, torch.float32)
     changes = {"rows of 100": {"batch": 3, "length": 100}, "ten times the length": {"length": 3000}}
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setitem(run.FAMILIES, "neighbours", lambda *_: neighbours._sequences("few", base, changes, [True]))
+    monkeypatch.setitem(run.FAMILIES, "neighbours", lambda *_: shape_cliffs._sequences("few", base, changes, [True]))
     times = iter((10.0, 20.0, 105.0))
     monkeypatch.setattr(timing, "device_us", lambda *_: [next(times)])
     assert cli.main(["bench", "neighbours", "--json", str(tmp_path / "results.json")]) == 0

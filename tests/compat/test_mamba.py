@@ -96,7 +96,7 @@ def test_final_states_may_overwrite_the_initial_ones(device):
 
 @pytest.mark.parametrize("with_states", [False, True])
 def test_seq_idx(device, with_states):
-    x, weight, bias, activation, state = conv_inputs((2, 6, 9), device, layout="columns").values()
+    x, weight, bias, activation, state = conv_inputs((2, 6, 9), device, layout="channel_last").values()
     seq_idx = torch.tensor([[0, 0, 1, 1, 1, 1, 1, -1, -1], [1] * 9], device=device, dtype=torch.int32)
     found = causal_conv1d.causal_conv1d_fn(
         x, weight, bias, seq_idx, state if with_states else None, activation=activation
@@ -164,7 +164,7 @@ def test_against_mamba_ssm():
 
 @pytest.mark.gpu
 def test_against_causal_conv1d():
-    x, weight, bias, activation, state = conv_inputs((2, 16, 40), "cuda", layout="columns").values()
+    x, weight, bias, activation, state = conv_inputs((2, 16, 40), "cuda", layout="channel_last").values()
     state, seq_idx = state.mT.contiguous().mT, (torch.arange(40) // 7 % 5 - 1).cuda().int().repeat(2, 1)
     same = (causal_conv1d.causal_conv1d_fn, x, weight, bias)
     assert_same_as("causal_conv1d", *same, None, state, True, None, activation)

@@ -36,7 +36,7 @@ def spawn(main, ranks, folder, *arguments, backend="gloo"):
 class Problem:
     """One of FUNCTIONS or MIXERS on random inputs, with a loss on the output and on the state after every shard."""
 
-    def __init__(self, name, lengths, device, layout="rows", has_state=True, has_mask=False, channels=4):
+    def __init__(self, name, lengths, device, layout="time_contiguous", has_state=True, has_mask=False, channels=4):
         self.name, self.lengths, self.mixer = name, lengths, None
         shape = (2, channels, sum(lengths))
         if name in MIXERS:

@@ -35,7 +35,9 @@ def context_parallelism(device, mesh):
     shards = SHARDS[mesh.size()] + [[9000 + 77 * rank for rank in range(mesh.size())]] * (device.type == "cuda")
     for i, lengths in enumerate(shards):
         for name in FUNCTIONS + MIXERS:
-            problem = Problem(name, lengths, device, ("rows", "columns")[i % 2], has_state=i > 0, has_mask=i == 1)
+            problem = Problem(
+                name, lengths, device, ("time_contiguous", "channel_last")[i % 2], has_state=i > 0, has_mask=i == 1
+            )
             check(problem, (mesh, None, mesh.get_group())[i % 3])
     for name in ("fir7", "modal16", "mamba"):
         check(Problem(name, shards[0], device), mesh, wrap=lambda run: partial(checkpoint, run, use_reentrant=False))

@@ -58,5 +58,5 @@ def test_compiles_without_spills(card, kernel):
     _, log = nvrtc.compile_cubin(kernel.variant, card.architecture, "--ptxas-options=-v")
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log
     assert "warning" not in log, log
-    assert "serialized" not in log or kernel.variant.source.stem == "groups", log  # one of those is fastest so
+    assert "serialized" not in log or kernel.variant.source.stem == "wgmma_gemm", log  # one of those is fastest so
     assert kernel.shared_bytes <= card.shared_bytes

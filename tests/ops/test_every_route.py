@@ -59,7 +59,7 @@ def both_passes(function, *leaves):
     return results, torch.autograd.grad(results, leaves, [result.detach() for result in results])
 
 
-@route(KINDS, DTYPES, ("rows", "columns", "block"), (1, 3))
+@route(KINDS, DTYPES, ("time_contiguous", "channel_last", "block"), (1, 3))
 def hyena(patch, device, kind, dtype, form, parts):
     """Whole and in parts; with states, and packed without; at widths that are whole vectors and not."""
     choose, choose_backward = hyena_routes.choose, backward_routes.choose
@@ -69,7 +69,7 @@ def hyena(patch, device, kind, dtype, form, parts):
         "choose",
         lambda *call: backward_routes.divided(choose_backward(*call), call[1].modal, call[3], parts),
     )
-    channels = 3 if form == "rows" else 24 + (parts > 1)
+    channels = 3 if form == "time_contiguous" else 24 + (parts > 1)
     if form == "block":
         run, inputs = make_mixer(kind, channels, device, dtype), [torch.randn(1, 1403, 3 * channels).to(device, dtype)]
         state = run.zero_state(1)
@@ -84,7 +84,9 @@ def hyena(patch, device, kind, dtype, form, parts):
 @route(KINDS, ((16, 2), (8, 4), (16, 1), (8, 2)))
 def hyena_bands(patch, device, kind, band):
     patch.setattr(
-        hyena_routes, "choose", lambda *_: hyena_routes.Route("columns", {"fir7": 2, "fir128": 9}.get(kind, 1), *band)
+        hyena_routes,
+        "choose",
+        lambda *_: hyena_routes.Route("channel_last", {"fir7": 2, "fir128": 9}.get(kind, 1), *band),
     )
     return make_mixer(kind, 40, device, BF16)(torch.randn(1, 1100, 120).to(device, BF16))
 
@@ -111,7 +113,7 @@ def fft_conv(patch, device, chosen):
 
     patch.setattr(fft_routes, "choose", choose)
     results = []
-    for length, layout in ((chosen.size // 2 - 1, "rows"), (chosen.size + 5, LAYOUTS[chosen.radix > 1])):
+    for length, layout in ((chosen.size // 2 - 1, "time_contiguous"), (chosen.size + 5, LAYOUTS[chosen.radix > 1])):
         u, gate = (sequence((1, 4, length), device, BF16, layout) for _ in range(2))
         weights = torch.randn(2, 300).to(device), torch.randn(4).to(device)
         results.append(both_passes(lambda gate, *rest: ridgeline.fft_conv(*rest, gate=gate), gate, u, *weights))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.bench import peers
+from ridgeline.bench import baselines
 from ridgeline.bench.case import Case, Instance, Peers, for_reference
 from ridgeline.bench.nvfp4 import ACTIVATION_SCALE, decode_parts, quantized_parts
 from ridgeline.ops.hadamard import matrices, reference, routes
@@ -42,7 +42,7 @@ class Setting(NamedTuple):
 
 
 def _peers(x: Tensor) -> Peers:
-    package, size = peers.optional("fast_hadamard_transform"), x.shape[-1]
+    package, size = baselines.optional("fast_hadamard_transform"), x.shape[-1]
     if package is None or not x.is_cuda or size > _LARGEST_USUAL:
         return {}
     order = matrices.factors(size)[0]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import hyena_peers, peers
+from ridgeline.bench import baselines, hyena_baselines
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.nn import HyenaMixer
 from ridgeline.ops.hyena import api, reference
@@ -65,7 +65,7 @@ class Setting:
         return [u, h, torch.randn(self.channels, device=device), gate]
 
     def peers(self, prepare: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-        return {"vtx": partial(prepare, *arguments)} if self.with_peers and peers.vortex() else {}
+        return {"vtx": partial(prepare, *arguments)} if self.with_peers and baselines.vortex() else {}
 
     def in_slabs(
         self, function: Callable[..., Tensor], *tensors: tuple[Tensor | None, int], out_axis: int = 1
@@ -111,7 +111,7 @@ def _filter(setting: Setting, device: torch.device) -> Instance:
         partial(function, *streams, *weights, mixer.skip),
         lambda dtype: setting.in_slabs(lambda *parts: definition(*parts, dtype=dtype)[0], *tensors),
         _route(FilterCall(streams[0], streams[1], streams[2], weights[0], mixer.log_poles)),
-        setting.peers(hyena_peers.inner_filter, mixer, *streams),
+        setting.peers(hyena_baselines.inner_filter, mixer, *streams),
     )
 
 
@@ -127,7 +127,7 @@ def _block(setting: Setting, device: torch.device) -> Instance:
     route = _route(BlockCall(z, *weights, setting.channels, True))
     if setting.length == 1:
         return Instance(partial(mixer.step, z[:, 0], mixer.zero_state(1)), lambda dtype: exact(dtype)[:, 0], route)
-    return Instance(partial(mixer, z), exact, route, setting.peers(hyena_peers.block, mixer, z))
+    return Instance(partial(mixer, z), exact, route, setting.peers(hyena_baselines.block, mixer, z))
 
 
 def _fft(setting: Setting, device: torch.device) -> Instance:
@@ -136,7 +136,7 @@ def _fft(setting: Setting, device: torch.device) -> Instance:
         partial(api.fft_conv, u, h, skip, gate=gate),
         lambda dtype: setting.in_slabs(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
         "portable" if why_no_kernels(device) else fft.route_of(FftCall(u, h, skip, gate)).name,
-        setting.peers(hyena_peers.fft_conv, u, h, skip, gate),
+        setting.peers(hyena_baselines.fft_conv, u, h, skip, gate),
     )
 
 
@@ -146,7 +146,7 @@ def _modal_filter(setting: Setting, device: torch.device) -> Instance:
         partial(api.modal_filter, mixer.residues, mixer.log_poles, setting.length),
         lambda dtype: setting.in_slabs(definition, *((w, 0) for w in weights_of(mixer)), out_axis=0).to(dtype),
         "portable" if why_no_kernels(device) else "powers",
-        setting.peers(hyena_peers.modal_filter, mixer, setting.length),
+        setting.peers(hyena_baselines.modal_filter, mixer, setting.length),
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import mamba_peers, peers
+from ridgeline.bench import baselines, mamba_baselines
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.ops.mamba import api, operations, reference
 from ridgeline.ops.mamba.calls import ConvCall, ConvGradients, KeepingScanCall, ScanCall, ScanGradients
@@ -110,10 +110,10 @@ def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
         backward = backward._replace(kept=operations.KEEPING_SCAN(KeepingScanCall(*forward), unchecked)[-1])
         run, route = partial(operations.SCAN_BACKWARD, backward, unchecked), _route(scan, backward)
     else:
-        run, route = partial(peers.both_passes, function, inputs, dy), _route(scan, forward, backward)
+        run, route = partial(baselines.both_passes, function, inputs, dy), _route(scan, forward, backward)
     definition = partial(reference.selective_scan, delta_softplus=True)
     exact = partial(_in_slabs, definition, inputs, SCAN_AXES, dy, setting.states)
-    return Instance(run, exact, route, mamba_peers.scan(passes, inputs, dy))
+    return Instance(run, exact, route, mamba_baselines.scan(passes, inputs, dy))
 
 
 def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
@@ -125,7 +125,7 @@ def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
         run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
         partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, dy, 1),
         _route(conv, call),
-        mamba_peers.conv(inputs, dy),
+        mamba_baselines.conv(inputs, dy),
     )
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
-from ridgeline.bench import verdicts
+from ridgeline.bench import target_checks
 from ridgeline.bench.report import MIB, dimensions, interruptions, number
-from ridgeline.bench.verdicts import over_floor
+from ridgeline.bench.target_checks import over_floor
 
 _TITLES = {
     "hyena": "Hyena",
@@ -75,7 +75,7 @@ def _by_dtype(cases: list[dict[str, Any]]) -> Iterator[str]:
 def _by_neighbour(cases: list[dict[str, Any]], results: dict[str, Any]) -> Iterator[str]:
     changes: dict[str, list[str]] = {}
     for case in cases:
-        if base := verdicts.neighbour_of(case, results):
+        if base := target_checks.neighbour_of(case, results):
             ratio = over_floor(case) / over_floor(base)
             text = f"{ratio:.2f}" if ratio <= case["neighbour"]["limit"] else f"**{ratio:.2f}**"
             if case["shape"].get("length") == 10 * base["shape"].get("length", 0) and base["peak_bytes"]:
@@ -89,7 +89,7 @@ def _by_neighbour(cases: list[dict[str, Any]], results: dict[str, Any]) -> Itera
     yield from _table(["Case", "Shape", "µs", "Each neighbour's time for a byte, over this case's"], rows)
 
 
-def _shortfalls(title: str, found: Sequence[verdicts.Miss]) -> Iterator[str]:
+def _shortfalls(title: str, found: Sequence[target_checks.Miss]) -> Iterator[str]:
     rows = [[m.case["name"], dimensions(m.case), m.measure, f"{m.found:.2f}", f"{m.limit:.2f}"] for m in found]
     yield from ("", f"## {title}")
     yield from _table(["Case", "Shape", "Time over", "Found", "Target"], rows) if rows else ("", "None.")
@@ -97,14 +97,14 @@ def _shortfalls(title: str, found: Sequence[verdicts.Miss]) -> Iterator[str]:
 
 def _host_times(results: dict[str, Any]) -> Iterator[str]:
     calls: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for case in verdicts.measured(results):
+    for case in target_checks.measured(results):
         if case["host_us"] and case["family"] not in ("training", "neighbours"):
             name = case["name"].split(",")[0]
             calls.setdefault((case["family"], "transform" if name.startswith(("n =", "13")) else name), []).append(case)
 
     def figures(cases: list[dict[str, Any]]) -> list[str]:
         over_plain = median(case["host_us"] / case.get("plain_host_us", results["plain_host_us"]) for case in cases)
-        rivals = ([case["peers"][name]["host_us"] for name in verdicts.rivals(case)] for case in cases)
+        rivals = ([case["peers"][name]["host_us"] for name in target_checks.rivals(case)] for case in cases)
         quickest = [min(times) for times in rivals if times]
         own = number(median(case["host_us"] for case in cases))
         return [own, f"{over_plain:.1f}", number(median(quickest)) if quickest else ""]
@@ -116,7 +116,7 @@ def _host_times(results: dict[str, Any]) -> Iterator[str]:
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:
-    cases = verdicts.measured(results)
+    cases = target_checks.measured(results)
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items() if version)
     yield from (
         *("# Figures", "", "<!-- Written by `ridgeline show FILE --markdown`. -->", ""),
@@ -131,8 +131,12 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         yield from ("", "## Not measured")
         rows = ([case["name"], dimensions(case), case["skipped"].splitlines()[0]] for case in skipped)
         yield from _table(["Case", "Shape", "Why"], rows)
-    yield from _shortfalls("Missed targets", [m for m in verdicts.misses(results) if m.case["family"] != "neighbours"])
-    yield from _shortfalls("Slower than a peer", [m for m in verdicts.losses(results) if m.found >= _SHORTEST_LOSS])
+    yield from _shortfalls(
+        "Missed targets", [m for m in target_checks.misses(results) if m.case["family"] != "neighbours"]
+    )
+    yield from _shortfalls(
+        "Slower than a peer", [m for m in target_checks.losses(results) if m.found >= _SHORTEST_LOSS]
+    )
     for family in dict.fromkeys(case["family"] for case in cases):
         own = [case for case in cases if case["family"] == family]
         yield from ("", f"## {_TITLES.get(family, family)}")

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.bench import mlp_peers
+from ridgeline.bench import mlp_baselines
 from ridgeline.bench.case import Case, Instance, Peers, for_reference
-from ridgeline.bench.mlp_peers import Function
+from ridgeline.bench.mlp_baselines import Function
 from ridgeline.ops.mlp import calls, reference
 from ridgeline.ops.mlp.api import as_matrix, gated_mlp
-from ridgeline.ops.mlp.kernels import fused
+from ridgeline.ops.mlp.kernels import gemm
 from ridgeline.ops.nvfp4 import api as nvfp4
 from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES
 from ridgeline.runtime.device import why_no_kernels
@@ -37,8 +37,8 @@ class Setting(NamedTuple):
         return [random(1, self.rows, self.hidden), *(w.clone() if apart else w for w in both), down]
 
     def peers(self, device: torch.device, run: Callable[[Function], Any], training: bool = False) -> Peers:
-        found = mlp_peers.functions(device, (self, training), self.slow_peers)
-        found |= {} if training else {"bare products": lambda: mlp_peers.bare}
+        found = mlp_baselines.functions(device, (self, training), self.slow_peers)
+        found |= {} if training else {"bare products": lambda: mlp_baselines.bare}
 
         def prepare(function: Callable[[], Function]) -> Callable[[], Any]:
             return partial(run, function())
@@ -56,7 +56,7 @@ class Setting(NamedTuple):
 def _route(x: Tensor, gate: Tensor, up: Tensor, _: Tensor) -> str:
     if why_no_kernels(x.device):
         return "portable"
-    route = fused.route_of(calls.HiddenCall(x, 0, *as_matrix(gate, None), *as_matrix(up, None), False))
+    route = gemm.route_of(calls.HiddenCall(x, 0, *as_matrix(gate, None), *as_matrix(up, None), False))
     return route.name if route else "cuBLAS"
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.bench import nvfp4_peers
+from ridgeline.bench import nvfp4_baselines
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.ops.nvfp4 import api, reference
 from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE
-from ridgeline.ops.nvfp4.kernels import products
+from ridgeline.ops.nvfp4.kernels import gemm
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime.device import why_no_kernels
 
@@ -62,12 +62,12 @@ def decode_parts(parts: list[Tensor]) -> Tensor:
 def _linear(rows: int, setting: Setting, device: torch.device) -> Instance:
     weight = api.quantize(setting.dense(device) / setting.inputs**0.5)
     x = torch.randn(rows, setting.inputs, device=device, dtype=setting.dtype)
-    parts = [] if why_no_kernels(device) else products.parts_of(x, weight.scales)
+    parts = [] if why_no_kernels(device) else gemm.parts_of(x, weight.scales)
     return Instance(
         partial(api.linear, x, weight),
         lambda dtype: reference.linear(for_reference(x), _exact(weight), None, dtype),
         _route(device, "/".join(route.name for route, _ in parts) or "expanded"),
-        nvfp4_peers.linear(x, weight),
+        nvfp4_baselines.linear(x, weight),
     )
 
 
@@ -81,7 +81,7 @@ def _gemv(setting: Setting, device: torch.device) -> Instance:
     return Instance(
         partial(api.gemv, *operands),
         lambda dtype: reference.gemv(*map(for_reference, operands)).to(dtype),
-        _route(device, "vector"),
+        _route(device, "gemv"),
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ridgeline.bench import verdicts
+from ridgeline.bench import target_checks
 from ridgeline.bench.report import dimensions
 
 # By family and case. Of each, the largest shape in the first dtype is drawn.
@@ -28,7 +28,7 @@ _OWN, _PEER, _WINNING_PEER = "#1f6fb2", "#9a9a9a", "#c8462f"
 
 
 def _headlines(results: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    chosen, cases = [], verdicts.measured(results)
+    chosen, cases = [], target_checks.measured(results)
     for key, label in _HEADLINES.items():
         if same := [case for case in cases if (case["family"], case["name"]) == key]:
             shapes = [
@@ -44,7 +44,7 @@ def _headlines(results: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
 def _losses(results: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """The worst of each kind of call."""
     worst: dict[str, dict[str, Any]] = {}
-    for loss in verdicts.losses(results):
+    for loss in target_checks.losses(results):
         worst.setdefault(loss.case["name"].split(",")[0], loss.case)
     return [(f"{case['family']}: {case['name']}", case) for case in list(worst.values())[:_LOSSES]]
 
@@ -66,7 +66,7 @@ def _draw(results: dict[str, Any], path: Path) -> None:
     axes, lengths = figure.subplots(), [1.0]
     for row, (_, case) in enumerate(rows):
         bars = [(case["time_us"], "", _OWN)]
-        if rivals := verdicts.rivals(case):
+        if rivals := target_checks.rivals(case):
             name = min(rivals, key=rivals.__getitem__)
             bars.append((rivals[name], name, _WINNING_PEER if rivals[name] < case["time_us"] else _PEER))
         for i, (time_us, name, colour) in enumerate(bars):

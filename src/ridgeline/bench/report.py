@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ridgeline.bench import verdicts
+from ridgeline.bench import target_checks
 
 MIB = 2**20
 _DTYPES = {"bfloat16": "", "float16": ", fp16", "float32": ", fp32"}
@@ -125,7 +125,7 @@ def show(results: dict[str, Any], *, quiet: bool = False) -> None:
         for name, peer in case.get("peers", {}).items():
             if "failed" in peer:
                 console.print(f"{name} failed on {case['name']} ({_setting(case)}): {peer['failed']}")
-    if misses := verdicts.misses(results):
+    if misses := target_checks.misses(results):
         console.print("\nMissed targets, the furthest first", style="bold")
     for case, measure, found, limit in misses:
         console.print(f"{case['name']} ({dimensions(case)}): {found:.2f} times {measure}, against {limit:.2f}.")

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, neighbours, nvfp4, results, timing, training
+from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, results, shape_cliffs, timing, training
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
@@ -26,7 +26,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "nvfp4": nvfp4.cases,
     "hadamard": hadamard.cases,
     "training": training.cases,
-    "neighbours": neighbours.cases,
+    "neighbours": shape_cliffs.cases,
 }
 
 

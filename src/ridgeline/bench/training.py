@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import peers, training_problems
+from ridgeline.bench import baselines, training_problems
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.bench.training_problems import Problem, Setting
 from ridgeline.distributed.ranks import Ranks
@@ -77,7 +77,9 @@ def _instance(
 
 def _passes(problem: Problem, both: bool, function: Callable[..., Tensor], **options: Any) -> Callable[[], Any]:
     bound = partial(function, **options)
-    return partial(peers.both_passes, bound, problem.inputs, problem.dy) if both else partial(bound, *problem.inputs)
+    return (
+        partial(baselines.both_passes, bound, problem.inputs, problem.dy) if both else partial(bound, *problem.inputs)
+    )
 
 
 def _backward(problem: Problem) -> Instance:
@@ -86,7 +88,7 @@ def _backward(problem: Problem) -> Instance:
 
 
 def _against_vortex(problem: Problem) -> Instance:
-    vortex = {"vtx autograd": problem.vortex} if peers.vortex() else {}
+    vortex = {"vtx autograd": problem.vortex} if baselines.vortex() else {}
     run = _passes(problem, True, problem.function)
     return _instance(problem, run, problem.definition, range(len(problem.inputs)), **vortex)
 

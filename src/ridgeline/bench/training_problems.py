@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ridgeline import distributed
-from ridgeline.bench import hyena, hyena_peers, mamba
+from ridgeline.bench import hyena, hyena_baselines, mamba
 from ridgeline.distributed.api import block as sharded_block
 from ridgeline.ops.hyena import api, calls, checks, operations, reference
 from ridgeline.ops.hyena.calls import BlockCall, FilterCall
@@ -108,7 +108,7 @@ def _filter(setting: Setting, device: torch.device) -> Problem:
         *(getattr(api, name), _output(getattr(reference, name)), _route(call)),
         backward=lambda: (operations.FILTER.backward, call),
         on_shard=getattr(distributed, name),
-        vortex=partial(hyena_peers.training, mixer, dy, x1, x2, v),
+        vortex=partial(hyena_baselines.training, mixer, dy, x1, x2, v),
         checked_groups=setting.checked_groups,
     )
 
@@ -145,7 +145,7 @@ def _block(setting: Setting, device: torch.device) -> Problem:
         _route(call(*inputs)),
         backward=gradients,
         on_shard=lambda *given, group: sharded_block(call(*given), group)[0],
-        vortex=partial(hyena_peers.training, mixer, dy, z),
+        vortex=partial(hyena_baselines.training, mixer, dy, z),
         checked_groups=setting.checked_groups,
     )
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ridgeline.bench import report
-from ridgeline.bench.journal import Journal
+from ridgeline.bench.resume_file import Journal
 from ridgeline.bench.run import FAMILIES, measure, start
 from ridgeline.cli import bench_output
 from ridgeline.cli.progress import progress_bar

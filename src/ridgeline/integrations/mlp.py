@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ridgeline.integrations.verdicts import Verdict, class_name, known_base, own_class_name
+from ridgeline.integrations.decisions import Verdict, class_name, known_base, own_class_name
 from ridgeline.nn import layers, pairs
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp import api

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ridgeline.integrations import mlp, packed, transformers, vortex
-from ridgeline.integrations.verdicts import known_base
+from ridgeline.integrations.decisions import known_base
 from ridgeline.nn import layers, pairs
 
 _NAMES_SHOWN = 3

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ridgeline.integrations import packed, versions
-from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
+from ridgeline.integrations.decisions import Verdict, known_base, own_class_name
 from ridgeline.nn.mamba import conv_filter, scan_arguments
 from ridgeline.ops.mamba import api, checks, operations
 

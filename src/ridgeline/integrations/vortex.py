@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad
 
-from ridgeline.integrations.verdicts import Verdict, known_base, own_class_name
+from ridgeline.integrations.decisions import Verdict, known_base, own_class_name
 from ridgeline.ops.hyena import checks
 from ridgeline.ops.hyena.calls import BlockCall
 from ridgeline.ops.hyena.operations import BLOCK

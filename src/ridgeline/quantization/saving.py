@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ridgeline.integrations.decisions import known_base
 from ridgeline.integrations.nvfp4.rotations import StoredRotation
-from ridgeline.integrations.verdicts import known_base
 from ridgeline.io import checkpoints
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.nvfp4.calls import SCALE_DTYPE

@@ -15,7 +15,7 @@ from ridgeline.runtime import nvrtc
 from ridgeline.runtime.device import HOPPER, card
 
 Launch = Callable[[int, bytes], None]
-BOX_VALUES, TENSOR_MAP_BYTES = 64, 128  # as in boxes.cuh
+BOX_VALUES, TENSOR_MAP_BYTES = 64, 128  # as in tma.cuh
 _API_VERSION = 12000
 _CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 

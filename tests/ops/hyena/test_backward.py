@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ridgeline.bench.peers import both_passes
+from ridgeline.bench.baselines import both_passes
 from ridgeline.ops.hyena import backward_routes
 from ridgeline.ops.hyena.backward_routes import BackwardRoute, Shape
 from ridgeline.ops.hyena.routes import Features
@@ -29,9 +29,9 @@ from tests.ops.hyena.common import Filter, check_gradients, make_mixer, mixer_re
 kinds = pytest.mark.parametrize("kind", ["fir7", "fir128", "modal16"])
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
 EMULATED_IN_16_BITS = [
-    ("fir128", "columns", torch.float16),
-    ("fir7", "rows", torch.bfloat16),
-    ("modal16", "rows", torch.bfloat16),
+    ("fir128", "channel_last", torch.float16),
+    ("fir7", "time_contiguous", torch.bfloat16),
+    ("modal16", "time_contiguous", torch.bfloat16),
 ]
 LENGTHS = st.lists(st.sampled_from([0, 1, 2, 5, 100, 255, 256, 257, 800]), min_size=1, max_size=5)
 
@@ -90,7 +90,7 @@ def test_filter_sizes(kernel_device, kind):
 def test_every_compiled_size(kind, layout, dtype):
     inner = Filter.make(kind, 24, 12, "cuda")
     check_gradients(inner, streams((2, 24, 1500), "cuda", dtype, layout), inner.state(2, dtype))
-    if layout == "columns":
+    if layout == "channel_last":
         check_mixer(
             make_mixer(kind, 24, "cuda", dtype, groups=12), torch.randn(2, 1500, 72, device="cuda", dtype=dtype)
         )
@@ -162,12 +162,12 @@ def test_packed_blocks_with_states(kernel_device, workers, name, lengths, count,
 
 
 @kinds
-@pytest.mark.parametrize("form", ["rows", "block"])
+@pytest.mark.parametrize("form", ["time_contiguous", "block"])
 def test_not_even_nan_crosses_a_boundary(kernel_device, kind, form):
     inner, mixer = Filter.make(kind, 4, 2, kernel_device), make_mixer(kind, 4, kernel_device)
 
     def run(x, **options):
-        return inner(*x.chunk(3, 1), **options) if form == "rows" else mixer(x.mT.contiguous(), **options).mT
+        return inner(*x.chunk(3, 1), **options) if form == "time_contiguous" else mixer(x.mT.contiguous(), **options).mT
 
     bounds = torch.tensor([0, 300, 300, 301, 310, 400, 700], device=kernel_device)
     x, dy = (torch.full((1, rows, 700), math.nan, device=kernel_device) for rows in (12, 4))
@@ -193,7 +193,9 @@ def test_only_the_final_state_has_a_gradient(device, kind):
 @pytest.mark.parametrize("kind", ["fir7", "modal16"])
 def test_the_rows_kernel_takes_a_block_that_no_band_fits(kernel_device, monkeypatch, kind):
     monkeypatch.setattr(
-        backward_routes, "kernel_routes", lambda _, __, blocks, ___: [BackwardRoute("rows", blocks, stages=3)]
+        backward_routes,
+        "kernel_routes",
+        lambda _, __, blocks, ___: [BackwardRoute("time_contiguous", blocks, stages=3)],
     )
     check_mixer(make_mixer(kind, 5, kernel_device), torch.randn(2, 600, 15).to(kernel_device))
 

@@ -25,7 +25,7 @@ from tests.common import (
 from tests.ops.hyena.common import Filter, random_log_poles
 
 
-def check(shape, groups, taps, device, dtype=torch.float32, layout="rows"):
+def check(shape, groups, taps, device, dtype=torch.float32, layout="time_contiguous"):
     u, gate = sequence(shape, device, dtype, layout), sequence(shape, device, dtype, layout)
     h, skip = torch.randn(groups, taps).to(device) / taps**0.5, torch.randn(shape[1]).to(device)
     y = ridgeline.fft_conv(u, h, skip, gate=gate)
@@ -65,7 +65,7 @@ def force(monkeypatch):
     return set_route
 
 
-@pytest.mark.parametrize(("radix", "layout"), [(1, "rows"), (2, "rows"), (2, "columns")])
+@pytest.mark.parametrize(("radix", "layout"), [(1, "time_contiguous"), (2, "time_contiguous"), (2, "channel_last")])
 @given(
     sizes=st.tuples(*(st.integers(1, n) for n in (2, 4, 5, 4500))),
     taps=st.sampled_from([1, 2, 9, 65, 500, 777]),

@@ -7,7 +7,7 @@ import torch
 
 import ridgeline
 from ridgeline.bench import timing
-from ridgeline.bench.peers import both_passes
+from ridgeline.bench.baselines import both_passes
 from ridgeline.ops.hyena import reference
 from ridgeline.runtime import checks
 from tests.common import LAYOUTS, assert_accurate, sequence
@@ -21,7 +21,11 @@ BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 @pytest.mark.gpu
 @layouts
 def test_past_2_to_the_31_elements(large_card, layout):
-    x = torch.randn(1, 12288, 174763, **BF16) if layout == "rows" else torch.randn(1, 174763, 12288, **BF16).mT
+    x = (
+        torch.randn(1, 12288, 174763, **BF16)
+        if layout == "time_contiguous"
+        else torch.randn(1, 174763, 12288, **BF16).mT
+    )
     last = x[:, -4:]
     for kind in ("fir7", "fir128", "modal16"):
         inner = Filter.make(kind, 12288, 3072, "cuda")
@@ -45,7 +49,7 @@ def test_a_block_past_2_to_the_31_elements(large_card):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", [*LAYOUTS, "block"])
 def test_gradients_past_2_to_the_31_elements(large_card, form):
-    x = torch.randn(1, 12288, 174763, **BF16) if form == "rows" else torch.randn(1, 174763, 12288, **BF16).mT
+    x = torch.randn(1, 12288, 174763, **BF16) if form == "time_contiguous" else torch.randn(1, 174763, 12288, **BF16).mT
 
     def gradient(x, kind):
         x, channels = x.detach().requires_grad_(), x.shape[1]

@@ -36,11 +36,11 @@ def force(monkeypatch, kernel_device):
 
 @kinds
 @pytest.mark.parametrize("segments", [1, 2, 5, 20])
-@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("layout", ["time_contiguous", "channel_last"])
 def test_segments_with_states(kernel_device, force, kind, segments, layout):
     card, features = devices.card(kernel_device), Features("f32", kind == "modal16")
     rows, columns = (f(card, features, BLOCKS[kind]) for f in (routes.rows_route, routes.columns_routes))
-    force(replace(rows if layout == "rows" else columns[-1], segments=segments), features)
+    force(replace(rows if layout == "time_contiguous" else columns[-1], segments=segments), features)
     inner = Filter.make(kind, 5, 5, kernel_device)
     inner.check(*streams((2, 5, 2311), kernel_device, layout=layout), inner.state(2))
 
@@ -51,7 +51,7 @@ def test_segments_with_states(kernel_device, force, kind, segments, layout):
 def test_every_band(kernel_device, force, kind, warps, warp_channels, members):
     if members == 24:
         skip_if_emulated(kernel_device)
-    route = Route("columns", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2)
+    route = Route("channel_last", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2)
     force(route, Features("bf16", kind == "modal16", short_taps=3))
     mixer = make_mixer(kind, 120, kernel_device, torch.bfloat16, groups=120 // members)
     z = torch.randn(1, 1500, 360).to(kernel_device, torch.bfloat16)
@@ -96,7 +96,7 @@ def test_time_is_split_only_when_the_card_would_starve():
 
 
 @kinds
-@pytest.mark.parametrize("form", ["rows", "block"])
+@pytest.mark.parametrize("form", ["time_contiguous", "block"])
 @settings(max_examples=max(settings().max_examples // 2, 1))
 @given(
     lengths=st.lists(st.sampled_from([0, 1, 2, 5, 100, 254, 255, 256, 700]), min_size=1, max_size=7),
@@ -109,7 +109,7 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
     inner, mixer = Filter.make(kind, 3, 3, kernel_device), make_mixer(kind, 3, kernel_device)
     x, bounds = torch.randn(1, 9, sum(lengths)).to(kernel_device), torch.tensor([0, *lengths]).cumsum(0)
     x[..., : lengths[0]] = math.nan
-    if form == "rows":
+    if form == "time_contiguous":
         run, exact = (
             (lambda x, **options: inner(*x.chunk(3, 1), **options)),
             lambda x: inner.reference(*x.chunk(3, 1))[0],
@@ -140,11 +140,11 @@ def test_packed_sequences_on_a_card_that_cannot_join_them(kernel_device, monkeyp
 
 
 @kinds
-@pytest.mark.parametrize("form", ["rows", "columns", "block"])
+@pytest.mark.parametrize("form", ["time_contiguous", "channel_last", "block"])
 @settings(max_examples=max(settings().max_examples // 6, 1))
 @given(batch=st.integers(9, 20), length=st.sampled_from([2, 33, 256, 301, 312]))
 def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, form, batch, length):
-    if kind == "fir128" or (kind, form) == ("modal16", "columns"):
+    if kind == "fir128" or (kind, form) == ("modal16", "channel_last"):
         skip_if_emulated(kernel_device)
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
@@ -164,7 +164,7 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
         x[0][0] = math.nan
         y, exact = inner(*x), inner.reference(*(stream[1:] for stream in x))[0]
         assert y.stride() == x[0].stride()
-    assert chosen[0].batch > 1 if form == "rows" else chosen[0].joined
+    assert chosen[0].batch > 1 if form == "time_contiguous" else chosen[0].joined
     assert_accurate(y[1:], exact)
 
 
@@ -220,7 +220,7 @@ def test_odd_widths_of_channel_last_rows(kernel_device, kind, form):
     else:
         inner, leaves = (
             Filter.make(kind, 37, 37, kernel_device),
-            streams((2, 37, 900), kernel_device, torch.bfloat16, "columns"),
+            streams((2, 37, 900), kernel_device, torch.bfloat16, "channel_last"),
         )
         run, exact = lambda: [inner(*leaves)], lambda dtype: inner.reference(*leaves, dtype=dtype)[:1]
     assert_accurate(run()[0], exact(torch.float64)[0], exact(torch.bfloat16)[0])

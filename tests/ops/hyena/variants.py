@@ -44,7 +44,7 @@ def training_kernels(card, element, modal, size, options=OPTIONS, bands=None):
         for route in _forward_routes(card, features, blocks)[:bands]:
             if joined := routes.joined(route, card, features):
                 yield kernel_for(joined, features)
-            if route.name == "rows":
+            if route.name == "time_contiguous":
                 batched = routes.batched(route, card, routes.Shape(4096, 4096, 256, size))
                 yield from (kernel_for(batched, features, keeps, keeps) for keeps in sorted({False, modal}))
             if modal:

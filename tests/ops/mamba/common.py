@@ -14,10 +14,12 @@ SLAB = 2**23
 WITH_TIME = ("x", "u", "delta", "z", "B", "C")
 
 
-def scan_inputs(shape, device, dtype=torch.float32, layout="rows", states=16, B=None, C=None, sequences=None):
+def scan_inputs(
+    shape, device, dtype=torch.float32, layout="time_contiguous", states=16, B=None, C=None, sequences=None
+):
     """`B` and `C` are a number of groups or "constant". The layout "mixed" is what transformers passes."""
     batch, channels, length = shape
-    own = "rows" if layout == "rows" else "columns"
+    own = "time_contiguous" if layout == "time_contiguous" else "channel_last"
 
     def matrix(kind):
         if kind == "constant":
@@ -27,7 +29,7 @@ def scan_inputs(shape, device, dtype=torch.float32, layout="rows", states=16, B=
 
     return {
         "u": sequence(shape, device, dtype, own),
-        "delta": sequence(shape, device, dtype, "rows" if layout == "mixed" else own),
+        "delta": sequence(shape, device, dtype, "time_contiguous" if layout == "mixed" else own),
         "A": -torch.empty(channels, states).uniform_(math.log(0.01), math.log(16)).exp().to(device),
         "B": matrix(B),
         "C": matrix(C),
@@ -39,7 +41,7 @@ def scan_inputs(shape, device, dtype=torch.float32, layout="rows", states=16, B=
     }
 
 
-def conv_inputs(shape, device, dtype=torch.float32, layout="rows", taps=4, sequences=None):
+def conv_inputs(shape, device, dtype=torch.float32, layout="time_contiguous", taps=4, sequences=None):
     batch, channels, _ = shape
     return {
         "x": sequence(shape, device, dtype, layout),

@@ -34,12 +34,20 @@ def test_the_taps_are_in_conv1d_order():
 def test_dtypes_and_layouts(device, dtype, layout):
     for shape in ((2, 16, 512), (3, 17, 1101)):
         found = check(conv_inputs(shape, device, dtype, layout))
-        assert (found["y"].stride(1) == 1) == (found["x"].stride(1) == 1) == (layout == "columns")
+        assert (found["y"].stride(1) == 1) == (found["x"].stride(1) == 1) == (layout == "channel_last")
 
 
 @pytest.mark.parametrize(
     ("taps", "layout"),
-    [(1, "rows"), (2, "columns"), (8, "rows"), (8, "columns"), (9, "rows"), (40, "columns"), (300, "rows")],
+    [
+        (1, "time_contiguous"),
+        (2, "channel_last"),
+        (8, "time_contiguous"),
+        (8, "channel_last"),
+        (9, "time_contiguous"),
+        (40, "channel_last"),
+        (300, "time_contiguous"),
+    ],
 )
 def test_any_width(device, taps, layout):
     for length in (3, 200):
@@ -61,7 +69,7 @@ def test_extreme_values(device):
     assert all(value.isfinite().all() for value in check(inputs | {"x": 100 * inputs["x"]}).values())
 
 
-@pytest.mark.parametrize(("taps", "layout"), [(4, "rows"), (4, "columns"), (9, "rows")])
+@pytest.mark.parametrize(("taps", "layout"), [(4, "time_contiguous"), (4, "channel_last"), (9, "time_contiguous")])
 def test_packed(device, taps, layout):
     bounds = [0, 0, 1, 3, 64, 64, 129, 1290, 1300, 1300]
     inputs = conv_inputs((1, 6, 1300), device, layout=layout, taps=taps, sequences=len(bounds) - 1)

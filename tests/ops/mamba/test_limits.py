@@ -5,7 +5,7 @@ import torch
 
 import ridgeline
 from ridgeline.bench import mamba, timing
-from ridgeline.bench.mamba_peers import both_passes
+from ridgeline.bench.mamba_baselines import both_passes
 from ridgeline.runtime import checks
 from tests.common import LAYOUTS, assert_accurate
 from tests.ops.mamba.common import check, conv_inputs, definition, operation, scan_inputs, with_gradients, without
@@ -24,9 +24,11 @@ def scan(*inputs):
 def test_past_2_to_the_31_elements(large_card, make, layout):
     channels, length = 12288, 174763
     x = torch.randn(
-        (1, channels, length) if layout == "rows" else (1, length, channels), device="cuda", dtype=torch.bfloat16
+        (1, channels, length) if layout == "time_contiguous" else (1, length, channels),
+        device="cuda",
+        dtype=torch.bfloat16,
     )
-    x = x if layout == "rows" else x.mT
+    x = x if layout == "time_contiguous" else x.mT
     small = without(make((1, 2, length), "cuda", torch.bfloat16, layout), "initial_state", "z")
     small |= {name: x[:, -2:] for name in ("x", "u", "delta") if name in small}
     large = small | {name: x for name in ("x", "u", "delta") if name in small}
@@ -93,7 +95,7 @@ def test_no_store_strays(kernel_device, guard_bands, monkeypatch, make, layout, 
         (1, 13, 139),
         kernel_device,
         torch.bfloat16,
-        layout if make is conv_inputs or layout == "rows" else "mixed",
+        layout if make is conv_inputs or layout == "time_contiguous" else "mixed",
         sequences=bounds and 4,
     )
     options = {"return_final_state": True, "cu_seqlens": bounds and torch.tensor(bounds, device=kernel_device)}

@@ -68,7 +68,7 @@ def test_opcheck(real_device, training, layout):
         assert set(torch.library.opcheck(each.registered, (False, *call)).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("training", "layout"), [(False, "rows"), (True, "columns")])
+@pytest.mark.parametrize(("training", "layout"), [(False, "time_contiguous"), (True, "channel_last")])
 def test_one_compilation_serves_every_length(real_device, training, layout):
     torch.compiler.reset()
     parameters, run = everything(real_device)
@@ -139,7 +139,7 @@ def test_vmap():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_under_autocast(device, reentrant):
-    (_, run), x = everything(device), sequence((2, 16, 150), device, layout="columns").requires_grad_()
+    (_, run), x = everything(device), sequence((2, 16, 150), device, layout="channel_last").requires_grad_()
     gradients = []
     for function in (run, lambda x: checkpoint(run, x, use_reentrant=reentrant)):
         with torch.autocast(device.type, torch.bfloat16):

@@ -65,7 +65,9 @@ def test_segments_and_windows_with_many_states_and_a_constant_matrix(hopper, mon
     check(scan_inputs((1, 12, 500), hopper, states=19, B=2, C="constant"))
 
 
-@pytest.mark.parametrize(("layout", "span", "lanes"), [("rows", 16, 1), ("rows", 96, 4), ("columns", 48, 1)])
+@pytest.mark.parametrize(
+    ("layout", "span", "lanes"), [("time_contiguous", 16, 1), ("time_contiguous", 96, 4), ("channel_last", 48, 1)]
+)
 def test_conv_spans(kernel_device, monkeypatch, layout, span, lanes):
     def choose(card, features, *shape):
         return ConvRoute("forced", conv_routes.patch_for(card, features, shape[-1]), span, lanes)

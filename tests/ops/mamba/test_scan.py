@@ -41,16 +41,18 @@ def test_toy_packed(device):
     assert u.grad.flatten().tolist() == pytest.approx([1.75, 1.5, 1, 1.5, 1])
 
 
-@pytest.mark.parametrize(("dtype", "layout"), list(zip(DTYPES, ["rows", "columns", "mixed"], strict=True)), ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "layout"), list(zip(DTYPES, ["time_contiguous", "channel_last", "mixed"], strict=True)), ids=str
+)
 def test_dtypes_and_layouts(device, dtype, layout):
     for shape in ((2, 16, 384), (2, 13, 301)):
         found = check(scan_inputs(shape, device, dtype, layout))
-        assert (found["y"].stride(1) == 1) == (layout != "rows")
+        assert (found["y"].stride(1) == 1) == (layout != "time_contiguous")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("layout", ["rows", "columns", "mixed"])
+@pytest.mark.parametrize("layout", ["time_contiguous", "channel_last", "mixed"])
 def test_every_dtype_in_every_layout(dtype, layout):
     for shape in ((2, 96, 1024), (3, 100, 1003)):
         check(scan_inputs(shape, "cuda", dtype, layout))
@@ -80,7 +82,7 @@ def test_parameters_and_matrices_keep_their_own_dtypes(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_extreme_values(device, dtype):
-    inputs = scan_inputs((2, 16, 300), device, dtype, "rows" if dtype == torch.float32 else "mixed")
+    inputs = scan_inputs((2, 16, 300), device, dtype, "time_contiguous" if dtype == torch.float32 else "mixed")
     for name, reach in (("u", 51), ("z", 118), ("delta", 100)):
         inputs[name].uniform_(-reach, reach)
     inputs["A"][0, :2] = torch.tensor([-16.0, 0.0])
@@ -123,7 +125,7 @@ def test_views_of_any_offset_and_stride(device, batch, channels, length, offset,
     options = MIXED if channel_last else {}
     inputs = scan_inputs((batch, channels, length), device, **options)
     for name in ("u", "delta", "z", "B", "C"):
-        rows, layout = inputs[name].shape[1], "columns" if inputs[name].stride(1) == 1 else "rows"
+        rows, layout = inputs[name].shape[1], "channel_last" if inputs[name].stride(1) == 1 else "time_contiguous"
         whole = sequence((batch, stride * rows + offset, stride * length + offset), device, inputs[name].dtype, layout)
         inputs[name] = whole[:, offset::stride, offset::stride]
     check(inputs)

@@ -6,7 +6,7 @@ from ridgeline.ops.mamba import conv_routes, routes
 from ridgeline.ops.mamba.conv_routes import ConvFeatures
 from ridgeline.ops.mamba.kernels import conv, scan, steps
 from ridgeline.ops.mamba.routes import MatrixKind, ScanFeatures, ScanShape
-from ridgeline.runtime import fold
+from ridgeline.runtime import reduction
 
 CONSTANT = MatrixKind("f32", "CONSTANT")
 
@@ -22,8 +22,8 @@ def scan_kernels(card, features):
     for batch, channels, length in product((1, 4, 8, 64), (64, 768, 1536, 4096), (33, 192, 2048, 65536)):
         shape = ScanShape(batch, channels, channels, length, batch, features.max_states)
         for choose, kind, summary in (
-            (routes.choose_forward, "forward", "summary"),
-            (routes.choose_backward, "backward", "reverse_summary"),
+            (routes.choose_forward, "forward", "aggregate"),
+            (routes.choose_backward, "backward", "reverse_aggregate"),
         ):
             route = choose(card, features, shape)
             found |= {(kind, route.tiling), *([(summary, route.summary)] if route.summary else [])}
@@ -40,7 +40,7 @@ def conv_kernels(card, element, taps, packed, weight=None):
 
 
 def kernels(card, exhaustive):
-    yield from (fold.NARROW, fold.DEEP, steps.CONV, steps.scan_kernel("bf16", 4), *conv.STATES, conv.STARTS)
+    yield from (reduction.NARROW, reduction.DEEP, steps.CONV, steps.scan_kernel("bf16", 4), *conv.STATES, conv.STARTS)
     if not exhaustive:
         yield from scan_kernels(card, scan_features("bf16", channel_last=True))
         yield from conv_kernels(card, "bf16", 4, False)

@@ -46,7 +46,7 @@ def of_modes(*modes):
 @pytest.fixture
 def runnable(kernel_device, route):
     on_other_card = kernel_device.type == "cuda" and torch.cuda.get_device_capability(kernel_device) != (9, 0)
-    if on_other_card and route.name in ("pipeline", "groups"):
+    if on_other_card and route.name in ("persistent_gemm", "wgmma_gemm"):
         pytest.skip("needs Hopper")
 
 

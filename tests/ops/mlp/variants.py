@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import product
 
 from ridgeline.ops.mlp import routes
-from ridgeline.ops.mlp.kernels import elementwise, fused
+from ridgeline.ops.mlp.kernels import elementwise, gemm
 from ridgeline.ops.mlp.routes import Direct, Mode
 from tests.common import ELEMENTS
 
@@ -27,10 +27,10 @@ def kernels(card, exhaustive):
             for route in routes_of(card, mode, 4 if element == "f32" else 2):
                 is_ragged = not isinstance(route, Direct) and mode is not Mode.GRADIENT
                 if (whole or is_ragged) and (mode is not Mode.LINEAR or activation == 0):
-                    yield fused.kernel_for(route, mode, element, activation, whole)
+                    yield gemm.kernel_for(route, mode, element, activation, whole)
         return
     # GELU needs the most registers.
     yield from (elementwise.kernel_for(mode, "bf16", 1, True) for mode in (Mode.HIDDEN, Mode.GRADIENT))
     for mode, element in ((Mode.HIDDEN, "bf16"), (Mode.GRADIENT, "bf16"), (Mode.LINEAR, "f32")):
         for route in routes_of(card, mode, 4 if element == "f32" else 2):
-            yield fused.kernel_for(route, mode, element, 1, True)
+            yield gemm.kernel_for(route, mode, element, 1, True)

@@ -3,7 +3,7 @@
 from itertools import product
 
 from ridgeline.ops.nvfp4 import routes
-from ridgeline.ops.nvfp4.kernels import conversions, products
+from ridgeline.ops.nvfp4.kernels import conversions, gemm
 from tests.common import ELEMENTS
 
 
@@ -13,7 +13,7 @@ def routes_of(card, itemsize):
 
 
 def kernels(card, exhaustive):
-    yield products.ARRANGE
+    yield gemm.ARRANGE
     for element in ELEMENTS if exhaustive else ["bf16"]:
         yield from (conversions.peak_kernel(element), conversions.dequantize_kernel(element))
         yield from (conversions.quantize_kernel(element, *options) for options in product((False, True), repeat=2))
@@ -27,11 +27,11 @@ def kernels(card, exhaustive):
     if exhaustive:
         wanted = [(route, element) for route in halves for element in ("bf16", "f16")]
         wanted += [(route, "f32") for route in singles] + [(route, "fp4") for route in halves[:3]]
-        yield from (products.kernel_for(*pair, grain) for pair, grain in product(wanted, (16, 4, 1)))
+        yield from (gemm.kernel_for(*pair, grain) for pair, grain in product(wanted, (16, 4, 1)))
         gated = product(wanted[:-3], (16, 1), (0, 1))
-        yield from (products.kernel_for(*pair, grain, activation) for pair, grain, activation in gated)
+        yield from (gemm.kernel_for(*pair, grain, activation) for pair, grain, activation in gated)
         return
-    yield from (products.kernel_for(halves[i], "bf16", 16, 0) for i in (1, 7, -1))
-    yield from (products.kernel_for(route, "bf16", 16) for route in halves)
-    yield from (products.kernel_for(route, "f32", 16) for route in singles)
-    yield from (products.kernel_for(halves[1], "fp4", 1), products.kernel_for(halves[-1], "f16", 1))
+    yield from (gemm.kernel_for(halves[i], "bf16", 16, 0) for i in (1, 7, -1))
+    yield from (gemm.kernel_for(route, "bf16", 16) for route in halves)
+    yield from (gemm.kernel_for(route, "f32", 16) for route in singles)
+    yield from (gemm.kernel_for(halves[1], "fp4", 1), gemm.kernel_for(halves[-1], "f16", 1))

@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class BackwardRoute:
-    name: str  # "rows" or "columns"
+    name: str  # "time_contiguous" or "channel_last"
     blocks: int  # of 16 lags or modes
     warps: int = 1  # and channels, of a thread block
     stages: int = 2
@@ -52,7 +52,7 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
     else:
         inner = terms * (2 * 1280 + 8 * CHUNK * (blocks + 1)) + 16
     mover = route.stages * tiles + 128
-    if route.name == "columns":
+    if route.name == "channel_last":
         mover = route.warps * (route.stages + 1 + features.shifted) * tiles + 1024 * route.stages + 512
         mover += 128 * route.stages * features.shifted
     crowded = route.warps > 8 and (features.modal or blocks > 5)
@@ -66,12 +66,12 @@ def kernel_routes(card: Card, features: Features, blocks: int, channel_last: boo
     wide = card.architecture == routes.MEASURED_ARCHITECTURE and blocks <= _WIDE_BLOCKS.get(features[:2], 0)
     found: dict[int, BackwardRoute] = {}
     for warps in (8, 4) if features.element == "f32" else (16, 8) if wide else (8,):
-        for route in (BackwardRoute("columns", blocks, warps, stages) for stages in (3, 2)):
+        for route in (BackwardRoute("channel_last", blocks, warps, stages) for stages in (3, 2)):
             if channel_last and shared_bytes(route, features) <= card.shared_bytes:
                 found.setdefault(warps, route)
     stages = 3 if features.element == "f32" or features.modal else 4
     resident = 16 if tuned and not channel_last else 8
-    return list(found.values()) or [BackwardRoute("rows", blocks, stages=stages, resident_blocks=resident)]
+    return list(found.values()) or [BackwardRoute("time_contiguous", blocks, stages=stages, resident_blocks=resident)]
 
 
 def has_room_for_shifts(card: Card, features: Features, size: int) -> bool:

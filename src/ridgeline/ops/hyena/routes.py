@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ridgeline.runtime.device import Card
 from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div
 
-# These mirror tile.cuh and band.cuh.
+# These mirror tile.cuh and channel_tile.cuh.
 CHUNK = 16
 TILE = 256
 MAX_SHORT_TAPS = 4
@@ -61,7 +61,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
-    name: str  # "rows", "columns" or "step"
+    name: str  # "time_contiguous", "channel_last" or "step"
     blocks: int  # of 16 lags or modes; in the step kernel, the slots that a lane takes at once
     warps: int = 1
     warp_channels: int = 1
@@ -70,7 +70,7 @@ class Route:
     resident_blocks: int = 1  # thread blocks that a multiprocessor should fit; this caps the registers
     lanes: int = 0  # of the step kernel, for each channel
     segments: int = 1  # parts that each sequence is cut into; a modal filter then takes two launches
-    joined: bool = False  # packed sequences are walked as one; see joins.cuh
+    joined: bool = False  # packed sequences are walked as one; see varlen.cuh
     batch: int = 1  # sequences of a thread block, in the rows kernel
 
     @property
@@ -83,11 +83,11 @@ class Route:
 
 
 def shared_bytes(route: Route, features: Features) -> int:
-    """Return the size of `Shared` in rows.cu or band.cuh; the compiler checks that it is enough."""
+    """Return the size of `Shared` in time_contiguous.cu or channel_tile.cuh; the compiler checks that it is enough."""
     element, blocks = features.element, route.blocks
     itemsize = 4 if element == "f32" else 2
     scratch = 4 * CHUNK * (13 * blocks + 2 if features.modal else TERMS[element] * (blocks + 1)) + 16
-    if route.name == "rows":
+    if route.name == "time_contiguous":
         total = route.stages * route.burst * 3 * (TILE * itemsize + VECTOR_BYTES * (route.batch > 1)) + scratch
     else:
         rows, run = TILE + max(features.short_taps - 1, 0), 4 * route.warp_channels
@@ -130,18 +130,20 @@ def is_tuned(card: Card, features: Features, blocks: int) -> bool:
 def rows_route(card: Card, features: Features, blocks: int) -> Route:
     is_tuned_as_half = features.element == "f16" and is_tuned(card, features._replace(element="bf16"), blocks)
     resident = 16 if is_tuned(card, features, blocks) else 12 if is_tuned_as_half and not features.modal else 8
-    return Route("rows", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident)
+    return Route(
+        "time_contiguous", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident
+    )
 
 
 def columns_routes(card: Card, features: Features, blocks: int) -> list[Route]:
     """Return a route for each band that the card can hold, the widest first. The last is the general one."""
     found: dict[int, Route] = {}
     for warps, channels in ((16, 2), (8, 4), (16, 1), (8, 2)):
-        route = Route("columns", blocks, warps, channels)
+        route = Route("channel_last", blocks, warps, channels)
         roomy = warps == 8 and _registers(features, blocks, channels) <= _WIDE_REGISTERS
         if (roomy or is_tuned(card, features, blocks)) and shared_bytes(route, features) <= card.shared_bytes:
             found.setdefault(route.band, route)
-    return [*found.values(), Route("columns", blocks, warps=8)]
+    return [*found.values(), Route("channel_last", blocks, warps=8)]
 
 
 def _row_segments(card: Card, modal: bool, blocks: int, shape: Shape) -> int:
@@ -210,7 +212,7 @@ def batched(route: Route, card: Card, shape: Shape) -> Route:
     """Return the route that takes several sequences of the rows kernel at once, if they are short and plenty."""
     rows, workers = shape.sequences * shape.channels, _ROW_WORKERS * card.multiprocessors
     filling = [batch for batch in _BATCHES if shape.sequences > 1 and rows >= batch * workers]
-    if route.name != "rows" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not filling:
+    if route.name != "time_contiguous" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not filling:
         return route
     if route.blocks == MODAL_BLOCKS[-1]:  # no register is left
         return route

@@ -83,7 +83,7 @@ def summary_parts(call: ScanCall) -> Any:
 
 
 def summaries(call: ScanCall) -> dict[str, Tensor]:
-    """See scan_summary.cu. They are reverse ones if the call has `dy`."""
+    """See scan_aggregate.cu. They are reverse ones if the call has `dy`."""
     shape = (call.u.shape[0], summary_parts(call), call.A.shape[0], call.A.shape[1] + 1)
     return {"summaries": call.u.new_empty(shape, dtype=working_dtype(call.u))}
 

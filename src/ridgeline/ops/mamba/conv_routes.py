@@ -97,4 +97,6 @@ def choose_conv(card: Card, features: ConvFeatures, batch: int, channels: int, l
     lanes = 1 if features.channel_last else min(next_power_of_two(patches // 2), WARP)
     threads = card.multiprocessors * patch.resident_blocks * THREADS
     walk = min(walk, next_power_of_two(batch * ceil_div(channels, patch.rows) * patches // threads))
-    return ConvRoute("columns" if features.channel_last else "rows", patch, walk * lanes * patch.steps, lanes)
+    return ConvRoute(
+        "channel_last" if features.channel_last else "time_contiguous", patch, walk * lanes * patch.steps, lanes
+    )

@@ -126,9 +126,9 @@ def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:
     common = _BOOKKEEPING_BYTES + 2 * table
     if kernel == "forward":
         return common + activations(f.u_last, f.u_last, f.delta_last, f.z_last) + matrix(f.B) + matrix(f.C)
-    if kernel == "summary":
+    if kernel == "aggregate":
         return common + activations(f.u_last, f.delta_last, f.z_last) + matrix(f.B)
-    if kernel == "reverse_summary":
+    if kernel == "reverse_aggregate":
         return common + activations(f.y_last, f.delta_last, f.z_last) + matrix(f.C)
     rows = 4 * 2 * tiling.batch * tiling.warps * tiling.chunk
     matrices = sum(matrix(kind) + (table if kind.layout == "CONSTANT" else rows) for kind in (f.B, f.C))
@@ -153,7 +153,7 @@ def _general(card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, 
 
 
 def summary_tiling(card: Card, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:
-    return _general(card, features, shape, "reverse_summary" if reverse else "summary", _LONG_STEPS)
+    return _general(card, features, shape, "reverse_aggregate" if reverse else "aggregate", _LONG_STEPS)
 
 
 def _windows(features: ScanFeatures, shape: ScanShape, tiling: Tiling) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.ops.mlp import calls, chunks, products, steps
+from ridgeline.ops.mlp import calls, chunks, library_gemm, steps
 from ridgeline.ops.mlp.calls import GradientCall, MLPCall
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import unchecked
@@ -82,8 +82,8 @@ def gradients(call: MLPCall, wanted: list[int], given: Any) -> list[Tensor]:
         if "x" in names:
             if "x" not in sums:
                 sums["x"] = x.new_empty(call.x.shape)
-            dx = products.pull_back(found[0], calls.gate_of(call), as_rows(sums["x"])[part])
-            products.pull_back(found[1], calls.up_of(call), dx, add=True)
+            dx = library_gemm.pull_back(found[0], calls.gate_of(call), as_rows(sums["x"])[part])
+            library_gemm.pull_back(found[1], calls.up_of(call), dx, add=True)
         gate.add(found.pop(0), own_x)
         up.add(found.pop(), own_x)
     return [sums.pop(name).to(getattr(call, name).dtype) for name in names]

@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
-from ridgeline.ops.mlp import backward, calls, chunks, portable, products, steps
+from ridgeline.ops.mlp import backward, calls, chunks, library_gemm, portable, steps
 from ridgeline.ops.mlp.calls import DownCall, MLPCall
-from ridgeline.ops.mlp.kernels import fused
+from ridgeline.ops.mlp.kernels import gemm
 from ridgeline.runtime.dispatch import Operation, unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows
 from ridgeline.runtime.plans import Implementation
@@ -18,7 +18,7 @@ def _by_chunks(parts: list[slice], call: MLPCall) -> list[Tensor]:
     x, results = flat_rows(call.x), [call.x.new_empty((*call.x.shape[:-1], len(call.w_down)))]
     for part in parts:
         hidden, *kept = steps.HIDDEN(calls.hidden_call(call, x[part], call.kept_parts > 0), unchecked)
-        products.linear(hidden, calls.down_of(call), as_rows(results[0])[part])
+        library_gemm.linear(hidden, calls.down_of(call), as_rows(results[0])[part])
         results += kept
         del hidden
     return results
@@ -27,7 +27,7 @@ def _by_chunks(parts: list[slice], call: MLPCall) -> list[Tensor]:
 def _plan(call: MLPCall, _: tuple[str, ...]) -> Implementation:
     width, want_kept = len(call.w_gate), call.kept_parts > 0
     first_half = calls.hidden_call(call, call.x, want_kept)
-    is_fused, rows = fused.route_of(first_half) is not None, call.x.shape[:-1].numel()
+    is_fused, rows = gemm.route_of(first_half) is not None, call.x.shape[:-1].numel()
     # Small chunks would expand 4-bit weights too often.
     parts = calls.parts_of(call, alone=is_fused or calls.gate_of(call).is_packed)
     if is_fused and len(parts) == 1 and not want_kept and chunks.is_crowded(rows, width, len(call.w_down)):

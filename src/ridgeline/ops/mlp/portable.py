@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ridgeline.ops.mlp import calls, products
+from ridgeline.ops.mlp import calls, library_gemm
 from ridgeline.ops.mlp.calls import ACTIVATIONS, GradientCall, HiddenCall, Matrix, MLPCall
 from ridgeline.ops.nvfp4 import portable as nvfp4
 from ridgeline.ops.nvfp4.calls import LinearCall
@@ -52,7 +52,7 @@ def gradient(call: GradientCall) -> list[Tensor]:
         activated.append(activate(gate))
         return activated
 
-    dhidden = products.pull_back(call.x, calls.down_of(call), call.gate.new_empty(call.gate.shape))
+    dhidden = library_gemm.pull_back(call.x, calls.down_of(call), call.gate.new_empty(call.gate.shape))
     (dgate,) = autograd.pull_back(remembering, [call.gate], [dhidden * call.up])
     results = [dgate, dhidden.mul_(activated[0])]
     return [*results, activated[0] * call.up] if call.want_hidden else results

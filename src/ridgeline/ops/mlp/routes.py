@@ -20,7 +20,7 @@ _FETCHED_BYTES = 3 * 2 * 16  # by each thread that multiplies, for GRADIENT
 
 
 class Mode(Enum):
-    """As in finish.cuh."""
+    """As in epilogue.cuh."""
 
     HIDDEN = "HIDDEN"
     LINEAR = "LINEAR"
@@ -33,7 +33,7 @@ class Mode(Enum):
 
 @dataclass(frozen=True)
 class Direct:
-    """The parameters of direct.cu."""
+    """The parameters of skinny_gemm.cu."""
 
     rows: int
     width: int
@@ -42,7 +42,7 @@ class Direct:
     resident: int
     aligned: bool = True
 
-    name = "direct"
+    name = "skinny_gemm"
 
     @property
     def threads(self) -> int:
@@ -54,7 +54,7 @@ class Direct:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The parameters of pipeline.cu."""
+    """The parameters of persistent_gemm.cu."""
 
     rows: int
     width: int
@@ -62,7 +62,7 @@ class Pipeline:
     stages: int
     cluster: int = 1
 
-    name = "pipeline"
+    name = "persistent_gemm"
 
     @property
     def threads(self) -> int:

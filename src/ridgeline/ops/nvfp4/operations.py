@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ridgeline.ops.hadamard.calls import HadamardCall
 from ridgeline.ops.hadamard.operations import HADAMARD
-from ridgeline.ops.nvfp4 import calls, portable, slabs
+from ridgeline.ops.nvfp4 import calls, expanded, portable
 from ridgeline.ops.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
-from ridgeline.ops.nvfp4.kernels import conversions, products
+from ridgeline.ops.nvfp4.kernels import conversions, gemm
 from ridgeline.runtime.dispatch import NO_FLOAT64, Operation, listed, unchecked
 from ridgeline.runtime.layouts import flat_rows, working_dtype
 from ridgeline.runtime.plans import Implementation
@@ -23,8 +23,8 @@ _SLAB_VALUES = 2**28  # bounds the memory of expanded weights
 
 def _plan_linear(call: LinearCall, _: tuple[str, ...]) -> Implementation:
     expand = partial(DEQUANTIZE, check=unchecked)
-    by_slabs = partial(slabs.linear, expand=expand, slab_values=_SLAB_VALUES)
-    return products.plan_linear(call) or by_slabs
+    by_slabs = partial(expanded.linear, expand=expand, slab_values=_SLAB_VALUES)
+    return gemm.plan_linear(call) or by_slabs
 
 
 def _linear_gradients(call: LinearCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
@@ -86,7 +86,7 @@ LINEAR = Operation(
 GEMV = Operation(
     "nvfp4_gemv",
     GemvCall,
-    plan=products.plan_gemv,
+    plan=gemm.plan_gemv,
     portable=portable.gemv,
     allocate=listed(calls.gemv_results),
 )

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ridgeline.ops.nvfp4 import calls, slabs
+from ridgeline.ops.nvfp4 import calls, expanded
 from ridgeline.ops.nvfp4.calls import (
     BLOCK,
     NAN_SCALE_BYTE,
@@ -123,7 +123,7 @@ def quantize(call: QuantizeCall) -> list[Tensor]:
 
 
 def linear(call: LinearCall) -> list[Tensor]:
-    return slabs.linear(call._replace(scales=call.scales.view(torch.uint8)), dequantize, _PRODUCT_SLAB_VALUES)
+    return expanded.linear(call._replace(scales=call.scales.view(torch.uint8)), dequantize, _PRODUCT_SLAB_VALUES)
 
 
 def gemv(call: GemvCall) -> list[Tensor]:

@@ -28,12 +28,12 @@ def _partials_bytes(parts: int, rows: int, outputs: int) -> int:
 
 @dataclass(frozen=True)
 class Vector:
-    """The parameters of vector.cu."""
+    """The parameters of gemv.cu."""
 
     warps: int
     resident: int  # blocks on a multiprocessor, which limits the registers
 
-    name = "vector"
+    name = "gemv"
     outputs = 16
     rows = 1
 
@@ -47,7 +47,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Tiles:
-    """The parameters of tiles.cu."""
+    """The parameters of mma_gemm.cu."""
 
     outputs: int
     rows: int
@@ -56,7 +56,7 @@ class Tiles:
     resident: int
     warps: int = 8
 
-    name = "tiles"
+    name = "mma_gemm"
 
     @property
     def threads(self) -> int:
@@ -70,7 +70,7 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Groups:
-    """The parameters of groups.cu."""
+    """The parameters of wgmma_gemm.cu."""
 
     outputs: int
     rows: int
@@ -78,7 +78,7 @@ class Groups:
     stages: int
     depth: int
 
-    name = "groups"
+    name = "wgmma_gemm"
 
     @property
     def threads(self) -> int:

@@ -11,7 +11,7 @@
 // ROW_PADDING; GAPS (between the input's lines); SIGN_BYTES, SIGNS_LAST.
 #include "butterflies.cuh"
 #include "core.cuh"
-#include "lines.cuh"
+#include "rows.cuh"
 #include "packets.cuh"
 
 // Where a multiprocessor holds few blocks, they read a later tile while they finish their own: into L2 for the block

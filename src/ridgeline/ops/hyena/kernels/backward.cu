@@ -1,15 +1,15 @@
 // The backward pass of the gated filters and of the whole block, in one walk from the last step to the first.
 //
 // A warp has one channel. From the staged tile it computes the streams and the filter's output again, and replaces the
-// tile by its gradient. The weights' gradients stay in registers until the walk ends, and fold.cu adds up the workers'
+// tile by its gradient. The weights' gradients stay in registers until the walk ends, and reduction.cu adds up the workers'
 // parts. The filter's output is GATED by x2, and its input is x1 times v if it is VALUED. With STATES_ONLY a modal
 // filter gives only its initial state's gradient, or what each worker hands to those before it.
-#include "movers.cuh"
-#include "short_adjoint.cuh"
+#include "tile_load_store.cuh"
+#include "short_filter_backward.cuh"
 #if MODAL
-#include "modal_adjoint.cuh"
+#include "modal_backward.cuh"
 #else
-#include "fir_adjoint.cuh"
+#include "fir_backward.cuh"
 #endif
 
 constexpr int SCHEDULERS = 4;

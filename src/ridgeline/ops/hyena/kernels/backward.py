@@ -16,7 +16,7 @@ from ridgeline.ops.hyena.calls import CHECKPOINT_STEPS
 from ridgeline.ops.hyena.kernels import arguments, filters
 from ridgeline.ops.hyena.routes import TILE, Features
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import fold
+from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import WARP, Kernel, Planner, integers
 from ridgeline.runtime.layouts import is_channel_last
 from ridgeline.runtime.operands import changed
@@ -37,7 +37,7 @@ def kernel_for(route: BackwardRoute, features: Features, states_only: bool = Fal
         GATED=features.gated,
         VALUED=features.valued,
         BLOCKS=route.blocks,
-        CHANNEL_LAST=route.name == "columns",
+        CHANNEL_LAST=route.name == "channel_last",
         WARPS=route.warps,
         WARP_CHANNELS=1,
         STAGES=route.stages,
@@ -115,7 +115,7 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
     }
     for name, weight in weights.items():
         parts = route.workers * max(channels, len(weight))
-        scratch[f"{name}_parts"] = _floats(call, parts, 1, fold.padded(weight.shape[1]))
+        scratch[f"{name}_parts"] = _floats(call, parts, 1, reduction.padded(weight.shape[1]))
     is_kept = getattr(call, "checkpoints", None) is not None
     needs_checkpoints = (
         call.log_poles is not None and length > CHECKPOINT_STEPS and not (is_kept or _fills_one_tile(call))
@@ -133,6 +133,6 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
     for name, weight in weights.items():
         target = planner.array(f"d{name}", lambda w: w.view(len(w), 1, -1), reverse=name == "weights" and call.reverse)
         parts = len(scratch[f"{name}_parts"]) // len(weight)
-        jobs.append(fold.Job(planner.array(f"{name}_parts"), target, parts, len(weight), 1, weight.shape[1]))
-    fold.launch(planner, jobs)
+        jobs.append(reduction.Job(planner.array(f"{name}_parts"), target, parts, len(weight), 1, weight.shape[1]))
+    reduction.launch(planner, jobs)
     return planner.plan()

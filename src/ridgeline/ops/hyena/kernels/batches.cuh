@@ -1,6 +1,6 @@
 // One channel's short sequences pass through the ring as one stream of tiles, with no start for each.
 //
-// A tile begins with its row, where rows.cu would begin before it and often need one more. So unless all rows are
+// A tile begins with its row, where time_contiguous.cu would begin before it and often need one more. So unless all rows are
 // ALIGNED vectors, each keeps its misalignment in shared memory, and is read there an element at a time.
 #pragma once
 #include "ring.cuh"

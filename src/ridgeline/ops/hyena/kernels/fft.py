@@ -13,7 +13,7 @@ from torch import Tensor
 from ridgeline.ops.hyena import calls, fft_routes
 from ridgeline.ops.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import fold
+from ridgeline.runtime import reduction
 from ridgeline.runtime.device import Card
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import is_channel_last
@@ -125,10 +125,14 @@ def _scratch(call: Any, route: FftRoute, shape: fft_routes.Shape, signals: dict[
         for signal in signals.values():
             shapes[signal.plane] = (route.groups * rows.get(signal.plane, route.members * route.windows), route.size)
     elif shape.gradients and route.parts > 1:
-        shapes["dh_parts"] = (shape.groups * route.parts, fold.padded(shape.taps))
+        shapes["dh_parts"] = (shape.groups * route.parts, reduction.padded(shape.taps))
     if shape.gradients and call.skip is not None:
         windows = shape.batch * ceil_div(shape.length, route.hop)
-        shapes["dskip_parts"] = (windows * route.size // (2 * THREAD_POINTS * WARP), 1, fold.padded(shape.channels))
+        shapes["dskip_parts"] = (
+            windows * route.size // (2 * THREAD_POINTS * WARP),
+            1,
+            reduction.padded(shape.channels),
+        )
     return {name: call.u.new_empty(sizes, dtype=torch.float32) for name, sizes in shapes.items()}
 
 
@@ -230,11 +234,11 @@ class _Launches:
         array, shape, jobs = self.planner.array, self.shape, []
         if "dh_parts" in self.scratch:
             ends = (array(name, lambda rows: rows[:, None]) for name in ("dh_parts", "dh"))
-            jobs.append(fold.Job._make((*ends, self.route.parts, shape.groups, 1, shape.taps)))
+            jobs.append(reduction.Job._make((*ends, self.route.parts, shape.groups, 1, shape.taps)))
         if "dskip_parts" in self.scratch:
             target, parts = array("dskip", lambda row: row[None, None]), len(self.scratch["dskip_parts"])
-            jobs.append(fold.Job(array("dskip_parts"), target, parts, 1, 1, shape.channels))
-        fold.launch(self.planner, jobs)
+            jobs.append(reduction.Job(array("dskip_parts"), target, parts, 1, 1, shape.channels))
+        reduction.launch(self.planner, jobs)
 
 
 def plan(call: Any) -> Implementation:

@@ -1,4 +1,4 @@
-"""Plan launches of rows.cu, columns.cu and step.cu."""
+"""Plan launches of time_contiguous.cu, channel_last.cu and step.cu."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, keep
         "STATES_ONLY": states_only,
         "KEEPS": keeps,
     }
-    if route.name == "rows":
+    if route.name == "time_contiguous":
         parameters.update(BURST=route.burst, BATCH=route.batch)
     else:
         parameters.update(arguments.stream_parameters(features), MASKED=features.masked)
@@ -86,7 +86,7 @@ def _as_packed(call: Any) -> Any:
 def _plan_as_packed(call: Any, route: Route) -> Implementation | None:
     """Short sequences are quicker joined than with a thread block each, unless those are few."""
     shape, card = arguments.shape_of(call), devices.card(call[0].device)
-    is_short = route.name == "columns" and shape.sequences > 1 and shape.length <= routes.SHORT_SEQUENCE
+    is_short = route.name == "channel_last" and shape.sequences > 1 and shape.length <= routes.SHORT_SEQUENCE
     is_plain = _is_stateless(call) and call.cu_seqlens is None and call.mask is None
     if not (is_short and is_plain) or route.grid(*shape[:2]) <= _PACKED_WAVES * card.multiprocessors:
         return None

@@ -2,7 +2,7 @@
 // times the 16x16 block of lags 16d-15..16d+15. Earlier chunks come by shuffle from other lanes, or from
 // the previous tile, which stays in registers. BLOCKS blocks cover 16*(BLOCKS-1)+1 taps.
 #pragma once
-#include "span.cuh"
+#include "work_range.cuh"
 
 struct Filter {
   static constexpr bool HAS_HISTORY = true;

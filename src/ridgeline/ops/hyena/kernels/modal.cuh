@@ -6,7 +6,7 @@
 // outputs nor those are needed, each chunk of a tile has a state of its own, and the scan waits until the end.
 #pragma once
 #include "modes.cuh"
-#include "span.cuh"
+#include "work_range.cuh"
 
 struct Filter {
   static constexpr bool HAS_HISTORY = false;

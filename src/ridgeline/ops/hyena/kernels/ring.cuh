@@ -1,4 +1,4 @@
-// The tiles that a warp of rows.cu has in shared memory, and the gating round its filter.
+// The tiles that a warp of time_contiguous.cu has in shared memory, and the gating round its filter.
 #pragma once
 #include "row.cuh"
 #if MODAL

@@ -1,6 +1,6 @@
 // The short causal filter on a block's projection, and its state.
 #pragma once
-#include "band.cuh"
+#include "channel_tile.cuh"
 
 // The short filter of a thread's two channels. Values are indexed as they lie in a staged row.
 struct ShortFilter {

@@ -3,7 +3,7 @@
 // A thread walks a span of time in patches, loading the next while it works on this one. Channel-last, its patches
 // follow one another, and the filter warms up once. Time-contiguous, they alternate with its neighbours', and each
 // loads its own few steps of history again, from the cache. Threads never wait for each other. Backward, a thread
-// also sums the weights' gradient over its span, and fold.cu adds the spans.
+// also sums the weights' gradient over its span, and reduction.cu adds the spans.
 #include "conv_patch.cuh"
 
 // Each row's taps, then its bias.

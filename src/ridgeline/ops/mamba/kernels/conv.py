@@ -12,7 +12,7 @@ from ridgeline.ops.mamba import calls, conv_routes
 from ridgeline.ops.mamba.calls import ConvCall
 from ridgeline.ops.mamba.conv_routes import THREADS, ConvFeatures, ConvRoute, Patch
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import fold
+from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channel_last
 from ridgeline.runtime.operands import changed
@@ -82,10 +82,12 @@ def plan_backward(call: Any) -> Implementation | None:
 
     (batch, channels, length), taps = call.x.shape, call.weight.shape[1]
     parts = batch * ceil_div(length, route.span_steps)
-    scratch = {"parts": call.x.new_empty((parts, taps + 1, fold.padded(channels)), dtype=torch.float32)}
+    scratch = {"parts": call.x.new_empty((parts, taps + 1, reduction.padded(channels)), dtype=torch.float32)}
     planner = Planner(call, calls.gradients(call), scratch)
     _launch(planner, call, route)
     weight = planner.array("parts"), planner.array("dweight", lambda whole: whole.T[None])
     bias = planner.array("parts", lambda whole: whole[:, taps:]), planner.array("dbias", lambda row: row[None, None])
-    fold.launch(planner, [fold.Job(*weight, parts, 1, taps, channels), fold.Job(*bias, parts, 1, 1, channels)])
+    reduction.launch(
+        planner, [reduction.Job(*weight, parts, 1, taps, channels), reduction.Job(*bias, parts, 1, 1, channels)]
+    )
     return planner.plan()

@@ -1,4 +1,4 @@
-"""Plan launches of scan_forward.cu, scan_backward.cu and scan_summary.cu."""
+"""Plan launches of scan_forward.cu, scan_backward.cu and scan_aggregate.cu."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ridgeline.ops.mamba import calls, routes
 from ridgeline.ops.mamba.calls import ScanCall
 from ridgeline.ops.mamba.routes import MatrixKind, ScanFeatures, ScanRoute, ScanShape, Tiling
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import fold
+from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, integers, next_power_of_two
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
 from ridgeline.runtime.plans import Implementation
@@ -46,7 +46,7 @@ def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
         RESIDENT_BLOCKS=tiling.resident_blocks,
         BATCH=tiling.batch,
         INTERVAL_BYTES=calls.INTERVAL_BYTES,
-        REVERSE=kind in ("backward", "reverse_summary"),
+        REVERSE=kind in ("backward", "reverse_aggregate"),
     )
 
 
@@ -97,7 +97,7 @@ class _Launcher:
 
     def __init__(self, call: ScanCall, route: ScanRoute) -> None:
         self.call, self.route, self.features, self.shape = call, route, _features(call), _shape(call)
-        self.summarises_only = route.name == "summary"
+        self.summarises_only = route.name == "aggregate"
         grid = max(route.tiling.chunk, route.summary.chunk if route.summary else 1)
         self.segment_steps = max(ceil_div(self.shape.length, grid * route.segments * route.windows), 1) * grid
         self.segments = max(min(route.segments, ceil_div(self.shape.length, self.segment_steps)), 1)
@@ -129,7 +129,7 @@ class _Launcher:
         ]
         passes = [] if self.summarises_only else [("forward" if forward else "backward", self.route.tiling)]
         if self.route.summary and (self.segments > 1 or self.summarises_only):
-            passes.insert(0, ("summary" if forward else "reverse_summary", self.route.summary))
+            passes.insert(0, ("aggregate" if forward else "reverse_aggregate", self.route.summary))
         for kind, tiling in passes:
             planner.launch(kernel_for(kind, tiling, self.features), self.parts * tiling.bands(shape), *fields)
 
@@ -144,7 +144,7 @@ def plan_forward(call: ScanCall) -> Implementation:
 def plan_summaries(call: ScanCall) -> Implementation:
     tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), calls.is_backward(call))
     planner = Planner(call, calls.summaries(call))
-    _Launcher(call, ScanRoute("summary", tiling, calls.summary_parts(call), 1, tiling)).launch(
+    _Launcher(call, ScanRoute("aggregate", tiling, calls.summary_parts(call), 1, tiling)).launch(
         planner, "state", "final"
     )
     return planner.plan()
@@ -157,20 +157,24 @@ def plan_backward(call: ScanCall) -> Implementation:
     per_state = ["A", *(name for name in "BC" if getattr(call, name).dim() == 2)]
     per_step = [name for name in "BC" if name not in per_state]
 
-    scratch = {f"{name}_parts": launcher.floats(parts, shape.channels, fold.padded(shape.states)) for name in per_state}
-    scratch |= {f"{name}_parts": launcher.floats(parts, 1, fold.padded(shape.channels)) for name in ("D", "delta_bias")}
-    width = fold.padded(min(window_steps, shape.length))
+    scratch = {
+        f"{name}_parts": launcher.floats(parts, shape.channels, reduction.padded(shape.states)) for name in per_state
+    }
+    scratch |= {
+        f"{name}_parts": launcher.floats(parts, 1, reduction.padded(shape.channels)) for name in ("D", "delta_bias")
+    }
+    width = reduction.padded(min(window_steps, shape.length))
     scratch |= {f"{name}_parts": launcher.floats(shape.batch * bands, shape.states, width) for name in per_step}
     # A window's segments read the gradient that enters it while one of them writes the next, so two buffers take turns.
     carries = [f"carry{i % 2}" for i in range(len(starts) - 1)]
     scratch |= {name: launcher.floats(shape.sequences, shape.channels, shape.states) for name in set(carries)}
     planner = launcher.planner(calls.gradients(call), scratch)
 
-    def job(name: str, parts: int, *sizes: int, start: int = 0) -> fold.Job:
+    def job(name: str, parts: int, *sizes: int, start: int = 0) -> reduction.Job:
         target = planner.array(
             f"d{name}", lambda whole: whole.view(*sizes[:2], -1)[..., start:] if all(sizes) else whole[:0]
         )
-        return fold.Job(planner.array(f"{name}_parts"), target, parts, *sizes)
+        return reduction.Job(planner.array(f"{name}_parts"), target, parts, *sizes)
 
     for start, incoming, outgoing in zip(reversed(starts), ["dfinal", *carries], [*carries, "dstate"], strict=True):
         launcher.launch(planner, incoming, outgoing, start, adds=start != starts[-1])
@@ -181,5 +185,5 @@ def plan_backward(call: ScanCall) -> Implementation:
         if start == 0:
             jobs += [job(name, parts, 1, shape.channels, shape.states) for name in per_state]
             jobs += [job(name, parts, 1, 1, shape.channels) for name in ("D", "delta_bias")]
-        fold.launch(planner, jobs)
+        reduction.launch(planner, jobs)
     return planner.plan()

@@ -3,7 +3,7 @@
 // Threads are laid out as in scan_forward.cu. For each state, a thread recomputes its run's states from the chunk's
 // checkpoint, and a second scan over the lanes, backwards, gives the gradient that enters the run. The gradients of
 // B and C are sums over channels: they are folded over a warp's four channels in registers, then over the warps in
-// shared memory, and leave as one row for the band. fold.cu adds the bands' rows, so every sum has a fixed order.
+// shared memory, and leave as one row for the band. reduction.cu adds the bands' rows, so every sum has a fixed order.
 #include "scan.cuh"
 
 static_assert(WARP_CHANNELS == QUAD, "fold_channels trades between four lanes");

@@ -20,7 +20,7 @@ struct Params {
   i64 reaches[STREAMS];  // elements from each input's first to just past its last
   Array A, D, bias, state, incoming, outgoing;
   Array checkpoints;    // (batch, boundary, channels * states): the state before step boundary * INTERVAL
-  Array summaries;      // (sequences * segments, channels, states + 1): see scan_summary.cu
+  Array summaries;      // (sequences * segments, channels, states + 1): see scan_aggregate.cu
   Array dA, dD, dbias;  // parts, one for each sequence and segment
   Array dB, dC;         // parts: (batch * bands, states, window), or like dA
   Sequences sequences;

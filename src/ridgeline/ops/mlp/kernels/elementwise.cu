@@ -1,7 +1,7 @@
 // Finishes products that another kernel has stored: one pass, 16 bytes a thread. It may write over what it reads.
 //
-// Parameters: those of finish.cuh, THREADS.
-#include "finish.cuh"
+// Parameters: those of epilogue.cuh, THREADS.
+#include "epilogue.cuh"
 
 constexpr int N = VECTOR_BYTES / sizeof(INPUT);
 

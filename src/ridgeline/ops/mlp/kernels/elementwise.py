@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ridgeline.ops.mlp.kernels.fused import targets
+from ridgeline.ops.mlp.kernels.gemm import targets
 from ridgeline.ops.mlp.routes import Mode
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor
 from ridgeline.runtime.layouts import as_rows
@@ -19,7 +19,7 @@ _THREADS = 256
 
 
 class Finish(NamedTuple):
-    """Stored products, and the targets of finish.cuh. Each starts aligned if its rows are whole vectors."""
+    """Stored products, and the targets of epilogue.cuh. Each starts aligned if its rows are whole vectors."""
 
     first: Tensor
     second: Tensor | None  # up, beside gate; the hidden values' gradient comes alone

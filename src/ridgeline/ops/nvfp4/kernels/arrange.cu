@@ -1,4 +1,4 @@
-// Lay activations out as groups.cu wants them in shared memory, padded with zeros to whole tiles and stages.
+// Lay activations out as wgmma_gemm.cu wants them in shared memory, padded with zeros to whole tiles and stages.
 //
 // There a lane holds 32 adjacent values of each step of 128, so the 16 bytes that a tensor core reads for one row are
 // one pair from each of four lanes. The order is (tile of rows, step, word of a lane, pair, row, lane).

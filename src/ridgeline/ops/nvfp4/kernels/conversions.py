@@ -1,4 +1,4 @@
-"""Plan launches of peak.cu, quantize.cu and dequantize.cu."""
+"""Plan launches of amax.cu, quantize.cu and dequantize.cu."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _pace(element: str, search: bool, rotation: int) -> tuple[int, bool]:
 def peak_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
     options = {"THREADS": _THREADS, "LOADS": _PEAK_LOADS, "ROTATION": rotation, "SIGN_BYTES": sign_bytes}
     options["RESIDENT"] = _ROTATED_PEAK_BLOCKS if rotation and sign_bytes < 2 else 1
-    return Kernel(_HERE / "peak.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, EARLY_START=1)
+    return Kernel(_HERE / "amax.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, EARLY_START=1)
 
 
 @cache

@@ -1,6 +1,6 @@
 // Which tiles of which sequence a worker walks.
 #pragma once
-#include "joins.cuh"
+#include "varlen.cuh"
 
 struct Span {
   i64 sequence, batch;

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import peers
+from ridgeline.bench import baselines
 from ridgeline.nn import HyenaMixer
 
 _FFT_TAPS = 128  # from here on vortex stores lag 0 first, and has a skip term
@@ -27,7 +27,7 @@ def _cascade(mixer: HyenaMixer, trains: bool = False) -> Any:
         **sizes, **kernels, short_filter_length=3, state_size=16, interleave=True, column_split_hyena=False
     )
     taps = mixer.taps
-    cascade = peers.vortex().HyenaCascade(config, 0, mixer.groups, None if taps is None else taps.shape[1])
+    cascade = baselines.vortex().HyenaCascade(config, 0, mixer.groups, None if taps is None else taps.shape[1])
     weights = {"short_filter_weight": mixer.short_weight[:, None], "D": mixer.skip}
     if taps is not None:
         weights["h"] = (taps if taps.shape[1] >= _FFT_TAPS else taps.flip(1))[:, None]

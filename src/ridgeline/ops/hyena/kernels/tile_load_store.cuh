@@ -5,7 +5,7 @@
 // last AHEAD - 1 are awaited, a barrier makes tile i + 1 visible.
 #pragma once
 #include "streams.cuh"
-#include "walk.cuh"
+#include "tile_scheduler.cuh"
 
 constexpr int OUTPUT_SLOT = STREAMS;  // the output's gradient
 constexpr int INPUTS = STREAMS + 1;

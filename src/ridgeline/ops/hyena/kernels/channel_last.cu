@@ -7,7 +7,7 @@
 //   3. The thread of phase 1 applies its gate and stores.
 //
 // Later tiles arrive by asynchronous copy meanwhile.
-#include "copier.cuh"
+#include "tile_loader.cuh"
 #include "short_filter.cuh"
 
 struct Walker {

@@ -1,7 +1,7 @@
 // A channel's three streams in the backward pass: the short filter over a staged tile, and its transpose.
 #pragma once
 #include "streams.cuh"
-#include "walk.cuh"
+#include "tile_scheduler.cuh"
 
 constexpr bool IS_CROWDED = WARPS > 8 && (MODAL || BLOCKS > 5);  // the inner filter leaves few registers
 

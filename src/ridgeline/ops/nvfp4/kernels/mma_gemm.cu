@@ -6,9 +6,9 @@
 // divide K, and add their sums through shared memory at the end. f32 activations are split exactly into three bf16
 // terms.
 //
-// Parameters: those of product.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage),
+// Parameters: those of gemm.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage),
 // STAGES, RESIDENT, ADMITS (whether the next kernel may start early).
-#include "product.cuh"
+#include "gemm.cuh"
 
 constexpr bool SPLIT = SAME<INPUT, f32>;
 using Half = Choose<SPLIT, bf16, INPUT>::Type;

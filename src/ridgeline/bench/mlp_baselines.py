@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, silu
 
-from ridgeline.bench.peers import optional
+from ridgeline.bench.baselines import optional
 
 Function = Callable[..., Any]
 

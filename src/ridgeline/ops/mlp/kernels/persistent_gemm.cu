@@ -3,12 +3,12 @@
 // Each block stays on its multiprocessor and works through tiles. One thread copies boxes into a ring of stages, and
 // one or two warpgroups multiply 64 rows each. Gate and up come through a tensor map each and land one behind the
 // other, so they form one wide operand wherever they lie in memory. Two blocks of a cluster share the weights.
-// backlog.cuh finishes each tile during the next.
+// overlapped_epilogue.cuh finishes each tile during the next.
 //
-// Parameters: those of finish.cuh, ROWS, WIDTH (lines of weights, of all matrices together), SLABS (of 64 values of K,
+// Parameters: those of epilogue.cuh, ROWS, WIDTH (lines of weights, of all matrices together), SLABS (of 64 values of K,
 // in a stage), STAGES, CLUSTER.
-#include "backlog.cuh"
-#include "boxes.cuh"
+#include "overlapped_epilogue.cuh"
+#include "tma.cuh"
 
 constexpr int PRODUCT_VALUES = 16;
 constexpr bool SHIFTS_REGISTERS = WARPS > GROUP_WARPS;

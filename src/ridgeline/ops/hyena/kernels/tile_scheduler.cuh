@@ -14,7 +14,7 @@ struct Gradients : Params {
   // Each worker's part of a gradient, as (channel or column and worker, 1, size).
   Array weight_parts, pole_parts, skip_parts, bias_parts, short_weight_parts, short_bias_parts;
   i64 range;  // steps of a worker
-  i64 leads;  // tiles are laid as in rows.cu
+  i64 leads;  // tiles are laid as in time_contiguous.cu
 
   DEVICE const Array& gradient(int slot) const { return slot == 0 ? dx2 : slot == 1 ? dx1 : dv; }
 };

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ridgeline.bench.baselines import both_passes, optional
 from ridgeline.bench.case import Peers
-from ridgeline.bench.peers import both_passes, optional
 
 
 def _extension_scan(extension: Any, passes: str, inputs: Sequence[Tensor], dy: Any) -> Callable[[], Any]:

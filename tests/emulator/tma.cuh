@@ -1,4 +1,4 @@
-// The C++ twin of runtime/include/boxes.cuh. Each block of a cluster copies for itself what they would share.
+// The C++ twin of runtime/include/tma.cuh. Each block of a cluster copies for itself what they would share.
 #pragma once
 #include "hopper.cuh"
 

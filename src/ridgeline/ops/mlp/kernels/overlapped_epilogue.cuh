@@ -1,9 +1,9 @@
-// The end of a tile in pipeline.cu.
+// The end of a tile in persistent_gemm.cu.
 //
 // A finished tile is rounded to 16 bits, which halves its registers, and is finished piece by piece while the next
 // tile's products run. So the tensor cores never wait for the activation or for memory.
 #pragma once
-#include "finish.cuh"
+#include "epilogue.cuh"
 
 constexpr int GROUP_ROWS = 64, GROUP_WARPS = 4, WARP_ROWS = 16;
 constexpr int WARPS = (ROWS + GROUP_ROWS - 1) / GROUP_ROWS * GROUP_WARPS;  // that multiply

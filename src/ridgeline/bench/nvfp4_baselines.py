@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline.bench.baselines import optional
 from ridgeline.bench.case import Peers
-from ridgeline.bench.peers import optional
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 
 

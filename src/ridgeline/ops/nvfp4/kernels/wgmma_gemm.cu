@@ -5,10 +5,10 @@
 // arrange.cu has prepared that, so one bulk copy fills a stage. Warpgroups divide the outputs and K, and those that
 // divide K add their sums through shared memory at the end.
 //
-// Parameters: those of product.cuh, INPUT, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of
+// Parameters: those of gemm.cuh, INPUT, OUTPUTS and ROWS (multiples of 64), K_GROUPS, STAGES, DEPTH (steps of
 // weights in flight).
 #include "hopper.cuh"
-#include "product.cuh"
+#include "gemm.cuh"
 
 constexpr int OUTPUT_WARPS = OUTPUTS / TILE_OUTPUTS, WARPS = OUTPUT_WARPS * K_GROUPS, THREADS = WARPS * WARP;
 constexpr int STEP_BLOCKS = 4 * PIECE_BLOCKS, STAGE_BLOCKS = K_GROUPS * STEP_BLOCKS;

@@ -1,4 +1,4 @@
-"""Plan launches of fold.cu."""
+"""Plan launches of reduction.cu."""
 
 from __future__ import annotations
 

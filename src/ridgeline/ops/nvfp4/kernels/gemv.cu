@@ -6,9 +6,9 @@
 // zeros elsewhere. Each lane then receives the sum over a block of its own, and the block's scale costs one
 // multiply-add instead of eight multiplications.
 //
-// Parameters: INPUT (bf16, f16 or fp4), WARPS, RESIDENT, and those of product.cuh.
+// Parameters: INPUT (bf16, f16 or fp4), WARPS, RESIDENT, and those of gemm.cuh.
 #include "magnitudes.cuh"
-#include "product.cuh"
+#include "gemm.cuh"
 
 struct fp4;
 constexpr bool PACKED = SAME<INPUT, fp4>;

@@ -4,9 +4,9 @@
 // adjacent bytes of a line, and the same of a row of activations. Warps take turns along K, 128 bytes at a time, and
 // add their sums through shared memory at the end. f32 values are split exactly into three bf16 terms.
 //
-// Parameters: those of finish.cuh, ROWS, WIDTH (lines of weights, of all matrices together), WARPS, DEPTH (turns in
+// Parameters: those of epilogue.cuh, ROWS, WIDTH (lines of weights, of all matrices together), WARPS, DEPTH (turns in
 // flight), RESIDENT, and ALIGNED: all lines consist of whole, aligned vectors.
-#include "finish.cuh"
+#include "epilogue.cuh"
 
 constexpr bool SPLIT = SAME<INPUT, f32>;
 constexpr int THREADS = WARPS * WARP, OUTPUTS = WIDTH / MATRICES;

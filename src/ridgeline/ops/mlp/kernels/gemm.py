@@ -1,4 +1,4 @@
-"""Plan launches of direct.cu and pipeline.cu."""
+"""Plan launches of skinny_gemm.cu and persistent_gemm.cu."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def kernel_for(route: Route, mode: Mode, element: str, activation: int, whole: b
 
 
 def targets(planner: Planner, rows: int, outputs: int, biases: tuple[str, str] = ("", "")) -> list[Field]:
-    """Return the `Targets` of finish.cuh."""
+    """Return the `Targets` of epilogue.cuh."""
     arrays = [planner.array(name, as_rows) for name in ("result", "gate", "up", "dgate", "dup")]
     return [*arrays, *map(planner.array, biases), integers(rows, outputs)]
 

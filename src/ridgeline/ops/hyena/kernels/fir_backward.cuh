@@ -2,7 +2,7 @@
 // again from u and the tile before, and u's gradient from g and the tile after, both as Toeplitz products. The taps'
 // gradient is a third product, of u with g over the tile's chunks, whose diagonals are summed at the end of the walk.
 #pragma once
-#include "walk.cuh"
+#include "tile_scheduler.cuh"
 
 // Two consecutive tiles as bf16 terms. A cell is 8 steps, and a column of four cells 32. The spare columns let both
 // pieces and matrices be read without bank conflicts.

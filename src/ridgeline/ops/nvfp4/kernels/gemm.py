@@ -1,4 +1,4 @@
-"""Plan launches of vector.cu, tiles.cu, and groups.cu after arrange.cu."""
+"""Plan launches of gemv.cu, mma_gemm.cu, and wgmma_gemm.cu after arrange.cu."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 // The copies that stage a band: asynchronous ones where its columns are adjacent, and else an element at a time.
 #pragma once
-#include "band.cuh"
+#include "channel_tile.cuh"
 
 constexpr int GROUP_VECTORS = (GROUP + SLACK) / VECTOR, ROW_VECTORS = GROUPS * GROUP_VECTORS;
 constexpr int ALIKE_ROWS = SHIFTED && RUN < VECTOR ? VECTOR : RUN;  // after which gaps and shifts repeat

@@ -9,7 +9,7 @@
 // With STATES_ONLY it only carries L.
 #pragma once
 #include "modes.cuh"
-#include "walk.cuh"
+#include "tile_scheduler.cuh"
 
 // A constant matrix in shared memory, from where it can be had either way round.
 template <int TERMS>

@@ -116,10 +116,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         len(windows), (1 + arguments.steps, arguments.batch), generator=torch.Generator().manual_seed(0)
     )
 
-    card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(
-        f"Mamba {arguments.size} with random weights on {card}, batch {arguments.batch}, length {arguments.length:,}."
-    )
+    gpu = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    print(f"Mamba {arguments.size} with random weights on {gpu}, batch {arguments.batch}, length {arguments.length:,}.")
     before = "transformers with mamba-ssm" if importlib.util.find_spec("mamba_ssm") else "transformers"
     runs = []
     for name, prepare in ((before, ridgeline.restore), ("ridgeline", ridgeline.accelerate)):
@@ -134,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         versions = {"torch": torch.__version__, "transformers": transformers.__version__}
         sizes = {name: getattr(arguments, name) for name in ("size", "batch", "length", "new_tokens")}
         arguments.json.write_text(
-            json.dumps({"format": 1, "device": card, **versions, **sizes, "runs": runs}, indent=1) + "\n"
+            json.dumps({"format": 1, "device": gpu, **versions, **sizes, "runs": runs}, indent=1) + "\n"
         )
 
 

@@ -150,9 +150,9 @@ def main() -> None:
             model, source = build_model(arguments, device)
         except (OSError, ValueError, yaml.YAMLError) as error:
             sys.exit(f"error: {error}")
-        card = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+        gpu = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
         print(f"Model: {source}.")
-        print(f"Device: {card}" + (", with vortex's own kernels on." if device.type == "cuda" else "; no peak memory."))
+        print(f"Device: {gpu}" + (", with vortex's own kernels on." if device.type == "cuda" else "; no peak memory."))
         print(ridgeline.accelerate(model))
 
         scores = []
@@ -166,7 +166,7 @@ def main() -> None:
                 {"name": name, "bases": len(bases), **score(model, tokens, arguments.repeats, arguments.check)}
             )
     if arguments.json:
-        setting = {"format": 1, "device": card, "torch": torch.__version__, "model": source}
+        setting = {"format": 1, "device": gpu, "torch": torch.__version__, "model": source}
         arguments.json.write_text(json.dumps({**setting, "records": scores}, indent=1) + "\n")
 
 

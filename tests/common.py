@@ -8,24 +8,24 @@ import torch
 from ridgeline.bench import accuracy
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 
 DATA = Path(__file__).parent / "data"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["time_contiguous", "channel_last"]
 ELEMENTS = ["bf16", "f16", "f32"]
 KIB = 1024
-CARDS = [
-    Card(80, 108, 163 * KIB),
-    Card(89, 128, 99 * KIB),
-    Card(90, 132, 227 * KIB),
-    Card(100, 148, 227 * KIB),
-    Card(120, 170, 99 * KIB),
+GPUS = [
+    Gpu(80, 108, 163 * KIB),
+    Gpu(89, 128, 99 * KIB),
+    Gpu(90, 132, 227 * KIB),
+    Gpu(100, 148, 227 * KIB),
+    Gpu(120, 170, 99 * KIB),
 ]
 
 
 def forget_plans():
-    """A plan may hold a forced route, or an emulated kernel that the portable path's tests must not find."""
+    """A plan may hold a forced route, or an emulated kernel that the PyTorch fallback's tests must not find."""
     for operation in dispatch.OPERATIONS:
         operation.plans.clear()
 

@@ -1,4 +1,4 @@
-"""One suite for three back ends: the portable path, the kernels emulated on a CPU, and the GPU."""
+"""One suite for three back ends: the PyTorch fallback, the kernels emulated on a CPU, and the GPU."""
 
 import contextlib
 import importlib.util
@@ -74,7 +74,7 @@ def back_end(name, monkeypatch):
         if emulator.COMPILER is None:
             pytest.skip("emulating the kernels needs g++ on Linux")
         monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
-        monkeypatch.setattr(devices, "card", lambda device: emulator.CARD)
+        monkeypatch.setattr(devices, "gpu", lambda device: emulator.GPU)
         monkeypatch.setattr(driver, "load", emulator.load)
         monkeypatch.setattr(driver, "tensor_map", emulator.tensor_map)
     return torch.device("cuda:0" if name == "cuda" else "cpu")
@@ -102,7 +102,7 @@ def real_device(request, monkeypatch):
 
 
 @pytest.fixture
-def large_card():
+def large_gpu():
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 32 * 2**30:
         pytest.skip("needs 32 GiB of free GPU memory")

@@ -10,7 +10,7 @@ import ridgeline
 from ridgeline import nvfp4
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver, launch
-from tests.common import CARDS
+from tests.common import GPUS
 
 PACKAGE = Path(ridgeline.__file__).parent
 FAMILY_FILES = {
@@ -53,7 +53,7 @@ def loaded(monkeypatch):
     """Plan for Hopper, launch nothing, and return the variants that were asked for."""
     variants = set()
     monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
-    monkeypatch.setattr(devices, "card", lambda device: CARDS[2])
+    monkeypatch.setattr(devices, "gpu", lambda device: GPUS[2])
     monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
     monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: variants.add(kernel.variant) or (lambda *_: None))
     return variants
@@ -115,7 +115,7 @@ def test_memory_grows_with_the_length_alone(loaded, monkeypatch, function, input
         y = function(*leaves)
         sizes.append(0)
         torch.autograd.grad(y, leaves, y)
-    # The longer of two FFTs may be the only one that needs slabs, whose size the manual bounds.
+    # The longer of two FFTs may be the only one that needs chunks, whose size the manual bounds.
     slab_bytes = max(2**27, 3 * y.nbytes // 4) if function is ridgeline.fft_conv else 0
     for short, long in zip(sizes[:2], sizes[2:], strict=True):
         assert short < long <= 11 * short + slab_bytes

@@ -33,7 +33,7 @@ from tests.common import DATA
 
 @pytest.fixture
 def small_cases(monkeypatch, real_device):
-    settings = [hyena.Setting(taps, 32, 700, with_peers=real_device.type == "cpu") for taps in (7, 128, None)]
+    settings = [hyena.Setting(taps, 32, 700, with_baselines=real_device.type == "cpu") for taps in (7, 128, None)]
     cases = [make(s) for make in (hyena._filter_case, hyena._block_case, hyena._fft_case) for s in settings]
     monkeypatch.setitem(run.FAMILIES, "hyena", lambda device, quick: cases)
     monkeypatch.setattr(devices, "best_device", lambda: real_device)
@@ -45,7 +45,9 @@ def test_info(capsys):
     assert cli.main(["info"]) == 0
     lines = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert lines["torch"] == torch.__version__
-    assert lines["hyena"].startswith("CUDA kernels" if torch.cuda.is_available() else "portable path (the kernels need")
+    assert lines["hyena"].startswith(
+        "CUDA kernels" if torch.cuda.is_available() else "PyTorch fallback (the kernels need"
+    )
 
 
 def test_info_lines_up_and_does_not_speak_of_cuda_on_rocm(monkeypatch, capsys):
@@ -176,7 +178,7 @@ def test_the_mamba_cases_check_every_gradient(small_cases, monkeypatch, capsys, 
     cases += [mamba._conv_case(setting, passes) for passes in ("forward", "backward")]
     cases += mamba._step_cases(mamba.Setting(2, 8, 1))
     monkeypatch.setitem(run.FAMILIES, "mamba", lambda device, quick: cases)
-    monkeypatch.setattr(mamba, "_REFERENCE_SLAB", 3 * 2 * 40 * 16)
+    monkeypatch.setattr(mamba, "_REFERENCE_CHUNK", 3 * 2 * 40 * 16)
     if wrong:
         right = mamba.operations.SCAN_BACKWARD
         monkeypatch.setattr(mamba.operations, "SCAN_BACKWARD", lambda *call: [*right(*call)[:-1], 2 * right(*call)[-1]])
@@ -193,7 +195,9 @@ def test_the_training_cases_check_their_results(small_cases, monkeypatch, capsys
     ]
     builds += [(modal, training._against_vortex), (block, partial(training._packed, 4, True))]
     builds += [(setting, partial(training._shard, both)) for setting in (fir, block, scan) for both in (False, True)]
-    cases = [training._case(setting, str(i), build, [1], peer_target=99) for i, (setting, build) in enumerate(builds)]
+    cases = [
+        training._case(setting, str(i), build, [1], baseline_target=99) for i, (setting, build) in enumerate(builds)
+    ]
     monkeypatch.setitem(run.FAMILIES, "training", lambda device, quick: cases)
     if wrong:
         monkeypatch.setattr(training._Mirror, "gather", lambda _, own: own.new_ones(3, *own.shape))
@@ -219,7 +223,7 @@ def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, w
 
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_mlp_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
-    setting = mlp.Setting(40, 128, 256, torch.float32, slow_peers=False)
+    setting = mlp.Setting(40, 128, 256, torch.float32, slow_baselines=False)
     cases = [mlp.inference_case(setting), mlp._packed_case(setting), mlp._training_case(setting, recompute=True)]
     monkeypatch.setitem(run.FAMILIES, "mlp", lambda device, quick: cases)
     if wrong:
@@ -238,7 +242,7 @@ def test_the_hadamard_cases_check_their_results(small_cases, monkeypatch, capsys
     cases = [hadamard.size_case(setting, 40, None), *list(hadamard._option_cases(setting))[1::5]]
     cases.append(hadamard._quantize_case(setting, 32, has_scale=False))
     monkeypatch.setitem(run.FAMILIES, "hadamard", lambda device, quick: cases)
-    monkeypatch.setattr(hadamard.peers, "optional", lambda name: ridgeline.compat.fast_hadamard_transform)
+    monkeypatch.setattr(hadamard.baselines, "optional", lambda name: ridgeline.compat.fast_hadamard_transform)
     if wrong:
         right = hadamard.reference.hadamard
         monkeypatch.setattr(hadamard.reference, "hadamard", lambda *call, **named: right(*call, **named).flip(-1))
@@ -254,16 +258,16 @@ def test_humming_computes_the_same_product():
     pytest.importorskip("humming")
     instance = nvfp4.linear_case(nvfp4.Setting(4096, 4096), 16).build(torch.device("cuda:0"))
     exact = instance.reference(torch.float64)
-    assert accuracy.measure(instance.peers["humming"]()(), exact, exact).rms < 0.01
+    assert accuracy.measure(instance.baselines["humming"]()(), exact, exact).rms < 0.01
 
 
 @pytest.mark.parametrize("real_device", ["portable"], indirect=True)
-def test_the_peer_computes_the_same_thing(small_cases, real_device):
+def test_the_baseline_computes_the_same_thing(small_cases, real_device):
     pytest.importorskip("triton", reason="vtx imports Triton")
     for case in small_cases:
         instance = case.build(real_device)
         exact = instance.reference(torch.float64)
-        assert accuracy.measure(instance.peers["vtx"]()(), exact, exact).rms < 0.01, case.name
+        assert accuracy.measure(instance.baselines["vtx"]()(), exact, exact).rms < 0.01, case.name
 
 
 @pytest.mark.parametrize(
@@ -307,11 +311,13 @@ def test_names_are_text(tmp_path, monkeypatch, capsys):
     assert name in capsys.readouterr().err
 
 
-def test_a_chart_shows_peers_and_losses(small_cases, monkeypatch, tmp_path):
+def test_a_chart_shows_baselines_and_losses(small_cases, monkeypatch, tmp_path):
     matplotlib = pytest.importorskip("matplotlib")
     monkeypatch.setitem(matplotlib.rcParams, "svg.fonttype", "none")
     build = small_cases[3].build
-    small_cases[:] = [replace(small_cases[3], build=lambda device: replace(build(device), peers={"idle": lambda: str}))]
+    small_cases[:] = [
+        replace(small_cases[3], build=lambda device: replace(build(device), baselines={"idle": lambda: str}))
+    ]
     monkeypatch.setattr(timing, "device_us", lambda contenders, *_: [1.0 if contenders[0][0] is str else 9.0])
     assert cli.main(["bench", "hyena", "--plot", str(tmp_path / "chart.svg")]) == 0
     chart = (tmp_path / "chart.svg").read_text()

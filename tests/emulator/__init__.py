@@ -12,10 +12,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
-TWINS = sorted(Path(__file__).parent.glob("*.cuh"))
+EMULATED_HEADERS = sorted(Path(__file__).parent.glob("*.cuh"))
 BUILD = Path(__file__).parents[2] / "build" / "emulator"
 FLAGS = [
     *("-std=c++17", "-Og", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"),
@@ -23,13 +23,13 @@ FLAGS = [
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
 ]
 # A small Hopper, so that small inputs fill it.
-CARD = Card(architecture=90, multiprocessors=2, shared_bytes=227 * 1024)
+GPU = Gpu(architecture=90, sm_count=2, shared_bytes=227 * 1024)
 
 
 @cache
 def _standard_headers():
-    """Return a header with the twins' standard includes, precompiled, since parsing them takes much of each build."""
-    text = "".join(re.findall(r"#include <.*\n", "".join(path.read_text() for path in TWINS)))
+    """Return a precompiled header of the standard includes, since parsing them takes much of each build."""
+    text = "".join(re.findall(r"#include <.*\n", "".join(path.read_text() for path in EMULATED_HEADERS)))
     folder = BUILD / f"headers-{hashlib.sha256(repr((text, FLAGS)).encode()).hexdigest()[:24]}"
     if not (folder / "all.h.gch").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def _standard_headers():
 
 @cache
 def _build(variant):
-    sources = {path.name: path.read_bytes() for path in (variant.source, *variant.headers(), *TWINS)}
+    sources = {path.name: path.read_bytes() for path in (variant.source, *variant.headers(), *EMULATED_HEADERS)}
     key = hashlib.sha256(repr((sources, variant.flags(), FLAGS)).encode()).hexdigest()
     library = BUILD / f"{variant.source.stem}-{key[:24]}.so"
     if not library.exists():
@@ -71,6 +71,6 @@ def load(variant, threads, shared_bytes, device):
     return launch
 
 
-def tensor_map(device, lines, values, pitch, box_lines, address):
+def tensor_map(device, rows, columns, pitch, box_rows, address):
     """Stand in for `ridgeline.runtime.driver.tensor_map`."""
-    return struct.pack("5q88x", address, lines, values, pitch, box_lines)
+    return struct.pack("5q88x", address, rows, columns, pitch, box_rows)

@@ -1,4 +1,4 @@
-// The C++ twin of runtime/include/ptx.cuh, with as much of CUDA as the kernels use. Threads are fibers.
+// The C++ emulation of runtime/include/ptx.cuh, with as much of CUDA as the kernels use. Threads are fibers.
 //
 // It is strict where a GPU may forgive: shared memory starts as NaN, an asynchronous copy lands only when it
 // is awaited, and each warp runs as far ahead of the others as the barriers allow.
@@ -22,7 +22,7 @@ using std::max;
 using std::min;
 
 #define DEVICE inline
-#define KERNEL(threads, resident_blocks, Params, ...)                                \
+#define KERNEL(threads, blocks_per_sm, Params, ...)                                  \
   static void kernel(const Params& p);                                               \
   extern "C" const char* emulate(int blocks, const void* parameters, size_t bytes) { \
     static Params p;                                                                 \
@@ -221,7 +221,7 @@ inline Layout& shared_memory() {
 }
 
 template <class Value>
-inline Value opaque(Value value) {
+inline Value optimization_barrier(Value value) {
   return value;
 }
 
@@ -305,7 +305,7 @@ inline void mma(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 
 constexpr auto multiply_add_bf16 = emulator::multiply_add<false>, multiply_add_f16 = emulator::multiply_add<true>;
 constexpr auto mma_bf16 = emulator::mma<false>, mma_f16 = emulator::mma<true>;
 
-inline u32 transpose_matrix(u32 pair) {
+inline u32 movmatrix(u32 pair) {
   const auto& lanes = emulator::exchange(pair);
   const int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   const auto element = [&](int i) { return lanes[4 * (column + i) + row / 2][0] >> row % 2 * 16 & 0xffff; };
@@ -313,7 +313,7 @@ inline u32 transpose_matrix(u32 pair) {
 }
 
 template <bool TRANSPOSE>
-inline void load_matrices(u32* words, const void* own_row) {
+inline void ldmatrix(u32* words, const void* own_row) {
   if (reinterpret_cast<i64>(own_row) % 16) emulator::fault = "a matrix's row is misaligned";
   const u32* own = static_cast<const u32*>(own_row);
   const auto& rows = emulator::exchange(own[0], own[1], own[2], own[3]);
@@ -354,15 +354,15 @@ inline void store_words(void* global, const u32* words) {
   memcpy(global, words, 4 * COUNT);
 }
 
-inline void prefetch_line(const void*) {}
-inline void await_earlier_kernels() {}
-inline void admit_next_kernel() {}
+inline void prefetch_l2(const void*) {}
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 template <int SIZE = 16>
-inline void copy_async(void* shared, const void* global, bool exists = true) {
+inline void cp_async(void* shared, const void* global, bool exists = true) {
   using namespace emulator;
   const i64 offset = static_cast<char*>(shared) - emulator::shared;
   if (offset < 0 || offset + SIZE > SHARED_BYTES || offset % SIZE || reinterpret_cast<i64>(global) % SIZE) {
@@ -375,14 +375,14 @@ inline void copy_async(void* shared, const void* global, bool exists = true) {
   threads[threadIdx.x].open.push_back(copy);
 }
 
-inline void commit_copies() {
+inline void cp_async_commit() {
   emulator::Thread& thread = emulator::threads[threadIdx.x];
   thread.committed.push_back(std::move(thread.open));
   thread.open.clear();
 }
 
 template <int PENDING>
-inline void await_copies() {
+inline void cp_async_wait() {
   auto& groups = emulator::threads[threadIdx.x].committed;
   for (; groups.size() > PENDING; groups.pop_front())
     for (const emulator::Copy& copy : groups.front()) memcpy(copy.target, copy.bytes, copy.size);

@@ -1,18 +1,18 @@
-// The C++ twin of runtime/include/tma.cuh. Each block of a cluster copies for itself what they would share.
+// The C++ emulation of runtime/include/tma.cuh. Each block of a cluster copies for itself what they would share.
 #pragma once
 #include "hopper.cuh"
 
-constexpr int BOX_VALUES = 64, BOX_LINE_BYTES = 128;
+constexpr int BOX_COLUMNS = 64, BOX_ROW_BYTES = 128;
 
 // `emulator.tensor_map` packs it.
 struct alignas(64) TensorMap {
   const char* data;
-  i64 lines, values, pitch, box_lines, unused[11];
+  i64 rows, columns, pitch, box_rows, unused[11];
 
   void prefetch() const {}
 };
 
-#define IN_CLUSTERS_OF(blocks)
+#define CLUSTER_DIMS(blocks)
 
 namespace emulator {
 
@@ -23,35 +23,35 @@ inline u16& swizzled(i64 offset) {
 
 }  // namespace emulator
 
-inline void sync_cluster() { __syncthreads(); }
+inline void cluster_sync() { __syncthreads(); }
 
-inline void copy_box(void* shared, const TensorMap& map, int line, int value, Phases& filled) {
+inline void tma_load(void* shared, const TensorMap& map, int row, int column, Mbarrier& full) {
   const i64 start = static_cast<char*>(shared) - emulator::shared;
   if (start % 1024 || (reinterpret_cast<i64>(map.data) | map.pitch) % 16) emulator::fault = "a box is misaligned";
-  for (i64 i = 0; i < map.box_lines; ++i)
-    for (i64 j = 0; j < BOX_VALUES; ++j) {
-      const u16* source = reinterpret_cast<const u16*>(map.data + (line + i) * map.pitch) + value + j;
-      emulator::swizzled(start + i * BOX_LINE_BYTES + 2 * j) =
-          line + i < map.lines && value + j < map.values ? *source : 0;
+  for (i64 i = 0; i < map.box_rows; ++i)
+    for (i64 j = 0; j < BOX_COLUMNS; ++j) {
+      const u16* source = reinterpret_cast<const u16*>(map.data + (row + i) * map.pitch) + column + j;
+      emulator::swizzled(start + i * BOX_ROW_BYTES + 2 * j) =
+          row + i < map.rows && column + j < map.columns ? *source : 0;
     }
-  filled.count(0, -map.box_lines * BOX_LINE_BYTES);
+  full.count(0, -map.box_rows * BOX_ROW_BYTES);
 }
 
-inline void share_box(void* shared, const TensorMap& map, int line, int value, Phases& filled, bool) {
-  copy_box(shared, map, line, value, filled);
+inline void tma_load_multicast(void* shared, const TensorMap& map, int row, int column, Mbarrier& full, bool) {
+  tma_load(shared, map, row, column, full);
 }
 
 template <int COUNT>
-inline void shrink_registers() {}
+inline void setmaxnreg_dec() {}
 
 template <int COUNT>
-inline void grow_registers() {}
+inline void setmaxnreg_inc() {}
 
-template <bool IS_F16, int N, bool ACROSS>
-inline void box_mma(float* c, u32 a, u32 b, int adds) {
-  emulator::products[threadIdx.x].open.push_back([=] {
-    const auto read = [](u32 place, int line, int value) {
-      return emulator::half<IS_F16>(emulator::swizzled(16 * place + line * BOX_LINE_BYTES + 2 * value), 0);
+template <bool IS_F16, int N, bool TRANSPOSE_B>
+inline void wgmma_ss(float* c, u32 a, u32 b, int accumulate) {
+  emulator::wgmma_groups[threadIdx.x].open.push_back([=] {
+    const auto read = [](u32 address, int row, int column) {
+      return emulator::half<IS_F16>(emulator::swizzled(16 * address + row * BOX_ROW_BYTES + 2 * column), 0);
     };
     const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     float rows[2][16];
@@ -59,10 +59,10 @@ inline void box_mma(float* c, u32 a, u32 b, int adds) {
     for (int i = 0; i < N / 4; ++i) {
       const int column = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
       float &upper = c[i / 2 * 4 + i % 2], &lower = c[i / 2 * 4 + i % 2 + 2];
-      if (!adds) upper = lower = 0;
+      if (!accumulate) upper = lower = 0;
       for (int k = 0; k < 16; ++k) {
         const float factor =
-            ACROSS ? read(b, column / BOX_VALUES * BOX_VALUES + k, column % BOX_VALUES) : read(b, column, k);
+            TRANSPOSE_B ? read(b, column / BOX_COLUMNS * BOX_COLUMNS + k, column % BOX_COLUMNS) : read(b, column, k);
         upper += rows[0][k] * factor, lower += rows[1][k] * factor;
       }
     }

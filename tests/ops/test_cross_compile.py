@@ -9,7 +9,7 @@ import re
 import pytest
 
 from ridgeline.runtime import nvrtc
-from tests.common import CARDS, ELEMENTS
+from tests.common import ELEMENTS, GPUS
 from tests.ops.hadamard import variants as hadamard_variants
 from tests.ops.hyena import variants
 from tests.ops.mamba import variants as mamba_variants
@@ -19,44 +19,44 @@ from tests.ops.nvfp4 import variants as nvfp4_variants
 pytestmark = pytest.mark.cross_compile
 
 
-def kernels(card):
+def kernels(gpu):
     exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
-    yield from hadamard_variants.kernels(card, exhaustive)
-    yield from mamba_variants.kernels(card, exhaustive)
-    yield from mlp_variants.kernels(card, exhaustive)
-    yield from nvfp4_variants.kernels(card, exhaustive)
+    yield from hadamard_variants.kernels(gpu, exhaustive)
+    yield from mamba_variants.kernels(gpu, exhaustive)
+    yield from mlp_variants.kernels(gpu, exhaustive)
+    yield from nvfp4_variants.kernels(gpu, exhaustive)
     yield from variants.small_kernels()
-    yield from variants.fft_kernels(card, exhaustive)
+    yield from variants.fft_kernels(gpu, exhaustive)
     if exhaustive:
         for element in ELEMENTS:
             for modal, size in variants.SIZES:
-                yield from variants.tiled_kernels(card, element, modal, size)
-                yield from variants.training_kernels(card, element, modal, size)
+                yield from variants.tiled_kernels(gpu, element, modal, size)
+                yield from variants.training_kernels(gpu, element, modal, size)
         return
     for modal, size in ((False, 7), (False, 128), (True, 16)):
-        yield from variants.tiled_kernels(card, "bf16", modal, size, [variants.EVO2])
-        if modal or card.architecture == 90:
-            yield from variants.training_kernels(card, "bf16", modal, size, [variants.EVO2], bands=1)
-    yield from variants.training_kernels(card, "bf16", False, 128, [{}], bands=1)
+        yield from variants.tiled_kernels(gpu, "bf16", modal, size, [variants.EVO2])
+        if modal or gpu.architecture == 90:
+            yield from variants.training_kernels(gpu, "bf16", modal, size, [variants.EVO2], channel_tiles=1)
+    yield from variants.training_kernels(gpu, "bf16", False, 128, [{}], channel_tiles=1)
     # The ones that need the most registers.
-    yield from variants.tiled_kernels(card, "f16", False, 257, [{}])
-    yield from variants.tiled_kernels(card, "f32", True, 64, [{}, variants.EVO2])
-    if card.architecture == 120:
-        yield from variants.training_kernels(card, "f32", False, 128, [variants.EVO2])
+    yield from variants.tiled_kernels(gpu, "f16", False, 257, [{}])
+    yield from variants.tiled_kernels(gpu, "f32", True, 64, [{}, variants.EVO2])
+    if gpu.architecture == 120:
+        yield from variants.training_kernels(gpu, "f32", False, 128, [variants.EVO2])
 
 
 def cases():
-    for card in CARDS:
-        for kernel in kernels(card):
+    for gpu in GPUS:
+        for kernel in kernels(gpu):
             values = "-".join(str(value) for _, value in kernel.variant.parameters)
-            yield pytest.param(card, kernel, id=f"sm_{card.architecture}-{kernel.variant.source.stem}-{values}")
+            yield pytest.param(gpu, kernel, id=f"sm_{gpu.architecture}-{kernel.variant.source.stem}-{values}")
 
 
-@pytest.mark.parametrize(("card", "kernel"), list(cases()))
-def test_compiles_without_spills(card, kernel):
-    assert nvrtc.why_unavailable(card.architecture) is None
-    _, log = nvrtc.compile_cubin(kernel.variant, card.architecture, "--ptxas-options=-v")
+@pytest.mark.parametrize(("gpu", "kernel"), list(cases()))
+def test_compiles_without_spills(gpu, kernel):
+    assert nvrtc.why_unavailable(gpu.architecture) is None
+    _, log = nvrtc.compile_cubin(kernel.variant, gpu.architecture, "--ptxas-options=-v")
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log
     assert "warning" not in log, log
     assert "serialized" not in log or kernel.variant.source.stem == "wgmma_gemm", log  # one of those is fastest so
-    assert kernel.shared_bytes <= card.shared_bytes
+    assert kernel.shared_bytes <= gpu.shared_bytes

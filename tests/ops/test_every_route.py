@@ -27,7 +27,7 @@ from ridgeline.ops.mlp.routes import Mode
 from ridgeline.ops.nvfp4 import routes as nvfp4_routes
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver, launch
-from tests.common import CARDS, LAYOUTS, forget_plans, sequence
+from tests.common import GPUS, LAYOUTS, forget_plans, sequence
 from tests.ops.hyena.common import Filter, make_mixer, streams
 from tests.ops.mamba.common import conv_inputs, force, scan_inputs, without
 from tests.ops.mamba.variants import scan_features
@@ -36,7 +36,7 @@ from tests.ops.mlp.common import operands
 from tests.ops.nvfp4 import variants as nvfp4_variants
 from tests.ops.nvfp4.common import gemv_operands, random_weight
 
-HOPPER = CARDS[2]
+HOPPER = GPUS[2]
 BF16, F32 = DTYPES = torch.bfloat16, torch.float32
 KINDS = ("fir7", "fir128", "modal16")
 BOUNDS = [0, 0, 301, 302, 1000, 1403]
@@ -82,18 +82,18 @@ def hyena(patch, device, kind, dtype, form, parts):
 
 
 @route(KINDS, ((16, 2), (8, 4), (16, 1), (8, 2)))
-def hyena_bands(patch, device, kind, band):
+def hyena_channel_tiles(patch, device, kind, tile_channels):
     patch.setattr(
         hyena_routes,
         "choose",
-        lambda *_: hyena_routes.Route("channel_last", {"fir7": 2, "fir128": 9}.get(kind, 1), *band),
+        lambda *_: hyena_routes.Route("channel_last", {"fir7": 2, "fir128": 9}.get(kind, 1), *tile_channels),
     )
     return make_mixer(kind, 40, device, BF16)(torch.randn(1, 1100, 120).to(device, BF16))
 
 
 @route(KINDS)
 def hyena_short_sequences_steps_and_shards(patch, device, kind):
-    patch.setattr(hyena_routes, "_ROW_WORKERS", 0)
+    patch.setattr(hyena_routes, "_WARPS_PER_SM", 0)
     patch.setattr(filters, "_PACKED_WAVES", 0)
     inner, mixer, z = (
         Filter.make(kind, 8, 2, device),
@@ -108,8 +108,8 @@ def hyena_short_sequences_steps_and_shards(patch, device, kind):
 
 @route([*map(FftRoute, fft_routes.CORE_POINTS), FftRoute(512, 3, 1), FftRoute(4096, 2), FftRoute(512, 32)])
 def fft_conv(patch, device, chosen):
-    def choose(card, shape):
-        return fft_routes.in_slabs(fft_routes.windowed(chosen, shape), card, shape, 32 * chosen.size)
+    def choose(gpu, shape):
+        return fft_routes.in_chunks(fft_routes.windowed(chosen, shape), gpu, shape, 32 * chosen.size)
 
     patch.setattr(fft_routes, "choose", choose)
     results = []
@@ -179,14 +179,14 @@ def without_cublas(patch):
 @route(
     [
         (mode, dtype, chosen)
-        for mode, dtype in product((Mode.HIDDEN, Mode.GRADIENT), DTYPES)
+        for mode, dtype in product((Mode.GATE_UP, Mode.BACKWARD), DTYPES)
         for chosen in (*mlp_variants.routes_of(HOPPER, mode, dtype.itemsize), None)
     ]
 )
 def mlp(patch, device, case):
     without_cublas(patch)
     mode, dtype, chosen = case
-    modes, odd = [mode, *[Mode.LINEAR] * (mode is Mode.HIDDEN)], 0 if getattr(chosen, "aligned", True) else 3
+    modes, odd = [mode, *[Mode.LINEAR] * (mode is Mode.GATE_UP)], 0 if getattr(chosen, "aligned", True) else 3
     patch.setattr(mlp_routes, "choose", lambda _, own, *__: chosen if own in modes else None)
     arguments = operands(2 * getattr(chosen, "rows", 8) + 9, 456 + odd, 280 + odd, device, dtype, bias=True)
     return both_passes(lambda _: ridgeline.gated_mlp(**arguments), arguments["x"])
@@ -199,7 +199,7 @@ def mlp(patch, device, case):
         for each in zip(nvfp4_variants.routes_of(HOPPER, dtype.itemsize), cycle((2304, 2112, 2064)))
     ]
 )
-def nvfp4_products(patch, device, case):
+def nvfp4_gemms(patch, device, case):
     without_cublas(patch)
     dtype, chosen, width = case
     patch.setattr(nvfp4_routes, "choose_parts", lambda _, rows, *__: [(chosen, rows)])
@@ -233,7 +233,7 @@ def hadamard(patch, device, size, dtype):
 @pytest.mark.parametrize("call", CALLS)
 def test_results_are_written_whole(monkeypatch, nan_filled, call):
     device = torch.device("cuda:0")
-    if devices.card(device).architecture != HOPPER.architecture:
+    if devices.gpu(device).architecture != HOPPER.architecture:
         pytest.skip("these are Hopper's routes")
     assert all(result.isfinite().all() for result in tree_leaves(call(monkeypatch, device)))
 
@@ -241,7 +241,7 @@ def test_results_are_written_whole(monkeypatch, nan_filled, call):
 def test_the_calls_reach_every_kernel(monkeypatch):
     launched = set()
     monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
-    monkeypatch.setattr(devices, "card", lambda device: HOPPER)
+    monkeypatch.setattr(devices, "gpu", lambda device: HOPPER)
     monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
     monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: lambda *_: launched.add(kernel.variant.source))
     for call in CALLS:

@@ -14,7 +14,7 @@ from ridgeline.compat import vortex
 from ridgeline.ops.hyena import reference, routes
 from tests.common import LAYOUTS, assert_accurate
 from tests.ops.hyena.common import Filter, streams
-from tests.ops.mamba.common import between, definition, scan_inputs, with_gradients, without
+from tests.ops.mamba.common import backward_call, between, definition, scan_inputs, without
 
 FORGETS = -1e12
 extremes = pytest.mark.parametrize("rate", [-math.inf, torch.finfo(torch.float32).min])
@@ -80,8 +80,8 @@ def test_the_scan(device, rate):
     inputs = scan_inputs((2, 4, 301), device)
     extreme, finite = (inputs | {"A": with_rate(inputs["A"], r).detach()} for r in (rate, FORGETS))
     cotangents = [torch.randn_like(inputs[name]) for name in ("u", "initial_state")]
-    found = with_gradients(lambda call: ridgeline.selective_scan(**call, return_final_state=True), extreme, cotangents)
-    exact = with_gradients(lambda call: definition(call, torch.float64), finite, cotangents, widen=True)
+    found = backward_call(lambda call: ridgeline.selective_scan(**call, return_final_state=True), extreme, cotangents)
+    exact = backward_call(lambda call: definition(call, torch.float64), finite, cotangents, widen=True)
     for name in found:
         assert_accurate(found[name], exact[name], name=name)
 

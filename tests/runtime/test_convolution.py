@@ -1,4 +1,4 @@
-"""The portable paths' short filters on a CPU."""
+"""The PyTorch fallbacks' short filters on a CPU."""
 
 import pytest
 import torch

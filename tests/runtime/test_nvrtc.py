@@ -111,7 +111,7 @@ def test_reasons_for_having_no_compiler(monkeypatch):
     assert "pip install 'cuda-bindings==11.*'" in nvrtc.why_unavailable(80)
 
 
-def test_a_card_newer_than_nvrtc_gets_its_family_s_base(variant, monkeypatch):
+def test_a_gpu_newer_than_nvrtc_gets_its_family_s_base(variant, monkeypatch):
     base, bindings = nvrtc.cubin(variant, 80), nvrtc._bindings()
     monkeypatch.setattr(bindings, "nvrtcGetSupportedArchs", lambda: (0, [80, 90]))
     assert nvrtc.why_unavailable(87) is None

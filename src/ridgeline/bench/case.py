@@ -12,8 +12,8 @@ from torch import Tensor
 from ridgeline.bench.timing import ROUNDS
 
 Results = Tensor | Sequence[Tensor]
-# Each prepares an installed peer on the same inputs, and returns its call.
-Peers = dict[str, Callable[[], Callable[[], Any]]]
+# Each prepares an installed baseline on the same inputs, and returns its call.
+Baselines = dict[str, Callable[[], Callable[[], Any]]]
 
 
 def for_reference(tensor: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ class Instance:
     # The right result when every elementwise step is rounded to a dtype. A step matches it on its first call.
     reference: Callable[[torch.dtype], Results]
     route: str
-    peers: Peers = field(default_factory=dict)
+    baselines: Baselines = field(default_factory=dict)
     decode: Callable[[Any], Results] = field(default=lambda results: results)  # gives the values that results stand for
 
 
@@ -40,10 +40,10 @@ class Case:
     shape: dict[str, int]
     moved_bytes: int  # that must be read and written
     build: Callable[[torch.device], Instance]
-    target: float | None = None  # the most that time / floor should be on an H200
+    target: float | None = None  # the most that time / roofline should be on an H200
     exponentials: int = 0  # that must be computed, which can take longer than the bytes
-    interleaved: bool = False  # time it in turns with its peers, since matrix products slow down as the card warms
+    interleaved: bool = False  # time it in turns with its baselines, since GEMMs slow down as the GPU warms
     rounds: int = ROUNDS
-    peer_target: float | None = None  # the least that a peer's time over Ridgeline's should be on an H200
-    # The `name` of an earlier case, and the `limit` on this one's time over floor as a multiple of that one's.
+    baseline_target: float | None = None  # the least that a baseline's time over Ridgeline's should be on an H200
+    # The `name` of an earlier case, and the `limit` on this one's time over roofline as a multiple of that one's.
     neighbour: dict[str, Any] | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import baselines
-from ridgeline.bench.case import Case, Instance, Peers, for_reference
+from ridgeline.bench.case import Baselines, Case, Instance, for_reference
 from ridgeline.bench.nvfp4 import ACTIVATION_SCALE, decode_parts, quantized_parts
 from ridgeline.ops.hadamard import matrices, reference, routes
 from ridgeline.ops.hadamard.api import hadamard
@@ -41,7 +41,7 @@ class Setting(NamedTuple):
         return Case(name, self.dtype, {"rows": rows, "width": width}, moved, partial(build, self), **facts)
 
 
-def _peers(x: Tensor) -> Peers:
+def _baselines(x: Tensor) -> Baselines:
     package, size = baselines.optional("fast_hadamard_transform"), x.shape[-1]
     if package is None or not x.is_cuda or size > _LARGEST_USUAL:
         return {}
@@ -64,14 +64,14 @@ def _transform(
     signs = torch.randn(width, device=device).sign().to(torch.int8) | 1 if signed else None
     route = "portable"
     if devices.why_no_kernels(device) is None:
-        passes = routes.choose(devices.card(device), block_size or width, x.itemsize, not (signed or gap))
+        passes = routes.choose(devices.gpu(device), block_size or width, x.itemsize, not (signed or gap))
         route = "one pass" if len(passes) == 1 else "two passes"
     moved_signs = None if signs is None else for_reference(signs)
     return Instance(
         partial(hadamard, x, block_size=block_size, inverse=inverse, signs=signs),
         lambda dtype: reference.hadamard(for_reference(x), None, block_size, inverse, moved_signs, dtype),
         route,
-        {} if signed or block_size else _peers(x),
+        {} if signed or block_size else _baselines(x),
     )
 
 

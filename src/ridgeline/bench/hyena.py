@@ -20,7 +20,7 @@ from ridgeline.ops.hyena.kernels.filters import route_of
 from ridgeline.runtime.device import why_no_kernels
 
 _MODES = 16
-_REFERENCE_SLAB = 2**24  # elements that the float64 reference takes at once
+_REFERENCE_CHUNK = 2**24  # elements that the float64 reference takes at once
 _LONG, _SHORT = 65536, 8192
 # By taps (None for modes), then by length.
 _TARGETS = {7: {_LONG: 1.2, _SHORT: 1.4}, 128: {_LONG: 1.5, _SHORT: 1.9}, None: {_LONG: 1.5, _SHORT: 1.9}}
@@ -35,7 +35,7 @@ class Setting:
     members: int = 16  # channels in a group of a finite filter
     dtype: torch.dtype = torch.bfloat16
     channel_last: bool = False
-    with_peers: bool = False
+    with_baselines: bool = False
     batch: int = 1
     modes: int = _MODES
 
@@ -64,14 +64,14 @@ class Setting:
         h = torch.randn(self.groups, taps, device=device) / taps**0.5
         return [u, h, torch.randn(self.channels, device=device), gate]
 
-    def peers(self, prepare: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-        return {"vtx": partial(prepare, *arguments)} if self.with_peers and baselines.vortex() else {}
+    def baselines(self, prepare: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        return {"vtx": partial(prepare, *arguments)} if self.with_baselines and baselines.vortex() else {}
 
-    def in_slabs(
+    def in_chunks(
         self, function: Callable[..., Tensor], *tensors: tuple[Tensor | None, int], out_axis: int = 1
     ) -> Tensor:
         """Run a reference on a few whole groups at a time. Each tensor comes with its axis of channels or groups."""
-        step = max(_REFERENCE_SLAB * self.groups // (self.channels * self.length), 1)
+        step = max(_REFERENCE_CHUNK * self.groups // (self.channels * self.length), 1)
 
         def parts(tensor: Tensor | None, axis: int, first: int) -> Tensor | None:
             if tensor is None:
@@ -80,8 +80,8 @@ class Setting:
             part = tensor.narrow(axis, first * width, min(step, self.groups - first) * width)
             return for_reference(part)
 
-        slabs = [function(*(parts(*pair, first) for pair in tensors)) for first in range(0, self.groups, step)]
-        return torch.cat(slabs, out_axis)
+        chunks = [function(*(parts(*pair, first) for pair in tensors)) for first in range(0, self.groups, step)]
+        return torch.cat(chunks, out_axis)
 
     def case(self, name: str, build: Callable[..., Instance], moved: int, target: float | None = None) -> Case:
         shape = {"batch": 1, "channels": self.channels, "groups": self.groups, "length": self.length}
@@ -109,9 +109,9 @@ def _filter(setting: Setting, device: torch.device) -> Instance:
     tensors = [*((x, 1) for x in streams), *((w, 0) for w in weights), (mixer.skip, 0)]
     return Instance(
         partial(function, *streams, *weights, mixer.skip),
-        lambda dtype: setting.in_slabs(lambda *parts: definition(*parts, dtype=dtype)[0], *tensors),
+        lambda dtype: setting.in_chunks(lambda *parts: definition(*parts, dtype=dtype)[0], *tensors),
         _route(FilterCall(streams[0], streams[1], streams[2], weights[0], mixer.log_poles)),
-        setting.peers(hyena_baselines.inner_filter, mixer, *streams),
+        setting.baselines(hyena_baselines.inner_filter, mixer, *streams),
     )
 
 
@@ -122,21 +122,21 @@ def _block(setting: Setting, device: torch.device) -> Instance:
     tensors = [(z, 2), *((w, 0) for w in weights)]
 
     def exact(dtype: torch.dtype) -> Tensor:
-        return setting.in_slabs(partial(reference.block, dtype=dtype), *tensors, out_axis=2)
+        return setting.in_chunks(partial(reference.block, dtype=dtype), *tensors, out_axis=2)
 
     route = _route(BlockCall(z, *weights, setting.channels, True))
     if setting.length == 1:
         return Instance(partial(mixer.step, z[:, 0], mixer.zero_state(1)), lambda dtype: exact(dtype)[:, 0], route)
-    return Instance(partial(mixer, z), exact, route, setting.peers(hyena_baselines.block, mixer, z))
+    return Instance(partial(mixer, z), exact, route, setting.baselines(hyena_baselines.block, mixer, z))
 
 
 def _fft(setting: Setting, device: torch.device) -> Instance:
     u, h, skip, gate = setting.fft_inputs(device)
     return Instance(
         partial(api.fft_conv, u, h, skip, gate=gate),
-        lambda dtype: setting.in_slabs(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
+        lambda dtype: setting.in_chunks(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
         "portable" if why_no_kernels(device) else fft.route_of(FftCall(u, h, skip, gate)).name,
-        setting.peers(hyena_baselines.fft_conv, u, h, skip, gate),
+        setting.baselines(hyena_baselines.fft_conv, u, h, skip, gate),
     )
 
 
@@ -144,9 +144,9 @@ def _modal_filter(setting: Setting, device: torch.device) -> Instance:
     mixer, definition = setting.mixer(device), partial(reference.modal_filter, length=setting.length)
     return Instance(
         partial(api.modal_filter, mixer.residues, mixer.log_poles, setting.length),
-        lambda dtype: setting.in_slabs(definition, *((w, 0) for w in weights_of(mixer)), out_axis=0).to(dtype),
+        lambda dtype: setting.in_chunks(definition, *((w, 0) for w in weights_of(mixer)), out_axis=0).to(dtype),
         "portable" if why_no_kernels(device) else "powers",
-        setting.peers(hyena_baselines.modal_filter, mixer, setting.length),
+        setting.baselines(hyena_baselines.modal_filter, mixer, setting.length),
     )
 
 
@@ -174,7 +174,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     channels, lengths = (4096, [_SHORT, _LONG]) if on_gpu else (256, [4096, 16384])
     for length in lengths[:1] if quick else lengths:
-        settings = [Setting(taps, channels, length, with_peers=True) for taps in _TARGETS]
+        settings = [Setting(taps, channels, length, with_baselines=True) for taps in _TARGETS]
         yield from (_filter_case(s, _TARGETS[s.taps][length] if on_gpu else None) for s in settings)
         yield from (_block_case(s, _BLOCK_TARGETS[length] if on_gpu else None) for s in settings)
         yield from map(_fft_case, settings[1:])

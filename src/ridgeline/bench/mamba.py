@@ -14,13 +14,13 @@ from torch import Tensor
 from ridgeline.bench import baselines, mamba_baselines
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.ops.mamba import api, operations, reference
-from ridgeline.ops.mamba.calls import ConvCall, ConvGradients, KeepingScanCall, ScanCall, ScanGradients
+from ridgeline.ops.mamba.calls import ConvBackwardCall, ConvCall, ScanBackwardCall, ScanCall, TrainingScanCall
 from ridgeline.ops.mamba.kernels import conv, scan
 from ridgeline.runtime.device import why_no_kernels
 from ridgeline.runtime.dispatch import unchecked
 
 _TAPS = 4
-_REFERENCE_SLAB = 2**24  # states that the float64 reference takes at once
+_REFERENCE_CHUNK = 2**24  # states that the float64 reference takes at once
 _CONV_TARGETS = {"forward": 1.15, "backward": 1.5}
 
 
@@ -64,7 +64,7 @@ SCAN_AXES = (1, 1, 0, None, None, 0, 1, 0)  # of the channels, in each input
 CONV_AXES = (1, 0, 0)
 
 
-def _in_slabs(
+def _in_chunks(
     definition: Callable[..., Any],
     inputs: Sequence[Tensor],
     axes: Sequence[int | None],
@@ -74,7 +74,7 @@ def _in_slabs(
 ) -> list[Tensor]:
     """Run a reference on a few channels at a time. Return its output, or with `dy` its inputs' gradients."""
     batch, channels, length = inputs[0].shape
-    step, slabs = max(_REFERENCE_SLAB // (batch * length * states), 1), []
+    step, chunks = max(_REFERENCE_CHUNK // (batch * length * states), 1), []
     wide = torch.promote_types(dtype, torch.float32)
 
     def part(x: Tensor, axis: int | None, first: int) -> Tensor:
@@ -85,10 +85,10 @@ def _in_slabs(
         with torch.set_grad_enabled(dy is not None):
             parts = [part(x, axis, first).requires_grad_() for x, axis in zip(inputs, axes, strict=True)]
             y = definition(*parts, dtype=dtype)[0]
-            slabs.append([y] if dy is None else torch.autograd.grad(y, parts, part(dy, 1, first).to(y.dtype)))
+            chunks.append([y] if dy is None else torch.autograd.grad(y, parts, part(dy, 1, first).to(y.dtype)))
     if dy is None:
-        return [torch.cat([y for (y,) in slabs], 1)]
-    columns = zip(zip(*slabs, strict=True), axes, inputs, strict=True)
+        return [torch.cat([y for (y,) in chunks], 1)]
+    columns = zip(zip(*chunks, strict=True), axes, inputs, strict=True)
     totals = [(torch.stack(found).sum(0) if axis is None else torch.cat(found, axis), x) for found, axis, x in columns]
     return [total if dtype == torch.float64 else total.to(x.dtype) for total, x in totals]
 
@@ -103,27 +103,27 @@ def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
     inputs: list[Any] = setting.scan_inputs(device)
     dy = None if passes == "forward" else setting.sequence(device)
     forward = ScanCall(*inputs)._replace(softplus=True)
-    backward, function = ScanGradients(*forward, dy), partial(api.selective_scan, delta_softplus=True)
+    backward, function = ScanBackwardCall(*forward, dy), partial(api.selective_scan, delta_softplus=True)
     if passes == "forward":
         run, route = partial(function, *inputs), _route(scan, forward)
     elif passes == "backward":
-        backward = backward._replace(kept=operations.KEEPING_SCAN(KeepingScanCall(*forward), unchecked)[-1])
+        backward = backward._replace(kept=operations.TRAINING_SCAN(TrainingScanCall(*forward), unchecked)[-1])
         run, route = partial(operations.SCAN_BACKWARD, backward, unchecked), _route(scan, backward)
     else:
         run, route = partial(baselines.both_passes, function, inputs, dy), _route(scan, forward, backward)
     definition = partial(reference.selective_scan, delta_softplus=True)
-    exact = partial(_in_slabs, definition, inputs, SCAN_AXES, dy, setting.states)
+    exact = partial(_in_chunks, definition, inputs, SCAN_AXES, dy, setting.states)
     return Instance(run, exact, route, mamba_baselines.scan(passes, inputs, dy))
 
 
 def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
     x, weight, bias = inputs = setting.conv_inputs(device)
     forward, dy = ConvCall(x, weight, bias, True), None if passes == "forward" else setting.sequence(device)
-    call = forward if dy is None else ConvGradients(*forward, dy)
+    call = forward if dy is None else ConvBackwardCall(*forward, dy)
     run = partial(api.causal_conv1d, x, weight, bias, "silu")
     return Instance(
         run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
-        partial(_in_slabs, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, dy, 1),
+        partial(_in_chunks, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, dy, 1),
         _route(conv, call),
         mamba_baselines.conv(inputs, dy),
     )
@@ -135,7 +135,7 @@ def _scan_step(setting: Setting, device: torch.device) -> Instance:
     definition = partial(reference.selective_scan, delta_softplus=True)
     return Instance(
         partial(api.selective_scan_step, *token, state=state),
-        lambda dtype: _in_slabs(definition, inputs, SCAN_AXES, None, 1, dtype)[0][..., 0],
+        lambda dtype: _in_chunks(definition, inputs, SCAN_AXES, None, 1, dtype)[0][..., 0],
         "portable" if why_no_kernels(device) else "step",
     )
 
@@ -146,7 +146,7 @@ def _conv_step(setting: Setting, device: torch.device) -> Instance:
     definition = partial(reference.causal_conv1d, activation="silu")
     return Instance(
         partial(api.causal_conv1d_step, x[..., 0], weight, bias, "silu", state=state),
-        lambda dtype: _in_slabs(definition, inputs, CONV_AXES, None, 1, dtype)[0][..., 0],
+        lambda dtype: _in_chunks(definition, inputs, CONV_AXES, None, 1, dtype)[0][..., 0],
         "portable" if why_no_kernels(device) else "step",
     )
 
@@ -186,7 +186,7 @@ _NEIGHBOURS = [
     Setting(1, 256, 65536),
 ]
 _OFF_GPU = [Setting(1, 768, 256, dtype=torch.float32), Setting(2, 768, 512, dtype=torch.float32)]
-_LEAST_CONV_ELEMENTS = 2**24  # below this, the launch takes longer than the floor allows for
+_LEAST_CONV_ELEMENTS = 2**24  # below this, the launch takes longer than the roofline allows for
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ridgeline.bench.baselines import both_passes, optional
-from ridgeline.bench.case import Peers
+from ridgeline.bench.case import Baselines
 
 
 def _extension_scan(extension: Any, passes: str, inputs: Sequence[Tensor], dy: Any) -> Callable[[], Any]:
@@ -29,7 +29,7 @@ def _extension_scan(extension: Any, passes: str, inputs: Sequence[Tensor], dy: A
     return forward if passes == "forward" else lambda: backward(*forward())
 
 
-def scan(passes: str, inputs: Sequence[Tensor], dy: Tensor | None) -> Peers:
+def scan(passes: str, inputs: Sequence[Tensor], dy: Tensor | None) -> Baselines:
     if inputs[0].is_cuda:
         extension = optional("selective_scan_cuda")
         return {"mamba-ssm": partial(_extension_scan, extension, passes, inputs, dy)} if extension else {}
@@ -40,7 +40,7 @@ def scan(passes: str, inputs: Sequence[Tensor], dy: Tensor | None) -> Peers:
     return {"transformers": lambda: partial(run, *inputs) if dy is None else partial(both_passes, run, inputs, dy)}
 
 
-def conv(inputs: Sequence[Tensor], dy: Tensor | None) -> Peers:
+def conv(inputs: Sequence[Tensor], dy: Tensor | None) -> Baselines:
     package = optional("causal_conv1d.cpp_functions") if inputs[0].is_cuda else None
     if package is None:
         return {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ridgeline.bench import target_checks
 from ridgeline.bench.report import MIB, dimensions, interruptions, number
-from ridgeline.bench.target_checks import over_floor
+from ridgeline.bench.target_checks import over_roofline
 
 _TITLES = {
     "hyena": "Hyena",
@@ -33,8 +33,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str
         yield "| " + " | ".join(map(_cell, row)) + " |"
 
 
-def _beside_floor(case: dict[str, Any]) -> str:
-    ratio, target = over_floor(case), case["target"]
+def _beside_roofline(case: dict[str, Any]) -> str:
+    ratio, target = over_roofline(case), case["target"]
     return (
         f"{ratio:.2f}"
         if target is None
@@ -44,31 +44,37 @@ def _beside_floor(case: dict[str, Any]) -> str:
     )
 
 
-def _beside_peer(case: dict[str, Any], name: str) -> str:
-    peer = case["peers"].get(name)
-    if peer is None or "failed" in peer:
-        return "" if peer is None else "failed"
-    return f"{peer['time_us'] / case['time_us']:.2f}x, {number(peer['peak_bytes'], MIB)}"
+def _beside_baseline(case: dict[str, Any], name: str) -> str:
+    baseline = case["peers"].get(name)
+    if baseline is None or "failed" in baseline:
+        return "" if baseline is None else "failed"
+    return f"{baseline['time_us'] / case['time_us']:.2f}x, {number(baseline['peak_bytes'], MIB)}"
 
 
 def _by_case(cases: list[dict[str, Any]]) -> Iterator[str]:
-    peers = list(dict.fromkeys(name for case in cases for name in case["peers"]))
+    baselines = list(dict.fromkeys(name for case in cases for name in case["peers"]))
     rows = (
-        [case["name"], dimensions(case), number(case["time_us"]), _beside_floor(case), number(case["peak_bytes"], MIB)]
-        + [_beside_peer(case, name) for name in peers]
+        [
+            case["name"],
+            dimensions(case),
+            number(case["time_us"]),
+            _beside_roofline(case),
+            number(case["peak_bytes"], MIB),
+        ]
+        + [_beside_baseline(case, name) for name in baselines]
         for case in cases
     )
-    yield from _table(["Case", "Shape", "µs", "Over the floor", "MiB", *peers], rows)
+    yield from _table(["Case", "Shape", "µs", "Over the roofline", "MiB", *baselines], rows)
 
 
 def _by_dtype(cases: list[dict[str, Any]]) -> Iterator[str]:
     cells: dict[str, dict[str, str]] = {}
     for case in cases:
-        peers = "".join(f"; {name} {_beside_peer(case, name).split(',')[0]}" for name in case["peers"])
-        cells.setdefault(case["name"], {})[case["dtype"]] = _beside_floor(case) + peers
+        baselines = "".join(f"; {name} {_beside_baseline(case, name).split(',')[0]}" for name in case["peers"])
+        cells.setdefault(case["name"], {})[case["dtype"]] = _beside_roofline(case) + baselines
     dtypes = list(dict.fromkeys(case["dtype"] for case in cases))
     yield from _table(
-        ["Over the floor", *dtypes], ([name, *(row.get(d, "") for d in dtypes)] for name, row in cells.items())
+        ["Over the roofline", *dtypes], ([name, *(row.get(d, "") for d in dtypes)] for name, row in cells.items())
     )
 
 
@@ -76,7 +82,7 @@ def _by_neighbour(cases: list[dict[str, Any]], results: dict[str, Any]) -> Itera
     changes: dict[str, list[str]] = {}
     for case in cases:
         if base := target_checks.neighbour_of(case, results):
-            ratio = over_floor(case) / over_floor(base)
+            ratio = over_roofline(case) / over_roofline(base)
             text = f"{ratio:.2f}" if ratio <= case["neighbour"]["limit"] else f"**{ratio:.2f}**"
             if case["shape"].get("length") == 10 * base["shape"].get("length", 0) and base["peak_bytes"]:
                 text += f", with {case['peak_bytes'] / base['peak_bytes']:.1f} times the memory"
@@ -104,15 +110,17 @@ def _host_times(results: dict[str, Any]) -> Iterator[str]:
 
     def figures(cases: list[dict[str, Any]]) -> list[str]:
         over_plain = median(case["host_us"] / case.get("plain_host_us", results["plain_host_us"]) for case in cases)
-        rivals = ([case["peers"][name]["host_us"] for name in target_checks.rivals(case)] for case in cases)
-        quickest = [min(times) for times in rivals if times]
+        baseline_times = (
+            [case["peers"][name]["host_us"] for name in target_checks.baseline_times(case)] for case in cases
+        )
+        quickest = [min(times) for times in baseline_times if times]
         own = number(median(case["host_us"] for case in cases))
         return [own, f"{over_plain:.1f}", number(median(quickest)) if quickest else ""]
 
     if results["plain_host_us"]:
         yield from ("", "## Host time", "", "Medians over a call's shapes.")
         rows = ([*key, *figures(cases)] for key, cases in calls.items())
-        yield from _table(["Family", "Call", "µs", "Over `x + x`", "The quickest peer, µs"], rows)
+        yield from _table(["Family", "Call", "µs", "Over `x + x`", "The quickest baseline, µs"], rows)
 
 
 def _lines(results: dict[str, Any]) -> Iterator[str]:
@@ -122,10 +130,10 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         *("# Figures", "", "<!-- Written by `ridgeline show FILE --markdown`. -->", ""),
         f"{len(cases)} cases from one run on {results['device']}, {results['date']}, with {versions}.",
         *interruptions(results),
-        f"The floor is at {results['bandwidth_gb_s']:,.0f} GB/s. [Benchmarks](benchmarks.md) describes the cases.",
+        f"The roofline is at {results['bandwidth_gb_s']:,.0f} GB/s. [Benchmarks](benchmarks.md) describes the cases.",
         "",
         "A target stands in brackets, and a miss in bold.",
-        "A peer's cell holds its time over Ridgeline's, then its peak MiB.",
+        "A baseline's cell holds its time over Ridgeline's, then its peak MiB.",
     )
     if skipped := [case for case in results["cases"] if "skipped" in case]:
         yield from ("", "## Not measured")
@@ -135,7 +143,7 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         "Missed targets", [m for m in target_checks.misses(results) if m.case["family"] != "neighbours"]
     )
     yield from _shortfalls(
-        "Slower than a peer", [m for m in target_checks.losses(results) if m.found >= _SHORTEST_LOSS]
+        "Slower than a baseline", [m for m in target_checks.losses(results) if m.found >= _SHORTEST_LOSS]
     )
     for family in dict.fromkeys(case["family"] for case in cases):
         own = [case for case in cases if case["family"] == family]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import mlp_baselines
-from ridgeline.bench.case import Case, Instance, Peers, for_reference
+from ridgeline.bench.case import Baselines, Case, Instance, for_reference
 from ridgeline.bench.mlp_baselines import Function
 from ridgeline.ops.mlp import calls, reference
 from ridgeline.ops.mlp.api import as_matrix, gated_mlp
@@ -28,7 +28,7 @@ class Setting(NamedTuple):
     hidden: int
     intermediate: int
     dtype: torch.dtype = torch.bfloat16
-    slow_peers: bool = True
+    slow_baselines: bool = True
 
     def inputs(self, device: torch.device, apart: bool = False) -> list[Any]:
         random = partial(torch.randn, device=device, dtype=self.dtype)
@@ -36,8 +36,8 @@ class Setting(NamedTuple):
         down = random(self.hidden, self.intermediate) / self.intermediate**0.5
         return [random(1, self.rows, self.hidden), *(w.clone() if apart else w for w in both), down]
 
-    def peers(self, device: torch.device, run: Callable[[Function], Any], training: bool = False) -> Peers:
-        found = mlp_baselines.functions(device, (self, training), self.slow_peers)
+    def baselines(self, device: torch.device, run: Callable[[Function], Any], training: bool = False) -> Baselines:
+        found = mlp_baselines.functions(device, (self, training), self.slow_baselines)
         found |= {} if training else {"bare products": lambda: mlp_baselines.bare}
 
         def prepare(function: Callable[[], Function]) -> Callable[[], Any]:
@@ -56,7 +56,7 @@ class Setting(NamedTuple):
 def _route(x: Tensor, gate: Tensor, up: Tensor, _: Tensor) -> str:
     if why_no_kernels(x.device):
         return "portable"
-    route = gemm.route_of(calls.HiddenCall(x, 0, *as_matrix(gate, None), *as_matrix(up, None), False))
+    route = gemm.route_of(calls.GateUpCall(x, 0, *as_matrix(gate, None), *as_matrix(up, None), False))
     return route.name if route else "cuBLAS"
 
 
@@ -74,7 +74,7 @@ def _inference(apart: bool, setting: Setting, device: torch.device) -> Instance:
         partial(gated_mlp, *inputs),
         lambda dtype: _definition(dtype, *_cast(inputs, dtype)),
         _route(*inputs),
-        setting.peers(device, lambda function: function(*inputs)),
+        setting.baselines(device, lambda function: function(*inputs)),
     )
 
 
@@ -86,7 +86,7 @@ def _packed(setting: Setting, device: torch.device) -> Instance:
         partial(gated_mlp, x, gate, up, down),
         lambda dtype: _definition(dtype, *_cast([x, *(w.dequantize() for w in packed)], dtype)),
         "portable" if why_no_kernels(device) else "NVFP4",
-        setting.peers(device, lambda function: function(x, *dense())),
+        setting.baselines(device, lambda function: function(x, *dense())),
     )
 
 
@@ -104,7 +104,7 @@ def _training(recompute: bool, setting: Setting, device: torch.device) -> Instan
         partial(_both_passes, partial(gated_mlp, recompute=recompute), dy, *inputs),
         lambda dtype: _both_passes(partial(_definition, dtype), *_cast([dy, *inputs], dtype)),
         _route(*inputs),
-        setting.peers(device, lambda function: _both_passes(function, dy, *inputs), training=True),
+        setting.baselines(device, lambda function: _both_passes(function, dy, *inputs), training=True),
     )
 
 
@@ -146,7 +146,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         yield from (inference_case(setting._replace(rows=1)), inference_case(setting), _training_case(setting))
         return
     if quick:
-        few, many = (_MAIN[i]._replace(slow_peers=False) for i in (0, 3))
+        few, many = (_MAIN[i]._replace(slow_baselines=False) for i in (0, 3))
         yield from (inference_case(few), _packed_case(few), inference_case(many), _training_case(many))
         return
 
@@ -156,4 +156,6 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
             yield _packed_case(setting)
         else:
             yield from (_training_case(setting, recompute) for recompute in (False, True))
-    yield from (inference_case(setting._replace(slow_peers=False), "inference, neighbour") for setting in _NEIGHBOURS)
+    yield from (
+        inference_case(setting._replace(slow_baselines=False), "inference, neighbour") for setting in _NEIGHBOURS
+    )

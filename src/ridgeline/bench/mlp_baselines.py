@@ -20,7 +20,7 @@ def _eager(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 
 def bare(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """The three products and nothing else, which is not an MLP."""
+    """The three GEMMs and nothing else, which is not an MLP."""
     linear(x, up)
     return linear(linear(x, gate), down)
 
@@ -36,14 +36,14 @@ def _swiglu(package: Any, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> 
 
 
 def functions(device: torch.device, case: object, with_slow: bool) -> dict[str, Callable[[], Function]]:
-    """Return what prepares each peer. The slow ones compile or tune for each `case`, which takes up to minutes."""
-    peers: dict[str, Callable[[], Function]] = {"eager": lambda: _eager}
+    """Return what prepares each baseline. The slow ones compile or tune for each `case`, which takes up to minutes."""
+    baselines: dict[str, Callable[[], Function]] = {"eager": lambda: _eager}
     if device.type != "cuda":
-        return peers
+        return baselines
     if with_slow:
-        peers["torch.compile"] = partial(_compiled, case)
+        baselines["torch.compile"] = partial(_compiled, case)
     if swiglu := optional("liger_kernel.ops.swiglu"):
-        peers["Liger swiglu"] = lambda: partial(_swiglu, swiglu)
+        baselines["Liger swiglu"] = lambda: partial(_swiglu, swiglu)
     if with_slow and (fused := optional("liger_kernel.ops.mlp")):
-        peers["Liger MLP"] = lambda: fused.LigerMLPFunction.apply
-    return peers
+        baselines["Liger MLP"] = lambda: fused.LigerMLPFunction.apply
+    return baselines

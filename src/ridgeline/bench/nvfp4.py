@@ -1,4 +1,4 @@
-"""The NVFP4 family's cases: both products, and the conversions."""
+"""The NVFP4 family's cases: GEMM, GEMV, and the conversions."""
 
 from __future__ import annotations
 

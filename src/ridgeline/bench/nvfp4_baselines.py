@@ -1,4 +1,4 @@
-"""The same product by PyTorch on dense weights, and by `humming-kernels` on its own layout of the same 4-bit ones."""
+"""The same GEMM by PyTorch on dense weights, and by `humming-kernels` on its own layout of the same 4-bit ones."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench.baselines import optional
-from ridgeline.bench.case import Peers
+from ridgeline.bench.case import Baselines
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 
 
@@ -26,9 +26,9 @@ def _humming(package: Any, x: Tensor, weight: NVFP4Tensor) -> Callable[[], Any]:
     return partial(layer, x)
 
 
-def linear(x: Tensor, weight: NVFP4Tensor) -> Peers:
+def linear(x: Tensor, weight: NVFP4Tensor) -> Baselines:
     dense = "cuBLAS" if x.is_cuda else "dense"
-    peers: Peers = {dense: lambda: partial(torch.nn.functional.linear, x, weight.dequantize(x.dtype))}
+    baselines: Baselines = {dense: lambda: partial(torch.nn.functional.linear, x, weight.dequantize(x.dtype))}
     if x.is_cuda and x.dtype != torch.float32 and (package := optional("humming.layer")):
-        peers["humming"] = partial(_humming, package, x, weight)
-    return peers
+        baselines["humming"] = partial(_humming, package, x, weight)
+    return baselines

@@ -1,4 +1,4 @@
-"""Draw a few cases of each family, and the worst losses, beside their peers and the floor."""
+"""Draw a few cases of each family, and the worst losses, beside their baselines and the roofline."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _HEADLINES = {
     ("hadamard", "n = 4,096"): "Hadamard transform",
 }
 _LOSSES = 3
-_OWN, _PEER, _WINNING_PEER = "#1f6fb2", "#9a9a9a", "#c8462f"
+_OWN, _BASELINE, _WINNING_BASELINE = "#1f6fb2", "#9a9a9a", "#c8462f"
 
 
 def _headlines(results: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
@@ -36,7 +36,7 @@ def _headlines(results: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
                 for case in same
                 if case["dtype"] == same[0]["dtype"] and bool(case["peers"]) == bool(same[0]["peers"])
             ]
-            # With many rows the MLP's floor says little, so it shows its first shape.
+            # With many rows the MLP's roofline says little, so it shows its first shape.
             chosen.append((label, shapes[0] if key[0] == "mlp" else max(shapes, key=lambda case: case["floor_us"])))
     return chosen or [(case["name"], case) for case in cases[: len(_HEADLINES)]]
 
@@ -66,9 +66,11 @@ def _draw(results: dict[str, Any], path: Path) -> None:
     axes, lengths = figure.subplots(), [1.0]
     for row, (_, case) in enumerate(rows):
         bars = [(case["time_us"], "", _OWN)]
-        if rivals := target_checks.rivals(case):
-            name = min(rivals, key=rivals.__getitem__)
-            bars.append((rivals[name], name, _WINNING_PEER if rivals[name] < case["time_us"] else _PEER))
+        if baseline_times := target_checks.baseline_times(case):
+            name = min(baseline_times, key=baseline_times.__getitem__)
+            bars.append(
+                (baseline_times[name], name, _WINNING_BASELINE if baseline_times[name] < case["time_us"] else _BASELINE)
+            )
         for i, (time_us, name, colour) in enumerate(bars):
             place, length = row + 0.36 * (i - (len(bars) - 1) / 2), time_us / case["floor_us"]
             axes.barh(place, length, 0.34, color=colour)
@@ -78,7 +80,7 @@ def _draw(results: dict[str, Any], path: Path) -> None:
                 f"{length:.{1 + (length < 10)}f}  {name}",
                 va="center",
                 size=9,
-                color=colour if colour != _PEER else "#555555",
+                color=colour if colour != _BASELINE else "#555555",
             )
             lengths.append(length)
     if losses:
@@ -98,8 +100,8 @@ def _draw(results: dict[str, Any], path: Path) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel(
-        "Time over the floor, on a log scale. At 1 a call takes only as long as its bytes or exponentials must."
+        "Time over the roofline, on a log scale. At 1 a call takes only as long as its bytes or exponentials must."
     )
-    axes.set_title(f"Ridgeline (blue) and its fastest peer on {results['device']}", loc="left")
+    axes.set_title(f"Ridgeline (blue) and its fastest baseline on {results['device']}", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

@@ -18,7 +18,7 @@ from ridgeline.bench import target_checks
 MIB = 2**20
 _DTYPES = {"bfloat16": "", "float16": ", fp16", "float32": ", fp32"}
 _FEWEST_FOR_A_MEAN = 3
-_COLUMNS = ("case", "route", "error", "µs", "floor", "x floor", "target", "MiB")
+_COLUMNS = ("case", "route", "error", "µs", "floor", "x roofline", "target", "MiB")
 
 
 def number(value: float | None, unit: float = 1) -> str:
@@ -65,30 +65,30 @@ def _rows(case: dict[str, Any]) -> list[list[str | Text]]:
             number(case["peak_bytes"], MIB),
         ]
     ]
-    for name, peer in case["peers"].items():
-        if "failed" in peer:
+    for name, baseline in case["peers"].items():
+        if "failed" in baseline:
             rows.append([f"  {name}: failed"])
         else:
-            relative, least = peer["time_us"] / case["time_us"], case.get("peer_target")
+            relative, least = baseline["time_us"] / case["time_us"], case.get("peer_target")
             goal: str | Text = "" if least is None else f"{least:.2f}x"
             if least is not None and relative < least:
                 goal = Text(f"under {goal}", "yellow")
-            times = (number(peer["time_us"]), "", f"{peer['time_us'] / case['floor_us']:.1f}", goal)
-            rows.append([f"  {name}: {relative:.2f}x", "", "", *times, number(peer["peak_bytes"], MIB)])
+            times = (number(baseline["time_us"]), "", f"{baseline['time_us'] / case['floor_us']:.1f}", goal)
+            rows.append([f"  {name}: {relative:.2f}x", "", "", *times, number(baseline["peak_bytes"], MIB)])
     return rows
 
 
 def _means(results: dict[str, Any]) -> Iterator[str]:
-    """Compare with each peer over the shapes on which a case ran."""
+    """Compare with each baseline over the shapes on which a case ran."""
     ratios: dict[tuple[str, str], list[float]] = {}
     for case in results["cases"]:
-        for name, peer in case.get("peers", {}).items():
-            if "failed" not in peer:
-                ratios.setdefault((case["name"], name), []).append(peer["time_us"] / case["time_us"])
-    for (case, peer), found in ratios.items():
+        for name, baseline in case.get("peers", {}).items():
+            if "failed" not in baseline:
+                ratios.setdefault((case["name"], name), []).append(baseline["time_us"] / case["time_us"])
+    for (case, baseline), found in ratios.items():
         if len(found) >= _FEWEST_FOR_A_MEAN:
             mean = f"{geometric_mean(found):.2f}x the time by geometric mean"
-            yield f"{case}, {len(found)} shapes: {peer} takes {mean}, and at least {min(found):.2f}x."
+            yield f"{case}, {len(found)} shapes: {baseline} takes {mean}, and at least {min(found):.2f}x."
 
 
 def interruptions(results: dict[str, Any]) -> Iterator[str]:
@@ -102,14 +102,14 @@ def show(results: dict[str, Any], *, quiet: bool = False) -> None:
     console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)  # names from a file are text
     console.print(Text.assemble((results["device"], "bold"), f", PyTorch {results['versions']['torch']}"))
     console.print(
-        f"The floor is a case's bytes at {results['bandwidth_gb_s']:,.0f} GB/s, an elementwise kernel's rate."
+        f"The roofline is a case's bytes at {results['bandwidth_gb_s']:,.0f} GB/s, an elementwise kernel's rate."
     )
     if any(case["name"].startswith("scan") for case in results["cases"]):
-        console.print("On a GPU, a scan's floor is the time of its exponentials where that is longer.")
+        console.print("On a GPU, a scan's roofline is the time of its exponentials where that is longer.")
     if any(case["family"] == "mlp" for case in results["cases"]):
         console.print("An MLP with many rows is bound by its products instead, so compare it with the bare ones.")
     console.print("The error is the relative RMS against float64. MiB is the peak, the output included.")
-    console.print("After a peer's name stands its time over Ridgeline's.")
+    console.print("After a baseline's name stands its time over Ridgeline's.")
     for setting, cases in groupby(results["cases"], _setting):
         part = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
         for position, name in enumerate(_COLUMNS):
@@ -122,9 +122,9 @@ def show(results: dict[str, Any], *, quiet: bool = False) -> None:
     if means := list(_means(results)):
         console.print("", *means, sep="\n")
     for case in results["cases"]:
-        for name, peer in case.get("peers", {}).items():
-            if "failed" in peer:
-                console.print(f"{name} failed on {case['name']} ({_setting(case)}): {peer['failed']}")
+        for name, baseline in case.get("peers", {}).items():
+            if "failed" in baseline:
+                console.print(f"{name} failed on {case['name']} ({_setting(case)}): {baseline['failed']}")
     if misses := target_checks.misses(results):
         console.print("\nMissed targets, the furthest first", style="bold")
     for case, measure, found, limit in misses:

@@ -14,7 +14,7 @@ from ridgeline.bench import results
 _SECONDS_BETWEEN_WRITES = 10
 
 
-class Journal:
+class ResumeFile:
     """The results stand beside `path` until they are whole, so a stopped run never replaces a finished one."""
 
     def __init__(self, path: Path) -> None:

@@ -30,14 +30,14 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
 }
 
 
-def _listed(results: Results) -> Sequence[torch.Tensor]:
+def _as_list(results: Results) -> Sequence[torch.Tensor]:
     return [results] if isinstance(results, torch.Tensor) else results
 
 
 def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
     """Return the error of the result that comes closest to its limit, or passes it."""
     results = map(
-        _listed, (instance.decode(instance.run()), instance.reference(torch.float64), instance.reference(dtype))
+        _as_list, (instance.decode(instance.run()), instance.reference(torch.float64), instance.reference(dtype))
     )
     errors = [
         accuracy.measure(found.to(exact.device), exact, plain) for found, exact, plain in zip(*results, strict=True)
@@ -65,27 +65,27 @@ def _measure(case: Case, device: torch.device) -> dict[str, Any]:
     instances = [case.build(device) for _ in range(timing.input_sets(device, case.moved_bytes))]
     first, own = instances[0], [instance.run for instance in instances]
     found: dict[str, Any] = {"route": first.route, "error": _check(first, case.dtype)}
-    found["output_bytes"] = sum(result.nbytes for result in _listed(first.run()))
+    found["output_bytes"] = sum(result.nbytes for result in _as_list(first.run()))
     found["plain_host_us"] = timing.plain_host_us(device)  # a host's speed drifts over a long run
     if not case.interleaved:
         found |= _costs(case, [own], device)[0]
-    peers: dict[str, Any] = {}
+    baselines: dict[str, Any] = {}
     waiting: dict[str, Sequence[timing.Call]] = {}
-    for name in first.peers:
+    for name in first.baselines:
         try:
-            calls = [instance.peers[name]() for instance in instances]
+            calls = [instance.baselines[name]() for instance in instances]
             if case.interleaved:
                 calls[0]()
                 waiting[name] = calls
             else:
-                peers[name] = _costs(case, [calls], device)[0]
-        except Exception as error:  # a peer's failure should not cost the other results
-            peers[name] = {"failed": results.summarise(error)}
-        calls = []  # frees what the peer prepared
+                baselines[name] = _costs(case, [calls], device)[0]
+        except Exception as error:  # a baseline's failure should not cost the other results
+            baselines[name] = {"failed": results.summarise(error)}
+        calls = []  # frees what the baseline prepared
     if case.interleaved:
         cost, *others = _costs(case, [own, *waiting.values()], device)
-        found, peers = found | cost, peers | dict(zip(waiting, others, strict=True))
-    return found | {"peers": peers}
+        found, baselines = found | cost, baselines | dict(zip(waiting, others, strict=True))
+    return found | {"peers": baselines}
 
 
 @contextmanager
@@ -99,14 +99,14 @@ def _quick_collections() -> Iterator[None]:
 
 
 def start(device: torch.device, quick: bool) -> dict[str, Any]:
-    """Return a results file's content, with the device's yardsticks and no cases yet."""
+    """Return a results file's content, with the device's references and no cases yet."""
     return results.empty(device, quick, timing.bandwidth(device), timing.plain_host_us(device))
 
 
 def _described(family: str, case: Case, device: torch.device, bandwidth: float) -> dict[str, Any]:
     row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
-    floor_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
-    row |= {"shape": case.shape, "floor_us": floor_us, "target": case.target, "peer_target": case.peer_target}
+    roofline_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
+    row |= {"shape": case.shape, "floor_us": roofline_us, "target": case.target, "peer_target": case.baseline_target}
     return row | ({"neighbour": case.neighbour} if case.neighbour else {})
 
 

@@ -22,7 +22,7 @@ _ROUNDS = 5
 
 
 def _alone(build: Callable[[torch.device], Instance], device: torch.device) -> Instance:
-    return replace(build(device), peers={})
+    return replace(build(device), baselines={})
 
 
 def _beside(label: str, base: Case, others: dict[str, Case]) -> Iterator[Case]:

@@ -1,4 +1,4 @@
-"""Measure device time, host time, peak memory and the bandwidth that sets the floor."""
+"""Measure device time, host time, peak memory and the bandwidth that sets the roofline."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _HOST_ROUNDS, _HOST_CALLS, _FEWEST_HOST_CALLS = 3, 100, 2
 _HOST_ROUND_US = 30000
 _SLOW_DEVICE_SECONDS = 0.3  # spent on each measurement off the GPU
 _CACHE_MULTIPLE = 6
-_EXPONENTIALS_A_CLOCK = 16  # of a multiprocessor
+_EXPONENTIALS_A_CLOCK = 16  # of an SM
 _SETTLE_SECONDS = 0.2  # kernels run slower just after gigabytes of memory have been freed
-_REST_SECONDS = 0.05  # lets the card's clock recover from the check before
-_CACHED_SHARE = 0.25  # of the card's memory
+_REST_SECONDS = 0.05  # lets the GPU's clock recover from the check before
+_CACHED_SHARE = 0.25  # of the GPU's memory
 
 
 def synchronize(device: torch.device) -> None:
@@ -93,7 +93,7 @@ def _in_graphs(contenders: Sequence[Sequence[Call]], device: torch.device, round
     time.sleep(_REST_SECONDS)
     times: list[list[float]] = [[] for _ in timers]
     for first in range(1 + rounds):
-        for i in range(first, first + len(timers)):  # each goes first in turn, since the card warms within a round
+        for i in range(first, first + len(timers)):  # each goes first in turn, since the GPU warms within a round
             times[i % len(timers)].append(timers[i % len(timers)]())
     return [statistics.median(own[1:]) for own in times]
 

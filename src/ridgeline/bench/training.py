@@ -167,7 +167,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for setting in (*hyena, *others, *[replace(base, kind="fft_conv", taps=None)] * (not quick)):
         yield _case(setting, "backward", _backward, [1], target=target(_BACKWARD_TARGET))
     for setting in hyena:
-        facts: dict[str, Any] = {"peer_target": target(_VORTEX_TARGET), "rounds": _SLOW_ROUNDS}
+        facts: dict[str, Any] = {"baseline_target": target(_VORTEX_TARGET), "rounds": _SLOW_ROUNDS}
         yield _case(setting, "both passes", _against_vortex, [0, 1], **facts)
     if quick:
         return
@@ -176,10 +176,10 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         passes = [0, 1][: 1 + both]
         for setting in (*hyena, *mamba):
             packed, shard = partial(_packed, _SEQUENCES, both), partial(_shard, both)
-            facts = {"interleaved": True, "peer_target": target(1 / _PACKED_TARGET)}
+            facts = {"interleaved": True, "baseline_target": target(1 / _PACKED_TARGET)}
             yield _case(setting, f"{_SEQUENCES} packed, {name}", packed, passes, **facts)
             yield _case(
-                setting, f"a shard, {name}", shard, passes, **facts | {"peer_target": target(1 / _SHARD_TARGET)}
+                setting, f"a shard, {name}", shard, passes, **facts | {"baseline_target": target(1 / _SHARD_TARGET)}
             )
         for setting in hyena:
             yield _case(

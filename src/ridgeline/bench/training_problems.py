@@ -102,7 +102,7 @@ def _filter(setting: Setting, device: torch.device) -> Problem:
     mixer, (x1, x2, v, dy) = setting.filters.mixer(device), (setting.filters.activation(device) for _ in range(4))
     weights, name = hyena.weights_of(mixer), "hyena_modal" if setting.taps is None else "hyena_fir"
     inputs = [x1, x2, v, *weights, *([] if mixer.skip is None else [mixer.skip])]
-    call = calls.FilterGradients(*FilterCall(x1, x2, v, weights[0], mixer.log_poles, mixer.skip), dy)
+    call = calls.FilterBackwardCall(*FilterCall(x1, x2, v, weights[0], mixer.log_poles, mixer.skip), dy)
     return Problem(
         *(inputs, [x.dim() // 3 for x in inputs], mixer.groups, dy, 1),
         *(getattr(api, name), _output(getattr(reference, name)), _route(call)),
@@ -134,9 +134,9 @@ def _block(setting: Setting, device: torch.device) -> Problem:
         )
 
     def gradients() -> tuple[Any, Any]:
-        keeping = calls.KeepingBlockCall(*call(*inputs))
-        kept = operations.KEEPING_BLOCK(keeping, unchecked)[-1] if setting.taps is None else None
-        return operations.BLOCK.backward, calls.BlockGradients(*keeping, dy, checkpoints=kept)
+        training_call = calls.TrainingBlockCall(*call(*inputs))
+        kept = operations.TRAINING_BLOCK(training_call, unchecked)[-1] if setting.taps is None else None
+        return operations.BLOCK.backward, calls.BlockBackwardCall(*training_call, dy, checkpoints=kept)
 
     return Problem(
         *(inputs, [2, *[0] * (len(inputs) - 1)], mixer.groups, dy, 2),
@@ -152,7 +152,7 @@ def _block(setting: Setting, device: torch.device) -> Problem:
 
 def _fft_conv(setting: Setting, device: torch.device) -> Problem:
     u, h, skip, gate = inputs = setting.filters.fft_inputs(device)
-    call = calls.FftGradients(*inputs, setting.filters.activation(device))
+    call = calls.FftBackwardCall(*inputs, setting.filters.activation(device))
     route = _route(FilterCall(u, gate, None, h, skip=skip), "fft")
     return Problem(
         *(inputs, [1, 0, 0, 1], len(h), call.dy, 1),
@@ -164,7 +164,7 @@ def _fft_conv(setting: Setting, device: torch.device) -> Problem:
 
 def _modal_filter(setting: Setting, device: torch.device) -> Problem:
     inputs = hyena.weights_of(hyena.Setting(None, setting.channels, setting.length).mixer(device))
-    call = calls.ModalFilterGradients(*inputs, setting.length, None, setting.filters.activation(device)[0])
+    call = calls.ModalFilterBackwardCall(*inputs, setting.length, None, setting.filters.activation(device)[0])
     return Problem(
         *(inputs, [0, 0], setting.channels, call.dy, 0, api.modal_filter),
         lambda *weights, dtype: partial(reference.modal_filter, length=setting.length)(*weights).to(dtype),

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ridgeline.bench import report
-from ridgeline.bench.resume_file import Journal
+from ridgeline.bench.resume_file import ResumeFile
 from ridgeline.bench.run import FAMILIES, measure, start
 from ridgeline.cli import bench_output
 from ridgeline.cli.progress import progress_bar
@@ -39,25 +39,27 @@ def run(arguments: argparse.Namespace) -> int:
     if not cases:
         raise ValueError(f"{', '.join(families)} has cases only on a GPU, and without --quick")
 
-    journal = Journal(arguments.json) if arguments.json else None
-    if journal and not arguments.resume and journal.unfinished.exists():
-        raise ValueError(f"{journal.unfinished} holds a stopped run; add --resume to go on, or delete it to start anew")
+    resume_file = ResumeFile(arguments.json) if arguments.json else None
+    if resume_file and not arguments.resume and resume_file.unfinished.exists():
+        raise ValueError(
+            f"{resume_file.unfinished} holds a stopped run; add --resume to go on, or delete it to start anew"
+        )
     with bench_output.reading(arguments.json):
-        earlier = journal.earlier(device, arguments.quick) if journal and arguments.resume else None
+        earlier = resume_file.earlier(device, arguments.quick) if resume_file and arguments.resume else None
         if earlier:  # finds damage now, and not after the run
             report.show(earlier, quiet=True)
     found, interrupted = earlier or start(device, arguments.quick), False
     try:
         with progress_bar() as progress:
-            measure(found, cases, device, progress, journal.note if journal else lambda _: None)
+            measure(found, cases, device, progress, resume_file.note if resume_file else lambda _: None)
     except KeyboardInterrupt:
         interrupted = True
     finally:
         try:
-            if journal:
-                journal.close(found)
+            if resume_file:
+                resume_file.close(found)
         finally:  # a full disk should not cost the tables
             status = bench_output.present(found, arguments.plot)
-        if journal and found.get("unreached") and found["cases"]:
-            print(f"The results so far are in {journal.unfinished}; add --resume to go on.", file=sys.stderr)
+        if resume_file and found.get("unreached") and found["cases"]:
+            print(f"The results so far are in {resume_file.unfinished}; add --resume to go on.", file=sys.stderr)
     return signals.exit_status(signal.SIGINT) if interrupted else status

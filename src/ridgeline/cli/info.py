@@ -23,8 +23,8 @@ def run(arguments: argparse.Namespace) -> int:
     reason = devices.why_no_kernels(device)
     lines = {"device": results.device_name(device)}
     if devices.is_nvidia(device):
-        card = devices.card(device)
-        lines["device"] += f", sm_{card.architecture}, {card.multiprocessors} multiprocessors"
+        gpu = devices.gpu(device)
+        lines["device"] += f", sm_{gpu.architecture}, {gpu.sm_count} SMs"
     lines |= {name: version or "not installed" for name, version in results.versions().items()}
     if torch.version.hip is not None:
         lines = {name: value for name, value in lines.items() if name not in ("cuda", "cuda-bindings")}
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if reason is None:
         lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
     for family in [name for name in FAMILIES if name != "neighbours"]:
-        lines[family] = f"portable path ({reason})" if reason else "CUDA kernels"
+        lines[family] = f"PyTorch fallback ({reason})" if reason else "CUDA kernels"
     width = max(map(len, lines))
     for name, value in lines.items():
         print(f"{name:<{width}}  {value}")

@@ -12,7 +12,7 @@ from ridgeline.distributed.states import Recurrence
 from ridgeline.ops.hyena import calls
 from ridgeline.ops.hyena import operations as hyena
 from ridgeline.ops.mamba import operations as mamba
-from ridgeline.ops.mamba.calls import ScanGradients
+from ridgeline.ops.mamba.calls import ScanBackwardCall
 from ridgeline.runtime.dispatch import Operation, unchecked
 from ridgeline.runtime.layouts import working_dtype
 
@@ -21,8 +21,8 @@ def _modal(operation: Operation, forward: Operation, reverse: Operation) -> Recu
     def timed(call: Any, state: Tensor) -> Tensor:
         return pad(state, (0, 1), value=calls.extents(call)[1])[None]
 
-    def reverse_summaries(call: Any, dy: Tensor) -> Tensor:
-        from_zero = call._replace(state=calls.summary(call)[0].zero_())
+    def reverse_aggregates(call: Any, dy: Tensor) -> Tensor:
+        from_zero = call._replace(state=calls.aggregate(call)[0].zero_())
         return timed(call, reverse(reverse.call_type(*from_zero, dy), unchecked)[0])
 
     def rates(call: Any) -> Tensor:
@@ -34,16 +34,16 @@ def _modal(operation: Operation, forward: Operation, reverse: Operation) -> Recu
     return Recurrence(
         partial(operation, check=unchecked),
         lambda call: timed(call, forward(call, unchecked)[0]),
-        reverse_summaries,
+        reverse_aggregates,
         rates,
     )
 
 
-MODAL_FILTER = _modal(hyena.FILTER, *hyena.FILTER_SUMMARIES)
-MODAL_BLOCK = _modal(hyena.BLOCK, *hyena.BLOCK_SUMMARIES)
+MODAL_FILTER = _modal(hyena.FILTER, *hyena.FILTER_AGGREGATES)
+MODAL_BLOCK = _modal(hyena.BLOCK, *hyena.BLOCK_AGGREGATES)
 SCAN = Recurrence(
     partial(mamba.SCAN, check=unchecked),
-    lambda call: mamba.SCAN_SUMMARIES(call, unchecked)[0].movedim(1, 0),
-    lambda call, dy: mamba.SCAN_REVERSE_SUMMARIES(ScanGradients(*call, dy), unchecked)[0].movedim(1, 0),
+    lambda call: mamba.SCAN_AGGREGATES(call, unchecked)[0].movedim(1, 0),
+    lambda call, dy: mamba.SCAN_REVERSE_AGGREGATES(ScanBackwardCall(*call, dy), unchecked)[0].movedim(1, 0),
     lambda call: call.A.to(working_dtype(call.u)),
 )

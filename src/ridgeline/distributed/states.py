@@ -1,7 +1,7 @@
 """A linear recurrence over shards, without a chain.
 
 Each rank first sums up its shard: the state that it would leave if none entered, and the time over which one that
-enters decays. From the summaries of the ranks before it, a rank has its initial state. Backward it is the same in
+enters decays. From the aggregates of the ranks before it, a rank has its initial state. Backward it is the same in
 reverse, and gives the gradient of its final state. With those two, the operation's own passes are exact.
 """
 
@@ -20,27 +20,27 @@ from ridgeline.runtime.rates import finite_rates
 
 
 class Recurrence(NamedTuple):
-    """Summaries are (parts, batch, channels, size + 1): those of consecutive parts of a shard, times last."""
+    """Aggregates are (segments, batch, channels, size + 1): those of a shard's segments, with their times last."""
 
     run: Callable[[Any], list[Tensor]]
-    summaries: Callable[[Any], Tensor]
-    reverse_summaries: Callable[[Any, Tensor], Tensor]  # of a call and its output's gradient
+    aggregates: Callable[[Any], Tensor]
+    reverse_aggregates: Callable[[Any, Tensor], Tensor]  # of a call and its output's gradient
     rates: Callable[[Any], Tensor]  # (channels, size): a state decays by exp(rate * time)
 
 
-def _joined(summaries: Tensor, rates: Tensor, reverse: bool) -> Tensor:
-    """Return the one summary of consecutive ones."""
-    if summaries.shape[0] == 1:
-        return summaries[0]
-    nearest_first = summaries if reverse else summaries.flip(0)
+def _joined(aggregates: Tensor, rates: Tensor, reverse: bool) -> Tensor:
+    """Return the one aggregate of consecutive ones."""
+    if aggregates.shape[0] == 1:
+        return aggregates[0]
+    nearest_first = aggregates if reverse else aggregates.flip(0)
     times = pad(nearest_first[..., -1:], (0, 0, 0, 0, 0, 0, 1, 0)).cumsum(0)
     return torch.cat([(nearest_first[..., :-1] * (rates * times[:-1]).exp()).sum(0), times[-1]], -1)
 
 
-def _entering(summaries: Tensor, rates: Tensor, given: Tensor | None, ranks: Ranks, reverse: bool) -> Tensor:
+def _entering(aggregates: Tensor, rates: Tensor, given: Tensor | None, ranks: Ranks, reverse: bool) -> Tensor:
     """Return what the other ranks hand to this one. `given` enters its shard from outside."""
     rates = finite_rates(rates)
-    own = _joined(summaries, rates, reverse)
+    own = _joined(aggregates, rates, reverse)
     if given is not None:
         own = own + pad(given * (rates * own[..., -1:]).exp(), (0, 1))
     gathered = ranks.gather(own)
@@ -62,7 +62,7 @@ class _Handover(torch.autograd.Function):
             raise RuntimeError("ridgeline.distributed has no second derivatives")
         (recurrence, ranks, constants), (initial, *tensors) = ctx.setting, ctx.saved_tensors
         call = type(constants)(*[c if t is None else t for c, t in zip(constants, tensors, strict=True)])
-        later = _entering(recurrence.reverse_summaries(call, dy), recurrence.rates(call), dfinal, ranks, True)
+        later = _entering(recurrence.reverse_aggregates(call, dy), recurrence.rates(call), dfinal, ranks, True)
         # The first rank's own pass gives all of the initial state's gradient.
         return dy, dfinal + later, None if initial is None else torch.zeros_like(initial), None, *[None] * len(tensors)
 
@@ -72,7 +72,7 @@ def run(recurrence: Recurrence, call: Any, ranks: Ranks) -> list[Tensor]:
     initial, bare = call.state, call._replace(state=None, want_state=False)
     with torch.no_grad():
         given = initial if ranks.rank == 0 else None
-        entering = _entering(recurrence.summaries(bare), recurrence.rates(bare), given, ranks, False)
+        entering = _entering(recurrence.aggregates(bare), recurrence.rates(bare), given, ranks, False)
     trains = needs_gradients(call)
     results = recurrence.run(
         call._replace(state=entering if ranks.rank else initial, want_state=call.want_state or trains)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 # A description and a new forward, or the reason for leaving the module alone and None.
-Verdict = tuple[str, Callable[..., Any] | None]
+PatchDecision = tuple[str, Callable[..., Any] | None]
 
 
 def class_name(cls: type) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ridgeline.integrations.decisions import Verdict, class_name, known_base, own_class_name
+from ridgeline.integrations.decisions import PatchDecision, class_name, known_base, own_class_name
 from ridgeline.nn import layers, pairs
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp import api
@@ -58,7 +58,7 @@ def _activation(function: Any) -> str | None:
     return _ACTIVATIONS.get(class_name(type(function)))
 
 
-def inspect(module: nn.Module, recompute: bool) -> Verdict | None:
+def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
     kind = type(module).__name__
     if not known_base(module, _CLASSES):
         is_like = "down_proj" in module._modules and not class_name(type(module)).startswith("ridgeline.")

@@ -98,14 +98,14 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
     Args:
         model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba, Jamba, Llama, Mistral,
             Qwen2, Qwen3, Gemma 1 to 3 or Phi-3; or a module that contains one of those or a part of one.
-        recompute: MLPs keep no hidden values for the backward pass; see `gated_mlp`.
+        recompute: MLPs keep no intermediate activations for the backward pass; see `gated_mlp`.
     """
     report, mlps = Report(), []
     for name, module in named_modules(model):
-        verdict = vortex.inspect(module) or transformers.inspect(module) or mlp.inspect(module, recompute)
-        if verdict is None:
+        decision = vortex.inspect(module) or transformers.inspect(module) or mlp.inspect(module, recompute)
+        if decision is None:
             continue
-        description, function = verdict
+        description, function = decision
         slot, current = innermost_forward(module)
         if function is None:
             report.left[name] = description

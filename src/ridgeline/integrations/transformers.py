@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ridgeline.integrations import packed, versions
-from ridgeline.integrations.decisions import Verdict, known_base, own_class_name
+from ridgeline.integrations.decisions import PatchDecision, known_base, own_class_name
 from ridgeline.nn.mamba import conv_filter, scan_arguments
 from ridgeline.ops.mamba import api, checks, operations
 
@@ -30,7 +30,7 @@ _NORMS = ("dt_layernorm", "b_layernorm", "c_layernorm")
 _SILU = ("silu", "swish")
 
 
-def inspect(module: nn.Module) -> Verdict | None:
+def inspect(module: nn.Module) -> PatchDecision | None:
     if reason := _WITHOUT_KERNELS.get(own_class_name(module)):
         return reason, None
     if not is_mixer(module):

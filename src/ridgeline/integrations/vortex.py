@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad
 
-from ridgeline.integrations.decisions import Verdict, known_base, own_class_name
+from ridgeline.integrations.decisions import PatchDecision, known_base, own_class_name
 from ridgeline.ops.hyena import checks
 from ridgeline.ops.hyena.calls import BlockCall
 from ridgeline.ops.hyena.operations import BLOCK
@@ -21,7 +21,7 @@ _WITHOUT_KERNELS = {"vortex.model.attention.MHA": "attention: Ridgeline has no k
 _FFT_TAPS = 128
 
 
-def inspect(module: nn.Module) -> Verdict | None:
+def inspect(module: nn.Module) -> PatchDecision | None:
     if reason := _WITHOUT_KERNELS.get(own_class_name(module)):
         return reason, None
     if not known_base(module, [_CASCADE]):

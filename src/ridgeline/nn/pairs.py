@@ -1,4 +1,4 @@
-"""Lay two linear layers' weights side by side, so that cuBLAS can take both in one product.
+"""Lay two linear layers' weights side by side, so that cuBLAS can take both in one GEMM.
 
 The parameters stay the same objects, so optimisers and hooks do not notice.
 """

@@ -38,7 +38,7 @@ def _block(dense: Tensor, rotation: int | None) -> int | None:
     return None if rotation is None else math.gcd(rotation, dense.shape[1], LARGEST_SIZE)
 
 
-def _peak(dense: Tensor, rotation: int | None, device: torch.device | str | None) -> Tensor:
+def _amax(dense: Tensor, rotation: int | None, device: torch.device | str | None) -> Tensor:
     """Return the largest magnitude that will be quantised, on the CPU."""
     if dense.numel() == 0:
         return torch.zeros((), device="cpu")
@@ -50,8 +50,8 @@ def _peak(dense: Tensor, rotation: int | None, device: torch.device | str | None
 
 def _shared_scale(layers: list[Any], search: bool, rotation: int | None, device: Any) -> Tensor:
     """Return the global scale that `quantize` would choose for the layers' weights as one matrix."""
-    peak = torch.stack([_peak(layer.weight.detach(), rotation, device) for layer in layers]).max()
-    return api.quantize(peak.repeat(BLOCK), search=search).global_scale
+    amax = torch.stack([_amax(layer.weight.detach(), rotation, device) for layer in layers]).max()
+    return api.quantize(amax.repeat(BLOCK), search=search).global_scale
 
 
 def quantize_model(

@@ -1,13 +1,13 @@
-"""Join operations to autograd.
+"""Connect operations to autograd.
 
-A call keeps its inputs. Its backward operation takes the type that `with_gradients` makes of it. A `keeping` twin of
-the call also hands its last result to that operation.
+A call saves its inputs. Its backward operation takes the type that `backward_call` makes of it. A `training_call` is
+the same call as a training forward pass: its last result is saved too, and goes to that operation.
 
-A call with a field `kept_parts` returns one result, and after it the tensors that its backward pass needs. That pass
+A call with a field `saved_parts` returns one result, and after it the tensors that its backward pass needs. That pass
 finds them in the place of their gradients. It is their only holder, unless the graph is retained, so it can free each
 one when it has used it.
 
-Any call type may have a method `for_backward`, which drops what the backward pass does not need kept alive.
+Any call type may have a method `for_backward`, which drops what the backward pass does not need saved.
 """
 
 from __future__ import annotations
@@ -31,20 +31,20 @@ def _extended(call_type: Any, name: str, fields: Sequence[str]) -> Any:
     return extended
 
 
-def with_gradients(call_type: Any, *names: str) -> Any:
-    """Return a call type with further fields for the gradients of its results, and last for what was kept, if any."""
-    return _extended(call_type, call_type.__name__.replace("Call", "Gradients"), names)
+def backward_call(call_type: Any, *names: str) -> Any:
+    """Return a call type with further fields for the gradients of its results, and last for what was saved, if any."""
+    return _extended(call_type, call_type.__name__.replace("Call", "BackwardCall"), names)
 
 
-def keeping(call_type: Any) -> Any:
-    """Return a twin of a call type, whose last result is only for its backward pass."""
-    twin = _extended(call_type, f"Keeping{call_type.__name__}", ())
-    twin.keeps_last = True
-    return twin
+def training_call(call_type: Any) -> Any:
+    """Return the type of a training forward pass, whose last result is only for its backward pass."""
+    training = _extended(call_type, f"Training{call_type.__name__}", ())
+    training.saves_last = True
+    return training
 
 
-def without_kept(call: Any, results: Sequence[Any]) -> list[Any]:
-    return list(results[:1] if hasattr(call, "kept_parts") else results)
+def without_saved(call: Any, results: Sequence[Any]) -> list[Any]:
+    return list(results[:1] if hasattr(call, "saved_parts") else results)
 
 
 def inputs(call: Any) -> list[int]:
@@ -56,8 +56,8 @@ def inputs(call: Any) -> list[int]:
 def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
     call = call.for_backward() if hasattr(call, "for_backward") else call
-    kept = results[1:] if hasattr(call, "kept_parts") else results[-1:] if hasattr(call, "keeps_last") else ()
-    ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call], *kept)
+    extra = results[1:] if hasattr(call, "saved_parts") else results[-1:] if hasattr(call, "saves_last") else ()
+    ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call], *extra)
 
 
 def propagate(ctx: Any, backward: Backward, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
@@ -127,7 +127,7 @@ def differentiate(
 def recompute(
     call_type: Any, run: Callable[[Any], list[Tensor]], call: Any, names: Sequence[str] | None = None
 ) -> list[Tensor]:
-    """Serve a call of a `with_gradients` type by differentiating `run`, for the named fields or for all."""
+    """Serve a call of a `backward_call` type by differentiating `run`, for the named fields or for all."""
     count = len(call_type._fields)
     wanted = inputs(call) if names is None else [call._fields.index(name) for name in names]
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""When the portable paths may use PyTorch's depthwise convolution, which is faster than a loop over the taps."""
+"""When the PyTorch fallbacks may use PyTorch's depthwise convolution, which is faster than a loop over the taps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Facts about the card, and whether the kernels can run on it."""
+"""Facts about the GPU, and whether the kernels can run on it."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "ALLO
 
 
 @dataclass(frozen=True, eq=False)
-class Card:
+class Gpu:
     """What a route may depend on. Compared by identity, which keeps cached routing cheap."""
 
     architecture: int
-    multiprocessors: int
+    sm_count: int
     shared_bytes: int  # the most that one block can have
 
 
 @cache
-def card(device: torch.device) -> Card:
+def gpu(device: torch.device) -> Gpu:
     properties: Any = torch.cuda.get_device_properties(device)
-    return Card(
+    return Gpu(
         10 * properties.major + properties.minor,
         properties.multi_processor_count,
         properties.shared_memory_per_block_optin,
@@ -41,13 +41,13 @@ def is_nvidia(device: torch.device) -> bool:
 
 @cache
 def why_no_kernels(device: torch.device) -> str | None:
-    """Return why `device` takes the portable path, or None if it runs the kernels."""
+    """Return why `device` takes the PyTorch fallback, or None if it runs the kernels."""
     if not is_nvidia(device):
         found = "this PyTorch is built for ROCm" if device.type == "cuda" else f"the device is {device}"
         return f"the kernels need an NVIDIA GPU, and {found}"
-    architecture = card(device).architecture
+    architecture = gpu(device).architecture
     if architecture < OLDEST_ARCHITECTURE:
-        return f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and the card is sm_{architecture}"
+        return f"the kernels need sm_{OLDEST_ARCHITECTURE} or newer, and the GPU is sm_{architecture}"
     return nvrtc.why_unavailable(architecture)
 
 

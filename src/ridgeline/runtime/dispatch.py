@@ -1,11 +1,11 @@
-"""Choose between kernel and portable path."""
+"""Choose between kernel and PyTorch fallback."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -35,15 +35,15 @@ OPERATIONS: list[Operation] = []
 
 
 class FallbackWarning(UserWarning):
-    """A CUDA tensor took the portable path."""
+    """A CUDA tensor took the PyTorch fallback."""
 
 
 class FallbackError(RuntimeError):
-    """A CUDA tensor would have taken the portable path under RIDGELINE_STRICT=1."""
+    """A CUDA tensor would have taken the PyTorch fallback under RIDGELINE_STRICT=1."""
 
 
 def _report_fallback(name: str, reason: str) -> None:
-    message = f"ridgeline's {name} takes the portable path: {reason}"
+    message = f"ridgeline's {name} takes the PyTorch fallback: {reason}"
     if os.environ.get("RIDGELINE_STRICT", "0") not in ("", "0"):
         raise FallbackError(f"{message}. RIDGELINE_STRICT forbids this.")
     if message not in _warned:
@@ -75,7 +75,7 @@ def unchecked(call: Any) -> None:
     """The check of a call that is built from one that has passed its own."""
 
 
-def listed(results: Callable[[Any], dict[str, Tensor]]) -> Implementation:
+def as_list(results: Callable[[Any], dict[str, Tensor]]) -> Implementation:
     return lambda call: list(results(call).values())
 
 
@@ -117,11 +117,13 @@ class Operation:
         backward: Returns the gradients of a call's inputs; see `runtime.autograd`.
         gradients: In place of `backward`: computes them from other operations.
         backward_pass: In place of both: computes them in a way that can be neither traced nor differentiated. With
-            none of the three, a call that needs gradients takes the portable path.
-        plans_portable: Off NVIDIA's GPUs, run the portable path as a plan, with no further checks or copies. Its
+            none of the three, a call that needs gradients takes the PyTorch fallback.
+        plans_portable: Off NVIDIA's GPUs, run the PyTorch fallback as a plan, with no further checks or copies. Its
             results must be new and laid out as by `allocate`, and the checks must not read values.
-        trained_by: Returns the operation on a `keeping` twin that takes a call when it needs gradients, or None.
-        has_portable_backward: `backward` also serves the portable path, where autograd would keep more.
+        training_forward: Returns the operation on a `training_call` that takes a call if it needs gradients, or None.
+        has_portable_backward: `backward` also serves the PyTorch fallback, where autograd would save more.
+        schema_names: Fields that the registered operator knows by another name. Programs saved by `torch.export` hold
+            `name` and those of the arguments, so neither may change once it is released.
     """
 
     def __init__(
@@ -137,8 +139,9 @@ class Operation:
         gradients: autograd.Backward | None = None,
         backward_pass: autograd.Backward | None = None,
         plans_portable: bool = False,
-        trained_by: Callable[[Any], Operation | None] = lambda _: None,
+        training_forward: Callable[[Any], Operation | None] = lambda _: None,
         has_portable_backward: bool = False,
+        schema_names: Mapping[str, str] | None = None,
     ) -> None:
         self.name = name
         self.call_type = call_type
@@ -148,16 +151,17 @@ class Operation:
         self._allocate = allocate
         self._why_no_kernel = why_no_kernel
         self.backward = backward
-        self._trained_by = trained_by
+        self._training_forward = training_forward
         self._only_recomputes = backward is not None and not has_portable_backward
         self._plans_portable = plans_portable
         gradients = self._gradients if backward else gradients
+        signature = registration.Signature(name, call_type, schema_names or {})
         if backward_pass is not None:
-            gradients = partial(self._run_pass, backward_pass, registration.opaque(name, call_type, backward_pass))
+            gradients = partial(self._run_pass, backward_pass, registration.opaque(signature, backward_pass))
         self._has_gradients = gradients is not None
         self._passes = (partial(self._run, training=False), call_type, gradients)
-        gradients = gradients or registration.recomputing(name, call_type, self._run_portable)
-        self.registered = registration.register(name, call_type, self._run, allocate, gradients)
+        gradients = gradients or registration.recomputing(signature, self._run_portable)
+        self.registered = registration.register(signature, self._run, allocate, gradients)
         OPERATIONS.append(self)
 
     def __call__(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...] = ()) -> list[Tensor]:
@@ -186,9 +190,9 @@ class Operation:
         if records and eager:
             results = self._record(call)
         elif records:
-            twin = self._trained_by(call)
+            twin = self._training_forward(call)
             results = (twin or self).registered(False, *call)
-            results = results[:-1] if twin else autograd.without_kept(call, results)
+            results = results[:-1] if twin else autograd.without_saved(call, results)
         elif eager:
             results = self._run(call, training)
         elif transformed:
@@ -210,17 +214,17 @@ class Operation:
         return self.plans.get((check, updates), call, partial(make, call, updates))
 
     def _record(self, call: Any) -> list[Tensor]:
-        if twin := self._trained_by(call):
+        if twin := self._training_forward(call):
             return list(autograd.Recorded.apply(twin._passes, *call)[:-1])
-        return autograd.without_kept(call, autograd.Recorded.apply(self._passes, *call))
+        return autograd.without_saved(call, autograd.Recorded.apply(self._passes, *call))
 
     def _is_left_to_autograd(self, call: Any) -> bool:
-        """Whether the backward pass would only run the portable path again."""
+        """Whether the backward pass would only run the PyTorch fallback again."""
         return self._only_recomputes and self._why_portable(call, False) is not None
 
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
         backward, (dy, *rest) = cast(Operation, self.backward), gradients
-        kept = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "keeps_last") else {}
+        kept = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "saves_last") else {}
         if torch.is_grad_enabled() or is_transformed():
             self._report(call, _HIGHER_ORDER)
             return autograd.differentiate(self._run_portable, call, wanted, [dy, *rest])

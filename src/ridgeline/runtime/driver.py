@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ridgeline.runtime import nvrtc
-from ridgeline.runtime.device import HOPPER, card
+from ridgeline.runtime.device import HOPPER, gpu
 
 Launch = Callable[[int, bytes], None]
-BOX_VALUES, TENSOR_MAP_BYTES = 64, 128  # as in tma.cuh
+BOX_COLUMNS, TENSOR_MAP_BYTES = 64, 128  # as in tma.cuh
 _API_VERSION = 12000
 _CONFIG = struct.Struct("7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 
@@ -46,7 +46,7 @@ def _function(name: str, *argument_types: Any) -> Any:
 
 
 @cache
-def _early_start() -> Any:
+def _pdl_attribute() -> Any:
     """Return the attribute of a programmatic dependent launch."""
     from cuda.bindings import driver
 
@@ -67,15 +67,15 @@ def _in_context(device: torch.device) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-def tensor_map(device: torch.device, lines: int, values: int, pitch: int, box_lines: int, address: int) -> bytes:
-    """Pack the `TensorMap` of a matrix of 16-bit values, whose lines are `pitch` bytes apart."""
+def tensor_map(device: torch.device, rows: int, columns: int, pitch: int, box_rows: int, address: int) -> bytes:
+    """Pack the `TensorMap` of a matrix of 16-bit values, whose rows are `pitch` bytes apart."""
     from cuda.bindings import driver
 
     wide, narrow = driver.cuuint64_t, driver.cuuint32_t
     with _in_context(device):
         found = driver.cuTensorMapEncodeTiled(
             *(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address),
-            *([wide(values), wide(lines)], [wide(pitch)], [narrow(BOX_VALUES), narrow(box_lines)], [narrow(1)] * 2),
+            *([wide(columns), wide(rows)], [wide(pitch)], [narrow(BOX_COLUMNS), narrow(box_rows)], [narrow(1)] * 2),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -89,7 +89,7 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
     from cuda.bindings import driver
 
     checked = partial(_checked, variant.source.name, device)
-    index, architecture, context = device.index, card(device).architecture, _context(device)
+    index, architecture, context = device.index, gpu(device).architecture, _context(device)
     binary = nvrtc.cubin(variant, architecture)
     with _in_context(device):
         module = checked(*driver.cuModuleLoadData(binary))
@@ -100,17 +100,15 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
     text, address, pointer_to = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER
     launch_kernel = _function("cuLaunchKernelEx", text, address, pointer_to(text), address)
     get_context, current_stream = _function("cuCtxGetCurrent", pointer_to(address)), torch._C._cuda_getCurrentRawStream
-    starts_early = architecture >= HOPPER and ("EARLY_START", 1) in variant.parameters
-    attributes, handle, own_context = _early_start().getPtr(), int(function), int(context)
+    uses_pdl = architecture >= HOPPER and ("PDL", 1) in variant.parameters
+    attributes, handle, own_context = _pdl_attribute().getPtr(), int(function), int(context)
 
     def launch(blocks: int, parameters: bytes) -> None:
         get_context(current := address())
         if current.value != own_context:  # another device's, or none on a thread that has not used CUDA yet
             with _in_context(device):
                 return launch(blocks, parameters)
-        config = _CONFIG.pack(
-            blocks, 1, 1, threads, 1, 1, shared_bytes, current_stream(index), attributes, starts_early
-        )
+        config = _CONFIG.pack(blocks, 1, 1, threads, 1, 1, shared_bytes, current_stream(index), attributes, uses_pdl)
         if status := launch_kernel(config, handle, text(parameters), None):
             checked(driver.CUresult(status))
         return None

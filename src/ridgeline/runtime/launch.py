@@ -34,8 +34,8 @@ _ADDRESS = struct.Struct("q")
 class Kernel:
     """One variant of a source file. It is compiled and loaded when it is first needed on a device.
 
-    With the parameter EARLY_START it may start while the kernel before it still runs, on cards that allow that. All
-    its threads must then call `await_earlier_kernels` before they read or write global memory.
+    With the parameter PDL (programmatic dependent launch) it may start while the kernel before it still runs, from
+    Hopper on. All its threads must then call `griddepcontrol_wait` before they read or write global memory.
     """
 
     def __init__(self, source: Path, threads: int, shared_bytes: int = 0, **parameters: int | str) -> None:
@@ -161,12 +161,12 @@ class Planner:
         offset += _ADDRESS.unpack_from(description)[0] - example.data_ptr()
         return _Located(operand, offset, description[_ADDRESS.size :])
 
-    def boxes(self, name: str, box_lines: int) -> Field:
+    def tensor_map(self, name: str, box_rows: int) -> Field:
         """Return the `TensorMap` of one of the call's 16-bit tensors, whose leading axes count as one."""
         matrix = as_rows(self._operands[name])
-        lines, values = matrix.shape
-        pitch = matrix.element_size() * (matrix.stride(0) if lines > 1 else values)
-        pack = partial(driver.tensor_map, self._device, lines, values, pitch, box_lines)
+        rows, columns = matrix.shape
+        pitch = matrix.element_size() * (matrix.stride(0) if rows > 1 else columns)
+        pack = partial(driver.tensor_map, self._device, rows, columns, pitch, box_rows)
         return _Mapped(self._places[name][0], lru_cache(_MAPS_KEPT)(pack))
 
     def launch(self, kernel: Kernel, blocks: int, *parameters: Field) -> None:

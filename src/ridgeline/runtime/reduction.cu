@@ -1,14 +1,15 @@
-// Adds up the parts of several gradients in one launch, always in the same order, and rounds each sum once.
+// Deterministic reduction: target = sum of partial sums, for several gradients in one launch. The order is fixed, and
+// each total is rounded once.
 //
-// A lane takes four adjacent elements. The warps share out the parts, and the first adds the warps' sums.
+// A lane takes four adjacent elements. The warps share out the partial sums, and the first adds the warps' totals.
 #include "arrays.cuh"
 
 constexpr int QUAD = 4;
 
-// target[i, j, k] = sum over part of source[i * parts + part, j, k]. The source's rows are padded to whole quads.
+// target[i, j, k] = sum over n of source[i * partials + n, j, k]. The source's rows are padded to whole quads.
 struct Job {
   Array source, target;
-  i64 parts, outer, rows, columns;
+  i64 partials, outer, rows, columns;
   i64 end_block;
 };
 
@@ -28,17 +29,17 @@ KERNEL(WARPS* WARP, 1, Params) {
   const u32 item = (blockIdx.x - (index ? p.jobs[index - 1].end_block : 0)) * WARP + lane_id();
   const i64 k = i64(item % quads) * QUAD, j = item / quads % u32(job.rows), i = item / quads / u32(job.rows);
 
-  await_earlier_kernels();
+  griddepcontrol_wait();
   float total[QUAD] = {}, term[QUAD];
   const auto add = [&](const void* quad) {
     load_vector<QUAD>(term, static_cast<const float*>(quad));
 #pragma unroll
     for (int e = 0; e < QUAD; ++e) total[e] += term[e];
   };
-  const float* first = job.source.at<float>(i * job.parts, j, k);
-  const int parts = i < job.outer ? job.parts : 0;
+  const float* first = job.source.at<float>(i * job.partials, j, k);
+  const int partials = i < job.outer ? job.partials : 0;
 #pragma unroll 4
-  for (int part = warp; part < parts; part += WARPS) add(first + part * job.source.stride[0]);
+  for (int partial = warp; partial < partials; partial += WARPS) add(first + partial * job.source.stride[0]);
 
   Shared& shared = shared_memory<Shared>();
   shared.sums[warp][lane_id()] = to_vector<float, QUAD>(total);

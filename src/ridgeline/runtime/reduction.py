@@ -10,23 +10,21 @@ from ridgeline.runtime.launch import WARP, Field, Kernel, Planner, ceil_div, des
 
 QUAD = 4  # floats that a lane moves at once
 _JOBS = 5
-_FEW_BLOCKS = 1024  # too few to hide the latency of walking many parts
-_FEW_PARTS = 16
+_FEW_BLOCKS = 1024  # too few to hide the latency of reading many partial sums
+_FEW_PARTIALS = 16
 
 NARROW, DEEP = (
-    Kernel(
-        Path(__file__).with_suffix(".cu"), warps * WARP, warps * WARP * QUAD * 4, JOBS=_JOBS, WARPS=warps, EARLY_START=1
-    )
+    Kernel(Path(__file__).with_suffix(".cu"), warps * WARP, warps * WARP * QUAD * 4, JOBS=_JOBS, WARPS=warps, PDL=1)
     for warps in (4, 16)
 )
 
 
 class Job(NamedTuple):
-    """`target`, (outer, rows, columns), is the sum of `parts` consecutive slices of `source` for each of `outer`."""
+    """`target`, (outer, rows, columns), is the sum of `partials` consecutive slices of `source` for each of `outer`."""
 
     source: Field
     target: Field
-    parts: int
+    partials: int
     outer: int
     rows: int
     columns: int
@@ -44,5 +42,5 @@ def launch(planner: Planner, jobs: Sequence[Job]) -> None:
         if job.target != nothing.target:
             blocks += ceil_div(job.outer * job.rows * ceil_div(job.columns, QUAD), WARP)
         fields += [job.source, job.target, integers(*job[2:], blocks)]
-    is_deep = blocks < _FEW_BLOCKS and any(job.parts > _FEW_PARTS for job in jobs)
+    is_deep = blocks < _FEW_BLOCKS and any(job.partials > _FEW_PARTIALS for job in jobs)
     planner.launch(DEEP if is_deep else NARROW, blocks, *fields)

@@ -126,9 +126,9 @@ def test_chunks_of_two_passes_keep_their_place_in_rows_and_signs(kernel_device, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [20480, 24576, 28672, 32768])
-def test_the_routes_of_a_card_with_little_shared_memory(monkeypatch, size, dtype):
-    small = dataclasses.replace(devices.card(torch.device("cuda:0")), shared_bytes=99 * KIB)
-    monkeypatch.setattr(devices, "card", lambda device: small)
+def test_the_routes_of_a_gpu_with_little_shared_memory(monkeypatch, size, dtype):
+    small = dataclasses.replace(devices.gpu(torch.device("cuda:0")), shared_bytes=99 * KIB)
+    monkeypatch.setattr(devices, "gpu", lambda device: small)
     check(torch.randn(300, size, device="cuda", dtype=dtype))
     check_options(size, dtype, "cuda")
 
@@ -147,7 +147,7 @@ def test_many_rows_twenty_times(rows, size, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [128, 28672, 65536])
-def test_more_than_two_billion_values(large_card, size):
+def test_more_than_two_billion_values(large_gpu, size):
     x = torch.empty(2**31 // size + 70, size + 8, device="cuda", dtype=BF16).normal_()[:, :size]
     signs = random_signs(size, "cuda")
     for source in (x, x.contiguous()):

@@ -1,4 +1,4 @@
-"""Enumerate the family's kernels for a card."""
+"""Enumerate the family's kernels for a GPU."""
 
 from itertools import product
 
@@ -12,10 +12,10 @@ OPTIONS = [Options(), Options(False, 4, True), Options(True, 1), Options(True)]
 SAMPLE = [(28, "bf16", 1), (128, "f16", 2), (4096, "bf16", 0), (32768, "bf16", 0), (28672, "f32", 0), (2**20, "f16", 2)]
 
 
-def kernels(card, exhaustive):
+def kernels(gpu, exhaustive):
     every = product(matrices.SIZES, ELEMENTS, range(len(OPTIONS)))
     found = {}
     for size, element, option in every if exhaustive else SAMPLE:
-        route = routes.choose(card, size, 4 if element == "f32" else 2, OPTIONS[option].is_plain)
+        route = routes.choose(gpu, size, 4 if element == "f32" else 2, OPTIONS[option].is_plain)
         found |= {kernel.variant: kernel for kernel in kernels_for(route, element, OPTIONS[option])}
     return found.values()

@@ -15,9 +15,9 @@ from ridgeline.ops.hyena.routes import Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
 from tests.common import (
-    CARDS,
     DTYPES,
     ELEMENTS,
+    GPUS,
     LAYOUTS,
     assert_accurate,
     assert_gradients,
@@ -37,13 +37,13 @@ LENGTHS = st.lists(st.sampled_from([0, 1, 2, 5, 100, 255, 256, 257, 800]), min_s
 
 
 @pytest.fixture
-def workers(monkeypatch):
-    """Returns a function that makes every route share its steps among that many workers."""
+def ctas(monkeypatch):
+    """Returns a function that makes every route share its steps among that many CTAs."""
     choose = backward_routes.choose
 
     def force(count):
-        def divided(card, features, channel_last, shape):
-            route = choose(card, features, channel_last, shape)
+        def divided(gpu, features, channel_last, shape):
+            route = choose(gpu, features, channel_last, shape)
             return route and backward_routes.divided(route, features.modal, shape, count)
 
         monkeypatch.setattr(backward_routes, "choose", divided)
@@ -99,9 +99,9 @@ def test_every_compiled_size(kind, layout, dtype):
 @kinds
 @layouts
 @given(lengths=LENGTHS, count=st.sampled_from([1, 2, 3, 50]), has_state=st.booleans())
-def test_packed_sequences_among_any_workers(kernel_device, workers, kind, layout, lengths, count, has_state):
+def test_packed_sequences_among_any_ctas(kernel_device, ctas, kind, layout, lengths, count, has_state):
     torch.manual_seed(0)
-    workers(count)
+    ctas(count)
     inner = Filter.make(kind, 2, 2, kernel_device)
     inputs = streams((1, 2, sum(lengths)), kernel_device, layout=layout)
     check_gradients(inner, inputs, inner.state(len(lengths)) if has_state else None, lengths)
@@ -109,11 +109,11 @@ def test_packed_sequences_among_any_workers(kernel_device, workers, kind, layout
 
 @pytest.mark.parametrize("kind", ["fir7", "modal16"])
 @given(data=st.data())
-def test_any_shape_strides_and_mask(kernel_device, workers, kind, data):
+def test_any_shape_strides_and_mask(kernel_device, ctas, kind, data):
     torch.manual_seed(0)
-    workers(data.draw(st.sampled_from([1, 2, 5])))
-    batch, groups, members = (data.draw(st.integers(1, n)) for n in (3, 2, 3))
-    shape = (batch, groups * members, data.draw(st.integers(1, 700)))
+    ctas(data.draw(st.sampled_from([1, 2, 5])))
+    batch, groups, channels_per_group = (data.draw(st.integers(1, n)) for n in (3, 2, 3))
+    shape = (batch, groups * channels_per_group, data.draw(st.integers(1, 700)))
     inner, inputs = (
         Filter.make(kind, shape[1], groups, kernel_device),
         [data.draw(views(shape, kernel_device)) for _ in range(3)],
@@ -136,10 +136,10 @@ BLOCKS = {
 
 @pytest.mark.parametrize("name", BLOCKS)
 @given(lengths=LENGTHS, count=st.sampled_from([1, 3, 50]), has_state=st.booleans(), channels=st.sampled_from([3, 4]))
-def test_packed_blocks_with_states(kernel_device, workers, name, lengths, count, has_state, channels):
-    """The portable path in float64 stands for the reference, which has no block with states."""
+def test_packed_blocks_with_states(kernel_device, ctas, name, lengths, count, has_state, channels):
+    """The PyTorch fallback in float64 stands for the reference, which has no block with states."""
     torch.manual_seed(0)
-    workers(count)
+    ctas(count)
     kind, options = BLOCKS[name]
     mixer = make_mixer(kind, channels, kernel_device, **options)
     z, bounds = torch.randn(1, sum(lengths), 3 * channels).to(kernel_device), torch.tensor([0, *lengths]).cumsum(0)
@@ -212,14 +212,14 @@ def test_a_million_steps_repeat_bit_for_bit(kind, layout):
     assert all(map(torch.equal, first, check_gradients(inner, inputs, state)))
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 @pytest.mark.parametrize("element", ELEMENTS)
 @pytest.mark.parametrize("channel_last", [False, True])
 @pytest.mark.parametrize(("modal", "size"), [(False, 7), (False, 128), (True, 16), (True, 64)])
-def test_routes_fit_the_card_and_cover_every_step(card, element, channel_last, modal, size):
+def test_routes_fit_the_gpu_and_cover_every_step(gpu, element, channel_last, modal, size):
     features = Features(element, modal, short_taps=3 * channel_last)
     for length in range(1, 200000, 19999):
         for batch, channels in ((1, 4096), (3, 1920), (1, 7), (65536, 2)):
-            route = backward_routes.choose(card, features, channel_last, Shape(batch, channels, length, size))
-            assert (route.workers - 1) * route.steps < batch * length <= route.workers * route.steps
-            assert backward_routes.shared_bytes(route, features) <= card.shared_bytes
+            route = backward_routes.choose(gpu, features, channel_last, Shape(batch, channels, length, size))
+            assert (route.ctas - 1) * route.steps < batch * length <= route.ctas * route.steps
+            assert backward_routes.shared_bytes(route, features) <= gpu.shared_bytes

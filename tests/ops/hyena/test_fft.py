@@ -12,8 +12,8 @@ from ridgeline.compat import vortex
 from ridgeline.ops.hyena import backward_routes, fft_routes, portable, reference
 from ridgeline.ops.hyena.fft_routes import FftRoute
 from tests.common import (
-    CARDS,
     DTYPES,
+    GPUS,
     LAYOUTS,
     assert_accurate,
     assert_gradients,
@@ -51,13 +51,13 @@ def test_accuracy(device, layout, dtype, length, taps):
 
 @pytest.fixture
 def force(monkeypatch):
-    """Make the FFT kernels take a route of one's choice, in slabs of so many rows."""
+    """Make the FFT kernels take a route of one's choice, in chunks of so many rows."""
     monkeypatch.setattr(backward_routes, "choose", lambda *_: None)  # so that short filters take the transforms too
-    monkeypatch.setattr(portable, "_CPU_SLAB", 1024)
+    monkeypatch.setattr(portable, "_CPU_CHUNK", 1024)
 
     def set_route(route, rows):
-        def choose(card, shape):
-            return fft_routes.in_slabs(fft_routes.windowed(route, shape), card, shape, rows * 4 * route.size)
+        def choose(gpu, shape):
+            return fft_routes.in_chunks(fft_routes.windowed(route, shape), gpu, shape, rows * 4 * route.size)
 
         forget_plans()
         monkeypatch.setattr(fft_routes, "choose", choose)
@@ -71,11 +71,11 @@ def force(monkeypatch):
     taps=st.sampled_from([1, 2, 9, 65, 500, 777]),
     rows=st.sampled_from([1, 7, 16, 100]),
 )
-def test_any_shape_across_slabs(device, force, radix, layout, sizes, taps, rows):
+def test_any_shape_across_chunks(device, force, radix, layout, sizes, taps, rows):
     torch.manual_seed(0)
-    batch, groups, members, length = sizes
+    batch, groups, channels_per_group, length = sizes
     force(FftRoute(512, radix), rows)
-    check((batch, groups * members, length), groups, taps, device, layout=layout)
+    check((batch, groups * channels_per_group, length), groups, taps, device, layout=layout)
 
 
 @pytest.mark.parametrize("route", [FftRoute(1024), FftRoute(4096), FftRoute(512, 6), FftRoute(512, 3, 1)], ids=repr)
@@ -119,19 +119,21 @@ def test_empty(device, shape):
     sizes=st.tuples(*(st.integers(1, n) for n in (9, 300, 20, 2**22))),
     share=st.floats(0, 1),
     dense=st.booleans(),
-    gradients=st.booleans(),
+    backward=st.booleans(),
 )
 def test_routes_waste_little_work_and_memory(sizes, share, dense, gradients):
-    batch, groups, members, length = sizes
+    batch, groups, channels_per_group, length = sizes
     taps = max(int(length**share), 1)
     route = fft_routes.choose(
-        CARDS[2], fft_routes.Shape(batch, groups * members, length, groups, taps, 2, dense, gradients)
+        GPUS[2], fft_routes.Shape(batch, groups * channels_per_group, length, groups, taps, 2, dense, gradients)
     )
     assert dense or route.name == "split"
     assert route.hop + taps - 1 <= route.size <= max(4 * route.hop, 2048)
-    rows = route.groups * route.members * route.windows
+    rows = route.groups * route.channels_per_group * route.windows
     assert (
-        route.name == "fused" or rows == 1 or 4 * route.size * rows <= max(2**28, 2 * batch * groups * members * length)
+        route.name == "fused"
+        or rows == 1
+        or 4 * route.size * rows <= max(2**28, 2 * batch * groups * channels_per_group * length)
     )
 
 

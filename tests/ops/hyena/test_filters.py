@@ -86,8 +86,8 @@ def test_lengths_in_one_pass_and_split(device, kind, layout, length):
 @given(data=st.data())
 def test_any_shape_and_strides(device, kind, data):
     torch.manual_seed(0)
-    batch, groups, members = (data.draw(st.integers(1, n)) for n in (2, 3, 15))
-    shape = (batch, groups * members, data.draw(st.integers(2, 600)))
+    batch, groups, channels_per_group = (data.draw(st.integers(1, n)) for n in (2, 3, 15))
+    shape = (batch, groups * channels_per_group, data.draw(st.integers(2, 600)))
     inner = Filter.make(kind, shape[1], groups, device)
     inner.weights = tuple(data.draw(views((1, *w.shape), device))[0].copy_(w) for w in inner.weights)
     state = data.draw(st.none() | views(inner.state(batch).shape, device))

@@ -20,7 +20,7 @@ BF16 = {"device": "cuda", "dtype": torch.bfloat16}
 
 @pytest.mark.gpu
 @layouts
-def test_past_2_to_the_31_elements(large_card, layout):
+def test_past_2_to_the_31_elements(large_gpu, layout):
     x = (
         torch.randn(1, 12288, 174763, **BF16)
         if layout == "time_contiguous"
@@ -38,7 +38,7 @@ def test_past_2_to_the_31_elements(large_card, layout):
 
 
 @pytest.mark.gpu
-def test_a_block_past_2_to_the_31_elements(large_card):
+def test_a_block_past_2_to_the_31_elements(large_gpu):
     z, mixer = torch.randn(1, 174763, 12288, **BF16), make_mixer("modal16", 4096, "cuda", torch.bfloat16)
     alone = make_mixer("modal16", 4, "cuda", torch.bfloat16)
     alone.load_state_dict({name: value[-len(value) // 1024 :] for name, value in mixer.state_dict().items()})
@@ -48,7 +48,7 @@ def test_a_block_past_2_to_the_31_elements(large_card):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", [*LAYOUTS, "block"])
-def test_gradients_past_2_to_the_31_elements(large_card, form):
+def test_gradients_past_2_to_the_31_elements(large_gpu, form):
     x = torch.randn(1, 12288, 174763, **BF16) if form == "time_contiguous" else torch.randn(1, 174763, 12288, **BF16).mT
 
     def gradient(x, kind):
@@ -122,5 +122,7 @@ def test_bad_boundaries_are_clamped(kernel_device, guard_bands, monkeypatch, kin
     assert torch.equal(inner(*inputs, cu_seqlens=wild), inner(*inputs, cu_seqlens=tame))
     found, expected = (both_passes(partial(inner, cu_seqlens=bounds), inputs, inputs[0]) for bounds in (wild, tame))
     assert all(map(torch.equal, found, expected))
-    backwards = torch.tensor([0, 280, 3, 200, 100, 300], device=kernel_device)  # any values will do, inside the bands
+    backwards = torch.tensor(
+        [0, 280, 3, 200, 100, 300], device=kernel_device
+    )  # any values will do, inside the channel tiles
     both_passes(partial(inner, cu_seqlens=backwards), inputs, inputs[0])

@@ -45,11 +45,11 @@ def test_opcheck(real_device, training, layout):
     ):
         assert set(torch.library.opcheck(operation.registered, (training, *call)).values()) == {"SUCCESS"}
     # Checkpoints are partly unwritten, so their values cannot be compared.
-    keeping, utils = (
+    training_call, utils = (
         block._replace(log_poles=leaf(2, 5)),
         ("test_schema", "test_autograd_registration", "test_faketensor"),
     )
-    torch.library.opcheck(operations.KEEPING_BLOCK.registered, (training, *keeping), test_utils=utils)
+    torch.library.opcheck(operations.TRAINING_BLOCK.registered, (training, *training_call), test_utils=utils)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -105,7 +105,7 @@ def test_a_plan_follows_new_addresses_and_alignments(kernel_device):
         inner.check(*(base[i : i + 1, :, offset : offset + 1000] for i, offset in enumerate(offsets)))
 
 
-def with_gradients(run):
+def backward_call(run):
     def both_passes(*streams):
         leaves = [x.detach().requires_grad_() for x in streams]
         results = run(*leaves)
@@ -118,7 +118,7 @@ def with_gradients(run):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("wrap", [lambda run: run, with_gradients], ids=["forward", "both"])
+@pytest.mark.parametrize("wrap", [lambda run: run, backward_call], ids=["forward", "both"])
 def test_graph_replay_on_new_input(layout, wrap):
     run, inputs = wrap(everything("cuda")), streams((2, 8, 5000), "cuda", torch.bfloat16, layout)
     run(*inputs)
@@ -132,7 +132,7 @@ def test_graph_replay_on_new_input(layout, wrap):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wrap", [lambda run: run, with_gradients], ids=["forward", "both"])
+@pytest.mark.parametrize("wrap", [lambda run: run, backward_call], ids=["forward", "both"])
 def test_a_side_stream_without_synchronising(wrap):
     run, inputs = wrap(everything("cuda")), streams((1, 8, 5000), "cuda")
     packed, bounds = Filter.make("modal16", 8, 2, "cuda"), torch.tensor([0, 7, 5000], device="cuda")

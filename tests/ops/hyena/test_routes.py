@@ -15,10 +15,10 @@ from ridgeline.ops.hyena.calls import FilterCall
 from ridgeline.ops.hyena.kernels import arguments, filters
 from ridgeline.ops.hyena.routes import Features, Route, Shape
 from ridgeline.runtime import device as devices
-from tests.common import CARDS, DTYPES, ELEMENTS, assert_accurate, assert_gradients, forget_plans, skip_if_emulated
+from tests.common import DTYPES, ELEMENTS, GPUS, assert_accurate, assert_gradients, forget_plans, skip_if_emulated
 from tests.ops.hyena.common import Filter, make_mixer, mixer_reference, streams
 
-H200 = CARDS[2]
+H200 = GPUS[2]
 CHOOSE, KERNEL_FOR = routes.choose, filters.kernel_for
 BLOCKS = {"fir7": 2, "fir128": 9, "modal16": 1}
 kinds = pytest.mark.parametrize("kind", BLOCKS)
@@ -27,8 +27,8 @@ kinds = pytest.mark.parametrize("kind", BLOCKS)
 @pytest.fixture
 def force(monkeypatch, kernel_device):
     def force_route(route, features):
-        if routes.shared_bytes(route, features) > devices.card(kernel_device).shared_bytes:
-            pytest.skip("the card has too little shared memory for this route")
+        if routes.shared_bytes(route, features) > devices.gpu(kernel_device).shared_bytes:
+            pytest.skip("the GPU has too little shared memory for this route")
         monkeypatch.setattr(routes, "choose", lambda *_: route)
 
     return force_route
@@ -38,8 +38,8 @@ def force(monkeypatch, kernel_device):
 @pytest.mark.parametrize("segments", [1, 2, 5, 20])
 @pytest.mark.parametrize("layout", ["time_contiguous", "channel_last"])
 def test_segments_with_states(kernel_device, force, kind, segments, layout):
-    card, features = devices.card(kernel_device), Features("f32", kind == "modal16")
-    rows, columns = (f(card, features, BLOCKS[kind]) for f in (routes.rows_route, routes.columns_routes))
+    gpu, features = devices.gpu(kernel_device), Features("f32", kind == "modal16")
+    rows, columns = (f(gpu, features, BLOCKS[kind]) for f in (routes.time_contiguous_route, routes.channel_last_routes))
     force(replace(rows if layout == "time_contiguous" else columns[-1], segments=segments), features)
     inner = Filter.make(kind, 5, 5, kernel_device)
     inner.check(*streams((2, 5, 2311), kernel_device, layout=layout), inner.state(2))
@@ -47,48 +47,48 @@ def test_segments_with_states(kernel_device, force, kind, segments, layout):
 
 @kinds
 @pytest.mark.parametrize(("warps", "warp_channels"), [(16, 2), (8, 4), (16, 1), (8, 2), (8, 1)])
-@pytest.mark.parametrize("members", [1, 15, 24])
-def test_every_band(kernel_device, force, kind, warps, warp_channels, members):
-    if members == 24:
+@pytest.mark.parametrize("channels_per_group", [1, 15, 24])
+def test_every_channel_tile(kernel_device, force, kind, warps, warp_channels, channels_per_group):
+    if channels_per_group == 24:
         skip_if_emulated(kernel_device)
-    route = Route("channel_last", BLOCKS[kind], warps, warp_channels, segments=1 + members % 2)
+    route = Route("channel_last", BLOCKS[kind], warps, warp_channels, segments=1 + channels_per_group % 2)
     force(route, Features("bf16", kind == "modal16", short_taps=3))
-    mixer = make_mixer(kind, 120, kernel_device, torch.bfloat16, groups=120 // members)
+    mixer = make_mixer(kind, 120, kernel_device, torch.bfloat16, groups=120 // channels_per_group)
     z = torch.randn(1, 1500, 360).to(kernel_device, torch.bfloat16)
     first, state = mixer(z[:, :1300], return_final_state=True)
     y = torch.cat([first, mixer(z[:, 1300:], initial_state=state)], 1)
     assert_accurate(y, mixer_reference(mixer, z), mixer_reference(mixer, z, torch.bfloat16))
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 @pytest.mark.parametrize("element", ELEMENTS)
 @pytest.mark.parametrize("channel_last", [False, True])
 @pytest.mark.parametrize(("modal", "size"), [(False, 7), (False, 128), (True, 16), (True, 64)])
-def test_new_shapes_need_few_compilations_and_fit_the_card(card, element, channel_last, modal, size):
+def test_new_shapes_need_few_compilations_and_fit_the_gpu(gpu, element, channel_last, modal, size):
     features, compiled = Features(element, modal, short_taps=3 * channel_last), set()
     for length in range(2, 200000, 1999):
         for sequences, channels in ((1, 4096), (3, 1920), (1, 7), (65536, 2)):
-            route = routes.choose(card, features, channel_last, Shape(sequences, channels, length, size))
+            route = routes.choose(gpu, features, channel_last, Shape(sequences, channels, length, size))
             assert 0 < route.grid(sequences, channels) < 2**31
-            assert routes.shared_bytes(route, features) <= card.shared_bytes
+            assert routes.shared_bytes(route, features) <= gpu.shared_bytes
             compiled.add(replace(route, segments=1))
     assert len(compiled) <= (3 if channel_last else 1)
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_odd_widths_fit_the_card(monkeypatch, card, dtype):
-    monkeypatch.setattr(devices, "card", lambda _: card)
+def test_odd_widths_fit_the_gpu(monkeypatch, gpu, dtype):
+    monkeypatch.setattr(devices, "gpu", lambda _: gpu)
     x = torch.empty(1, 1000, 4095, dtype=dtype, device="meta").mT
     for modal, size in ((False, 7), (False, 128), (True, 16), (True, 64)):
         weights = x.new_empty(1, size)
         call = FilterCall(x, x, x, weights, weights if modal else None)
         features = arguments.features_of(call)
-        assert routes.shared_bytes(filters.route_of(call), features) <= card.shared_bytes
-        assert features.shifted or (card, dtype) != (H200, torch.bfloat16)
+        assert routes.shared_bytes(filters.route_of(call), features) <= gpu.shared_bytes
+        assert features.shifted or (gpu, dtype) != (H200, torch.bfloat16)
 
 
-def test_time_is_split_only_when_the_card_would_starve():
+def test_time_is_split_only_when_the_gpu_would_starve():
     features = Features("bf16", True)
     for channel_last in (False, True):
         assert routes.choose(H200, features, channel_last, Shape(1, 4096, 65536, 16)).segments == 1
@@ -124,18 +124,18 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
     assert_accurate(found[..., lengths[0] :], expected[..., lengths[0] :])
 
 
-@pytest.mark.parametrize("can_join", [False, True])
-def test_packed_sequences_on_a_card_that_cannot_join_them(kernel_device, monkeypatch, can_join):
-    """The card that can is the control: at an odd width, another rule would forbid it on any card."""
-    card, chosen = devices.card(kernel_device), []
-    if can_join and card.architecture >= routes._BLACKWELL:
-        pytest.skip("this card cannot")
-    monkeypatch.setattr(routes, "_BLACKWELL", card.architecture + can_join)
+@pytest.mark.parametrize("has_varlen", [False, True])
+def test_packed_sequences_on_a_gpu_that_cannot_join_them(kernel_device, monkeypatch, has_varlen):
+    """The GPU that can is the control: at an odd width, another rule would forbid it on any GPU."""
+    gpu, chosen = devices.gpu(kernel_device), []
+    if has_varlen and gpu.architecture >= routes._BLACKWELL:
+        pytest.skip("this GPU cannot")
+    monkeypatch.setattr(routes, "_BLACKWELL", gpu.architecture + has_varlen)
     monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
     forget_plans()
     mixer, z = make_mixer("fir128", 4, kernel_device), torch.randn(1, 601, 12).to(kernel_device)
     y = mixer(z, cu_seqlens=torch.tensor([0, 300, 300, 301, 601], device=kernel_device))
-    assert [route.joined for route in chosen] == [can_join]
+    assert [route.varlen for route in chosen] == [has_varlen]
     assert_accurate(y, torch.cat([mixer_reference(mixer, part) for part in z.split([300, 1, 300], 1)], 1))
 
 
@@ -147,7 +147,7 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
     if kind == "fir128" or (kind, form) == ("modal16", "channel_last"):
         skip_if_emulated(kernel_device)
     torch.manual_seed(0)
-    monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
+    monkeypatch.setattr(routes, "_WARPS_PER_SM", 0)
     monkeypatch.setattr(routes, "_BATCHES", (8,))
     monkeypatch.setattr(filters, "_PACKED_WAVES", 0)
     monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1))  # as with enough channels
@@ -164,7 +164,7 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
         x[0][0] = math.nan
         y, exact = inner(*x), inner.reference(*(stream[1:] for stream in x))[0]
         assert y.stride() == x[0].stride()
-    assert chosen[0].batch > 1 if form == "time_contiguous" else chosen[0].joined
+    assert chosen[0].batch > 1 if form == "time_contiguous" else chosen[0].varlen
     assert_accurate(y[1:], exact)
 
 
@@ -175,7 +175,7 @@ def test_batches_of_short_rows_at_any_alignment(kernel_device, monkeypatch, kind
     if (batch, case) == (32, "masked"):
         skip_if_emulated(kernel_device)
     assert batch in routes._BATCHES
-    monkeypatch.setattr(routes, "_ROW_WORKERS", 0)
+    monkeypatch.setattr(routes, "_WARPS_PER_SM", 0)
     monkeypatch.setattr(routes, "_BATCHES", (batch,))
     inner, inputs = Filter.make(kind, 2, 2, kernel_device), streams((batch + 1, 2, length), kernel_device, dtype)
     if case == "offsets":

@@ -1,4 +1,4 @@
-"""Enumerate the family's kernels for a card."""
+"""Enumerate the family's kernels for a GPU."""
 
 from itertools import product
 
@@ -20,41 +20,44 @@ SIZES = [
 ]
 
 
-def _fitting(card, element, modal, size, options):
+def _fitting(gpu, element, modal, size, options):
     for changes in options:
         features = Features(element, modal)._replace(**changes)
-        has_room = not features.shifted or backward_routes.has_room_for_shifts(card, features, size)
+        has_room = not features.shifted or backward_routes.has_room_for_shifts(gpu, features, size)
         if has_room and (blocks := routes.blocks_for(features, size)):
             yield features, blocks
 
 
-def _forward_routes(card, features, blocks):
-    rows = [] if features.short_taps or features.shifted else [routes.rows_route(card, features, blocks)]
-    return rows + routes.columns_routes(card, features, blocks)
+def _forward_routes(gpu, features, blocks):
+    rows = [] if features.short_taps or features.shifted else [routes.time_contiguous_route(gpu, features, blocks)]
+    return rows + routes.channel_last_routes(gpu, features, blocks)
 
 
-def tiled_kernels(card, element, modal, size, options=OPTIONS):
-    for features, blocks in _fitting(card, element, modal, size, options):
-        yield from (kernel_for(route, features) for route in _forward_routes(card, features, blocks))
+def tiled_kernels(gpu, element, modal, size, options=OPTIONS):
+    for features, blocks in _fitting(gpu, element, modal, size, options):
+        yield from (kernel_for(route, features) for route in _forward_routes(gpu, features, blocks))
 
 
-def training_kernels(card, element, modal, size, options=OPTIONS, bands=None):
+def training_kernels(gpu, element, modal, size, options=OPTIONS, channel_tiles=None):
     """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
-    for features, blocks in _fitting(card, element, modal, size, options):
-        for route in _forward_routes(card, features, blocks)[:bands]:
-            if joined := routes.joined(route, card, features):
-                yield kernel_for(joined, features)
+    for features, blocks in _fitting(gpu, element, modal, size, options):
+        for route in _forward_routes(gpu, features, blocks)[:channel_tiles]:
+            if varlen := routes.varlen(route, gpu, features):
+                yield kernel_for(varlen, features)
             if route.name == "time_contiguous":
-                batched = routes.batched(route, card, routes.Shape(4096, 4096, 256, size))
-                yield from (kernel_for(batched, features, keeps, keeps) for keeps in sorted({False, modal}))
+                batched = routes.batched(route, gpu, routes.Shape(4096, 4096, 256, size))
+                yield from (
+                    kernel_for(batched, features, saves_checkpoints, saves_checkpoints)
+                    for saves_checkpoints in sorted({False, modal})
+                )
             if modal:
                 yield from (
                     kernel_for(route, features, True),
                     kernel_for(route, features, not features.short_taps, True),
                 )
         layouts = (True,) if features.short_taps or features.shifted else (False, True)
-        for route in [r for last in layouts for r in backward_routes.kernel_routes(card, features, blocks, last)][
-            :bands
+        for route in [r for last in layouts for r in backward_routes.kernel_routes(gpu, features, blocks, last)][
+            :channel_tiles
         ]:
             yield from (backward.kernel_for(route, features, states_only) for states_only in sorted({False, modal}))
 
@@ -64,17 +67,17 @@ def small_kernels():
     yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))
 
 
-def fft_kernels(card, exhaustive):
+def fft_kernels(gpu, exhaustive):
     """By default those that need the most registers."""
     ways = (False, True) if exhaustive else (True,)
     yield from fft.MIDDLE
     elements = [None, *((e, h) for e in ELEMENTS for h in ELEMENTS)] if exhaustive else [None, ("bf16", "f32")]
     for points in fft_routes.CORE_POINTS[0 if exhaustive else -1 :]:
-        yield from (fft.core_kernel(card, points, way, pair) for pair in elements for way in ways)
+        yield from (fft.core_kernel(gpu, points, way, pair) for pair in elements for way in ways)
     edges = (
         product(fft_routes.EDGE_RADICES, ELEMENTS, (False, True))
         if exhaustive
         else [(16, "bf16", False), (32, "f32", True)]
     )
     shapes = list(product((0, 4096), (False, True))) if exhaustive else [(4096, True)]
-    yield from (fft.edge_kernel(card, *edge, inverse, *sizes) for edge in edges for inverse in ways for sizes in shapes)
+    yield from (fft.edge_kernel(gpu, *edge, inverse, *sizes) for edge in edges for inverse in ways for sizes in shapes)

@@ -21,7 +21,7 @@ from ridgeline import nvfp4
 from ridgeline.ops.hyena import fft_routes
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver, launch
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from tests import emulator
 from tests.common import assert_accurate, forget_plans
 from tests.conftest import back_end
@@ -51,7 +51,7 @@ def plain_copy(case, name):
 
 @contextmanager
 def in_float64():
-    """Allow the portable path, which float64 takes also where there are kernels."""
+    """Allow the PyTorch fallback, which float64 takes also where there are kernels."""
     with mock.patch.dict(os.environ, RIDGELINE_STRICT="0"), warnings.catch_warnings():
         warnings.simplefilter("ignore", ridgeline.FallbackWarning)
         yield
@@ -126,17 +126,17 @@ def check(case, draw):
 
 
 @cache
-def shrunk(card, multiprocessors):
-    return Card(card.architecture, multiprocessors, card.shared_bytes)
+def shrunk(gpu, sm_count):
+    return Gpu(gpu.architecture, sm_count, gpu.shared_bytes)
 
 
 def drawn(name, seed, device, most, patch):
-    """Return a case and its draw. Routes mostly see a small card, so that small operands reach those of large ones."""
+    """Return a case and its draw. Routes mostly see a small GPU, so that small operands reach those of large ones."""
     draw = Draw(f"{name} {seed}", device, most)
-    multiprocessors = draw.one_of(2, 8, None)
-    if multiprocessors and not devices.why_no_kernels(device):
-        card = shrunk(devices.card(device), multiprocessors)
-        patch.setattr(devices, "card", lambda _: card)
+    sm_count = draw.one_of(2, 8, None)
+    if sm_count and not devices.why_no_kernels(device):
+        gpu = shrunk(devices.gpu(device), sm_count)
+        patch.setattr(devices, "gpu", lambda _: gpu)
         patch.setattr(fft_routes, "_MIN_SCRATCH", 2**20)
     forget_plans()
     return CASES[name](draw), draw
@@ -201,7 +201,7 @@ def test_every_public_operation_has_a_case():
 def test_the_cases_reach_every_kernel(monkeypatch):
     unreached, device = set(Path(ridgeline.__file__).parent.rglob("*.cu")), torch.device("cpu")
     monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
-    monkeypatch.setattr(devices, "card", lambda device: emulator.CARD)
+    monkeypatch.setattr(devices, "gpu", lambda device: emulator.GPU)
     monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
     monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: lambda *_: unreached.discard(kernel.variant.source))
     for seed in range(GPU_SEEDS):

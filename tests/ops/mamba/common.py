@@ -10,7 +10,7 @@ import ridgeline
 from ridgeline.ops.mamba import reference, routes
 from tests.common import assert_accurate, forget_plans, sequence
 
-SLAB = 2**23
+CHUNK = 2**23
 WITH_TIME = ("x", "u", "delta", "z", "B", "C")
 
 
@@ -71,15 +71,15 @@ def operation(inputs):
 def scan_by_channels(dtype, **inputs):
     """The reference on a few channels at a time, since its backward pass holds the states many times over."""
     u, A = inputs["u"], inputs["A"]
-    width = max(SLAB // max(len(u) * u.shape[2] * A.shape[1], 1), 1)
+    width = max(CHUNK // max(len(u) * u.shape[2] * A.shape[1], 1), 1)
     if width >= len(A) or inputs["B"].dim() != 3 or inputs["C"].dim() != 3:
         return reference.selective_scan(**inputs, dtype=dtype)
     shared = {name: inputs[name].to(torch.promote_types(dtype, torch.float32)) for name in "BC"}
     own = {
         name: x.split(width, x.dim() // 3) for name, x in inputs.items() if torch.is_tensor(x) and name not in shared
     }
-    slabs = (inputs | shared | dict(zip(own, parts, strict=True)) for parts in zip(*own.values(), strict=True))
-    results = [checkpoint(reference.selective_scan, **slab, dtype=dtype, use_reentrant=False) for slab in slabs]
+    chunks = (inputs | shared | dict(zip(own, parts, strict=True)) for parts in zip(*own.values(), strict=True))
+    results = [checkpoint(reference.selective_scan, **chunk, dtype=dtype, use_reentrant=False) for chunk in chunks]
     return tuple(torch.cat(parts, 1) for parts in zip(*results, strict=True))
 
 
@@ -94,7 +94,7 @@ def definition(inputs, dtype, bounds=None):
     return torch.cat([y for y, _ in results], -1), torch.cat([state for _, state in results])
 
 
-def with_gradients(run, inputs, cotangents, widen=False):
+def backward_call(run, inputs, cotangents, widen=False):
     """Return the output, the final state and the gradient of every tensor, by name."""
     leaves = {
         name: (x.double() if widen else x).detach().requires_grad_() for name, x in inputs.items() if torch.is_tensor(x)
@@ -118,10 +118,10 @@ def check(inputs, bounds=None, cotangent=None):
     y, state = run(inputs)
     assert (y.dtype, state.dtype) == (x.dtype, x.dtype if "x" in inputs else torch.float32)
     cotangents = [torch.randn_like(y) if cotangent is None else cotangent, torch.randn_like(state)]
-    found = with_gradients(run, inputs, cotangents)
+    found = backward_call(run, inputs, cotangents)
     assert torch.equal(found["y"], y) and torch.equal(found["state"], state)
-    exact = with_gradients(lambda values: definition(values, torch.float64, bounds), inputs, cotangents, widen=True)
-    plain = with_gradients(lambda values: definition(values, x.dtype, bounds), inputs, cotangents)
+    exact = backward_call(lambda values: definition(values, torch.float64, bounds), inputs, cotangents, widen=True)
+    plain = backward_call(lambda values: definition(values, x.dtype, bounds), inputs, cotangents)
     for name in found:
         assert_accurate(found[name], exact[name], plain[name], name)
     assert all(torch.equal(inputs[name], value) for name, value in before.items())

@@ -125,13 +125,13 @@ def test_split_anywhere(device, cuts):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(("taps", "kept"), [(1, 0), (4, 3), (4, 4), (9, 13)])
-def test_steps(device, training, taps, kept):
+@pytest.mark.parametrize(("taps", "checkpoints"), [(1, 0), (4, 3), (4, 4), (9, 13)])
+def test_steps(device, training, taps, checkpoints):
     inputs = without(conv_inputs((2, 6, 5), device, taps=taps), "initial_state")
-    x, first = inputs["x"].requires_grad_(training), torch.randn(2, 6, kept).to(device)
+    x, first = inputs["x"].requires_grad_(training), torch.randn(2, 6, checkpoints).to(device)
     state = first.clone()
     y = torch.stack([ridgeline.causal_conv1d_step(**inputs | {"x": token}, state=state) for token in x.unbind(2)], 2)
-    exact = reference.causal_conv1d(**inputs, initial_state=first[..., kept + 1 - taps :])[0]
+    exact = reference.causal_conv1d(**inputs, initial_state=first[..., checkpoints + 1 - taps :])[0]
     assert_accurate(y, exact)
     assert torch.equal(state, torch.cat([first, x], 2)[..., 5:])
     if training:

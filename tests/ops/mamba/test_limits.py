@@ -8,7 +8,7 @@ from ridgeline.bench import mamba, timing
 from ridgeline.bench.mamba_baselines import both_passes
 from ridgeline.runtime import checks
 from tests.common import LAYOUTS, assert_accurate
-from tests.ops.mamba.common import check, conv_inputs, definition, operation, scan_inputs, with_gradients, without
+from tests.ops.mamba.common import backward_call, check, conv_inputs, definition, operation, scan_inputs, without
 
 layouts = pytest.mark.parametrize("layout", LAYOUTS)
 makers = pytest.mark.parametrize("make", [scan_inputs, conv_inputs])
@@ -21,7 +21,7 @@ def scan(*inputs):
 @pytest.mark.gpu
 @makers
 @layouts
-def test_past_2_to_the_31_elements(large_card, make, layout):
+def test_past_2_to_the_31_elements(large_gpu, make, layout):
     channels, length = 12288, 174763
     x = torch.randn(
         (1, channels, length) if layout == "time_contiguous" else (1, length, channels),
@@ -42,10 +42,10 @@ def test_past_2_to_the_31_elements(large_card, make, layout):
         return operation(values)(**values, return_final_state=True)
 
     dstate = torch.zeros_like(run(large)[1])
-    found = with_gradients(run, large, [x, dstate])
+    found = backward_call(run, large, [x, dstate])
     cotangents = [x[:, -2:], dstate[:, -2:]]
-    exact = with_gradients(lambda values: definition(values, torch.float64), small, cotangents, widen=True)
-    plain = with_gradients(lambda values: definition(values, x.dtype), small, cotangents)
+    exact = backward_call(lambda values: definition(values, torch.float64), small, cotangents, widen=True)
+    plain = backward_call(lambda values: definition(values, x.dtype), small, cotangents)
     for name in found.keys() - {"B", "C"}:  # those are sums over all channels
         assert_accurate(
             found[name][:, -2:] if found[name].dim() == 3 else found[name][-2:], exact[name], plain[name], name
@@ -67,7 +67,7 @@ def test_slow_states_stay_accurate_over_a_long_sequence():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("setting", mamba._MAIN, ids=str)
-def test_gradients_repeat_bit_for_bit_in_bounded_memory(large_card, setting):
+def test_gradients_repeat_bit_for_bit_in_bounded_memory(large_gpu, setting):
     device = torch.device("cuda")
     inputs, dy = setting.scan_inputs(device), setting.sequence(device)
     for function, values in (
@@ -100,4 +100,4 @@ def test_no_store_strays(kernel_device, guard_bands, monkeypatch, make, layout, 
     )
     options = {"return_final_state": True, "cu_seqlens": bounds and torch.tensor(bounds, device=kernel_device)}
     cotangents = [torch.ones_like(inputs.get("x", inputs.get("u"))), inputs["initial_state"]]
-    with_gradients(lambda values: operation(values)(**values, **options), inputs, cotangents)
+    backward_call(lambda values: operation(values)(**values, **options), inputs, cotangents)

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from ridgeline.ops.mamba import operations
-from ridgeline.ops.mamba.calls import ConvCall, ConvGradients, ScanCall, ScanGradients
+from ridgeline.ops.mamba.calls import ConvBackwardCall, ConvCall, ScanBackwardCall, ScanCall
 from tests.common import LAYOUTS, assert_accurate, sequence
 from tests.ops.mamba.common import conv_inputs, definition, operation, scan_inputs, without
 
@@ -52,17 +52,17 @@ def test_opcheck(real_device, training, layout):
         leaves(conv_inputs(shape, real_device, layout=layout)),
     )
     calls = [
-        (operations.KEEPING_SCAN if training else operations.SCAN, ScanCall(*scan, True)),
+        (operations.TRAINING_SCAN if training else operations.SCAN, ScanCall(*scan, True)),
         (operations.CONV, ConvCall(*conv, True)),
     ]
     if not training:
         tokens = [x[..., 0] if torch.is_tensor(x) and x.shape[-1] == shape[2] else x for x in (*scan, *conv)]
-        dy, kept = torch.randn_like(scan[0]), operations.KEEPING_SCAN.registered(False, *ScanCall(*scan))[1]
+        dy, checkpoints = torch.randn_like(scan[0]), operations.TRAINING_SCAN.registered(False, *ScanCall(*scan))[1]
         calls += [
             (operations.SCAN_STEP, ScanCall(*tokens[: len(scan)], True)),
             (operations.CONV_STEP, ConvCall(*tokens[len(scan) :], True)),
-            (operations.SCAN_BACKWARD, ScanGradients(*ScanCall(*scan), dy, kept=kept)),
-            (operations.CONV_BACKWARD, ConvGradients(*ConvCall(*conv), dy)),
+            (operations.SCAN_BACKWARD, ScanBackwardCall(*ScanCall(*scan), dy, checkpoints=checkpoints)),
+            (operations.CONV_BACKWARD, ConvBackwardCall(*ConvCall(*conv), dy)),
         ]
     for each, call in calls:
         assert set(torch.library.opcheck(each.registered, (False, *call)).values()) == {"SUCCESS"}

@@ -9,11 +9,11 @@ from ridgeline.ops.mamba import conv_routes, routes
 from ridgeline.ops.mamba.conv_routes import ConvRoute
 from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
 from ridgeline.runtime import device as devices
-from tests.common import CARDS, ELEMENTS, LAYOUTS
+from tests.common import ELEMENTS, GPUS, LAYOUTS
 from tests.ops.mamba.common import check, conv_inputs, force, scan_inputs
 from tests.ops.mamba.variants import CONSTANT, scan_features
 
-H200 = CARDS[2]
+H200 = GPUS[2]
 BF16 = scan_features("bf16")
 GENERAL = Tiling(8, 16, 4, 3)
 MIXED = {"dtype": torch.bfloat16, "layout": "mixed"}
@@ -25,13 +25,16 @@ def plain_shape(batch, channels, length, states=16):
 
 def tilings(candidates):
     found = candidates(H200, BF16, plain_shape(8, 768, 33))
-    return [pytest.param(each.tiling, id=f"{each.name}-{each.tiling.slots}-{each.tiling.warps}") for each in found]
+    return [
+        pytest.param(each.tiling, id=f"{each.name}-{each.tiling.lanes_per_channel}-{each.tiling.warps}")
+        for each in found
+    ]
 
 
 @pytest.fixture
 def hopper(kernel_device):
-    if devices.card(kernel_device).shared_bytes < H200.shared_bytes:
-        pytest.skip("the card has too little shared memory for these routes")
+    if devices.gpu(kernel_device).shared_bytes < H200.shared_bytes:
+        pytest.skip("the GPU has too little shared memory for these routes")
     return kernel_device
 
 
@@ -60,8 +63,12 @@ def test_time_in_segments_and_windows(hopper, monkeypatch, segments, windows):
 
 
 def test_segments_and_windows_with_many_states_and_a_constant_matrix(hopper, monkeypatch):
-    backward, summary = Tiling(8, 8, 2), Tiling(8, 16, 2)
-    force(monkeypatch, forward=ScanRoute("", summary, 3, 1, summary), backward=ScanRoute("", backward, 2, 2, summary))
+    backward, aggregate = Tiling(8, 8, 2), Tiling(8, 16, 2)
+    force(
+        monkeypatch,
+        forward=ScanRoute("", aggregate, 3, 1, aggregate),
+        backward=ScanRoute("", backward, 2, 2, aggregate),
+    )
     check(scan_inputs((1, 12, 500), hopper, states=19, B=2, C="constant"))
 
 
@@ -69,8 +76,8 @@ def test_segments_and_windows_with_many_states_and_a_constant_matrix(hopper, mon
     ("layout", "span", "lanes"), [("time_contiguous", 16, 1), ("time_contiguous", 96, 4), ("channel_last", 48, 1)]
 )
 def test_conv_spans(kernel_device, monkeypatch, layout, span, lanes):
-    def choose(card, features, *shape):
-        return ConvRoute("forced", conv_routes.patch_for(card, features, shape[-1]), span, lanes)
+    def choose(gpu, features, *shape):
+        return ConvRoute("forced", conv_routes.patch_for(gpu, features, shape[-1]), span, lanes)
 
     monkeypatch.setattr(conv_routes, "choose_conv", choose)
     for length in (span * 3 - 1, span * 3, span * 3 + 1):
@@ -123,16 +130,16 @@ def test_the_routes_of_an_h200(shape, forward, backward):
     )
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
-def test_every_shape_has_a_route_that_fits_its_card(card):
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_every_shape_has_a_route_that_fits_its_gpu(gpu):
     shapes = [(1, 1, 1), (0, 8, 5), (2, 8, 0), (1, 64, 10**6), (8, 4096, 2048), (65536, 2, 4)]
     for element, states, constant, shape in product(ELEMENTS, (8, 16, 64, 256), (False, True), shapes):
         features = scan_features(element, True, states)
         features = features._replace(B=CONSTANT, C=CONSTANT) if constant else features
         for kind, choose in (("forward", routes.choose_forward), ("backward", routes.choose_backward)):
-            route = choose(card, features, plain_shape(*shape, states))
-            assert routes.shared_bytes(kind, route.tiling, features) <= card.shared_bytes
-            assert card is H200 or route.name == "general"
+            route = choose(gpu, features, plain_shape(*shape, states))
+            assert routes.shared_bytes(kind, route.tiling, features) <= gpu.shared_bytes
+            assert gpu is H200 or route.name == "general"
 
 
 def test_lengths_and_batches_draw_on_a_few_kernels():

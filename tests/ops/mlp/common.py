@@ -36,7 +36,7 @@ def check_forward(arguments, activation="silu", **options):
     return y
 
 
-def with_gradients(function, arguments, dy, wanted=NAMES, dtype=None):
+def backward_call(function, arguments, dy, wanted=NAMES, dtype=None):
     """Return the result and its gradients by name."""
     leaves = {
         n: a.detach().to(dtype).requires_grad_() for n, a in arguments.items() if n in wanted and torch.is_tensor(a)
@@ -48,9 +48,9 @@ def with_gradients(function, arguments, dy, wanted=NAMES, dtype=None):
 def check_gradients(arguments, activation="silu", wanted=NAMES, dy=None, **options):
     x = arguments["x"]
     dy = torch.randn(*x.shape[:-1], arguments["w_down"].shape[0]).to(x) if dy is None else dy
-    found = with_gradients(lambda a: ridgeline.gated_mlp(**a, activation=activation, **options), arguments, dy, wanted)
-    right = with_gradients(lambda a: plain(a, activation, torch.float64), arguments, dy, wanted, torch.float64)
-    usual = with_gradients(lambda a: plain(a, activation, x.dtype), arguments, dy, wanted)
+    found = backward_call(lambda a: ridgeline.gated_mlp(**a, activation=activation, **options), arguments, dy, wanted)
+    right = backward_call(lambda a: plain(a, activation, torch.float64), arguments, dy, wanted, torch.float64)
+    usual = backward_call(lambda a: plain(a, activation, x.dtype), arguments, dy, wanted)
     for name, result in found.items():
         assert result.dtype == usual[name].dtype
         assert_accurate(result, right[name], usual[name], name)

@@ -14,7 +14,7 @@ from ridgeline.bench.timing import peak_bytes
 from ridgeline.ops.mlp import backward, chunks, steps
 from ridgeline.runtime import device as devices
 from tests.common import DTYPES
-from tests.ops.mlp.common import ACTIVATIONS, NAMES, check_forward, check_gradients, operands, plain, with_gradients
+from tests.ops.mlp.common import ACTIVATIONS, NAMES, backward_call, check_forward, check_gradients, operands, plain
 from tests.ops.nvfp4.common import shifted
 
 
@@ -70,14 +70,14 @@ def test_backward_twice_changes_nothing(device, short_halves, recompute):
 
 
 def test_the_first_half_is_freed_before_the_second_is_used(real_device, short_halves, monkeypatch):
-    seen, alive, step = [], [], steps.GRADIENT
+    seen, alive, step = [], [], steps.BACKWARD
 
     def watching(call, check):
         alive.extend(earlier() is not None for earlier in seen)
         seen.append(weakref.ref(call.gate))
         return step(call, check)
 
-    monkeypatch.setattr(steps, "GRADIENT", watching)
+    monkeypatch.setattr(steps, "BACKWARD", watching)
     check_gradients(operands(40, 8, 24, real_device))
     assert alive == [False]
 
@@ -120,8 +120,8 @@ def test_memory_against_eager(real_device):
     def peaks(function):
         # This gives cuBLAS its workspaces. It is small, since autograd's thread may free its gradients late.
         small = operands(64, 64, 64, real_device, dtype)
-        with_gradients(function, small, small["x"])
-        both = peak_bytes(lambda: with_gradients(function, arguments, arguments["x"]), real_device)
+        backward_call(function, small, small["x"])
+        both = peak_bytes(lambda: backward_call(function, arguments, arguments["x"]), real_device)
         return peak_bytes(lambda: function(arguments), real_device), both
 
     eager = peaks(lambda a: plain(a, "silu", dtype))
@@ -138,7 +138,7 @@ def test_nothing_outlives_a_call(device, short_halves, recompute):
     gc.disable()
     try:
         arguments = operands(40, 8, 24, device)
-        found = with_gradients(lambda a: ridgeline.gated_mlp(**a, recompute=recompute), arguments, arguments["x"])
+        found = backward_call(lambda a: ridgeline.gated_mlp(**a, recompute=recompute), arguments, arguments["x"])
         storages = [weakref.ref(tensor.untyped_storage()) for tensor in (*arguments.values(), *found.values())]
         assert all(storage() is not None for storage in storages)
         del arguments, found
@@ -151,7 +151,7 @@ def test_nothing_outlives_a_call(device, short_halves, recompute):
 def test_out_dtype_is_used_only_where_pytorch_takes_it(monkeypatch):
     def widens(dtype, architecture, cuda="13.0"):
         monkeypatch.setattr(torch.version, "cuda", cuda)
-        monkeypatch.setattr(devices, "card", lambda device: devices.Card(architecture, 40, 2**16))
+        monkeypatch.setattr(devices, "gpu", lambda device: devices.Gpu(architecture, 40, 2**16))
         return backward._can_widen(dtype, torch.device("cuda:0"))
 
     assert widens(torch.bfloat16, 80) and widens(torch.float16, 75)

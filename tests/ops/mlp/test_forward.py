@@ -12,7 +12,7 @@ from ridgeline import nvfp4
 from ridgeline.bench.timing import peak_bytes
 from ridgeline.ops.mlp import chunks, reference
 from tests.common import DTYPES
-from tests.ops.mlp.common import ACTIVATIONS, NAMES, check_forward, check_gradients, operands, plain, with_gradients
+from tests.ops.mlp.common import ACTIVATIONS, NAMES, backward_call, check_forward, check_gradients, operands, plain
 from tests.ops.nvfp4.common import shifted
 
 
@@ -53,8 +53,8 @@ def test_an_odd_width_with_biases(device, dtype, rows):
 def test_values_are_rounded_where_pytorch_rounds_them(device, rows):
     arguments = operands(rows, 64, 64, device, torch.bfloat16)
     dy = torch.randn_like(arguments["x"])
-    found = with_gradients(lambda a: ridgeline.gated_mlp(**a), arguments, dy, NAMES[1:])
-    usual = with_gradients(lambda a: plain(a, "silu", torch.bfloat16), arguments, dy, NAMES[1:])
+    found = backward_call(lambda a: ridgeline.gated_mlp(**a), arguments, dy, NAMES[1:])
+    usual = backward_call(lambda a: plain(a, "silu", torch.bfloat16), arguments, dy, NAMES[1:])
     for name, result in found.items():
         assert (result != usual[name]).float().mean() < 0.1, name
 
@@ -160,7 +160,7 @@ def test_weights_are_not_copied(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dense", [True, False], ids=["fused", "cuBLAS"])
-def test_more_than_2_to_31_hidden_values(large_card, dense):
+def test_more_than_2_to_31_hidden_values(large_gpu, dense):
     arguments = operands(58256, 64, 36864, "cuda", torch.bfloat16)
     if not dense:
         arguments |= {name: LAYOUTS["transposed"](arguments[name]) for name in NAMES[1:4]}

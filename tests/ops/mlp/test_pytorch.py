@@ -16,25 +16,25 @@ from ridgeline.ops.mlp import operations
 from ridgeline.ops.mlp.api import as_matrix
 from ridgeline.ops.mlp.calls import MLPCall
 from tests.common import assert_accurate
-from tests.ops.mlp.common import NAMES, are_side_by_side, operands, plain, with_gradients
+from tests.ops.mlp.common import NAMES, are_side_by_side, backward_call, operands, plain
 
 
-@pytest.mark.parametrize("kept_parts", [0, 1])
-def test_opcheck(real_device, kept_parts):
+@pytest.mark.parametrize("saved_parts", [0, 1])
+def test_opcheck(real_device, saved_parts):
     x, *rest = (a.requires_grad_() for a in operands((2, 3), 16, 32, real_device, bias=True).values())
     matrices = [field for pair in zip(rest[:3], rest[3:], strict=True) for field in as_matrix(*pair)]
-    call = MLPCall(x, 0, *matrices, 4, kept_parts)
+    call = MLPCall(x, 0, *matrices, 4, saved_parts)
     assert set(torch.library.opcheck(operations.MLP.registered, (False, *call)).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("kind", ["kept", "recomputed", "NVFP4"])
+@pytest.mark.parametrize("kind", ["saved", "recomputed", "NVFP4"])
 def test_one_compilation_serves_every_count_of_rows(real_device, kind):
     torch.compiler.reset()
     module = GatedMLP(32, 48, bias=True, recompute=kind == "recomputed", device=real_device)
     if kind == "NVFP4":
         nvfp4.quantize_model(module)
     compiled = torch.compile(
-        module, fullgraph=True, dynamic=True, backend="aot_eager" if kind != "kept" else "inductor"
+        module, fullgraph=True, dynamic=True, backend="aot_eager" if kind != "saved" else "inductor"
     )
     with torch._dynamo.config.patch(error_on_recompile=True):
         for rows in (3, 70, 2500):
@@ -54,11 +54,11 @@ def test_checkpointing_under_autocast(real_device, reentrant):
         return ridgeline.gated_mlp(**dict(zip(NAMES, values, strict=True)))
 
     with torch.autocast(real_device.type, torch.bfloat16):
-        direct = with_gradients(lambda a: run(*a.values()), arguments, dy)
-        usual = with_gradients(lambda a: plain(a, "silu", torch.float32), arguments, dy)
+        direct = backward_call(lambda a: run(*a.values()), arguments, dy)
+        usual = backward_call(lambda a: plain(a, "silu", torch.float32), arguments, dy)
         y = checkpoint(run, *arguments.values(), use_reentrant=reentrant)
     y.backward(dy)
-    exact = with_gradients(lambda a: plain(a, "silu", torch.float64), arguments, dy)
+    exact = backward_call(lambda a: plain(a, "silu", torch.float64), arguments, dy)
     assert y.dtype == torch.bfloat16
     for name, argument in arguments.items():
         assert torch.equal(argument.grad, direct[name])
@@ -81,7 +81,7 @@ def test_graphs_streams_and_threads(rows):
     arguments = operands(rows, 512, 2560, "cuda", torch.bfloat16)
 
     def run():
-        return with_gradients(lambda a: ridgeline.gated_mlp(**a), arguments, arguments["x"])
+        return backward_call(lambda a: ridgeline.gated_mlp(**a), arguments, arguments["x"])
 
     run()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -1,4 +1,4 @@
-"""Every route gives the right result and stays inside its buffers, and the choice is one that the card can run."""
+"""Every route gives the right result and stays inside its buffers, and the choice is one that the GPU can run."""
 
 from dataclasses import astuple
 from itertools import product
@@ -9,15 +9,15 @@ import torch
 import ridgeline
 from ridgeline import nvfp4
 from ridgeline.ops.mlp import routes
-from ridgeline.ops.mlp.routes import Direct, Mode
+from ridgeline.ops.mlp.routes import Mode, SkinnyGemm
 from ridgeline.ops.nvfp4 import routes as packed_routes
 from ridgeline.runtime import launch
-from tests.common import CARDS
+from tests.common import GPUS
 from tests.ops.mlp import variants
 from tests.ops.mlp.common import NAMES, check_forward, check_gradients, operands
 from tests.ops.nvfp4 import variants as packed_variants
 
-HOPPER = CARDS[2]
+HOPPER = GPUS[2]
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
 # The emulator compiles for a second or two, so it takes one route of each kind.
 EMULATED = {(16, 16, 4, 12, 1), (64, 64, 2, 7, 1), (128, 224, 1, 5, 2), (128, 128, 1, 6, 1), (32, 32, 4, 1, 2, True)}
@@ -35,23 +35,23 @@ def forced(found):
 
 
 def of_modes(*modes):
-    """Those of Hopper, and of the cards without TMA."""
+    """Those of Hopper, and of the GPUs without TMA."""
     return [
         (route, size)
-        for c, mode, size in product(CARDS[1:3], modes, DTYPES)
+        for c, mode, size in product(GPUS[1:3], modes, DTYPES)
         for route in variants.routes_of(c, mode, size)
     ]
 
 
 @pytest.fixture
 def runnable(kernel_device, route):
-    on_other_card = kernel_device.type == "cuda" and torch.cuda.get_device_capability(kernel_device) != (9, 0)
-    if on_other_card and route.name in ("persistent_gemm", "wgmma_gemm"):
+    on_other_gpu = kernel_device.type == "cuda" and torch.cuda.get_device_capability(kernel_device) != (9, 0)
+    if on_other_gpu and route.name in ("persistent_gemm", "wgmma_gemm"):
         pytest.skip("needs Hopper")
 
 
 def force(monkeypatch, route, *modes):
-    monkeypatch.setattr(routes, "choose", lambda card, mode, *_: route if mode in modes else None)
+    monkeypatch.setattr(routes, "choose", lambda gpu, mode, *_: route if mode in modes else None)
 
 
 def sizes(route, device):
@@ -61,9 +61,9 @@ def sizes(route, device):
     return min(41 * route.rows - 7, 4700), 2056, 3336
 
 
-@forced(of_modes(Mode.HIDDEN, Mode.LINEAR))
+@forced(of_modes(Mode.GATE_UP, Mode.LINEAR))
 def test_forward_routes(kernel_device, runnable, guard_bands, monkeypatch, route, itemsize):
-    force(monkeypatch, route, Mode.HIDDEN, Mode.LINEAR)
+    force(monkeypatch, route, Mode.GATE_UP, Mode.LINEAR)
     rows, width, hidden = sizes(route, kernel_device)
     ragged = 0 if getattr(route, "aligned", True) else 3
     check_forward(operands(rows, hidden + ragged, width + ragged, kernel_device, DTYPES[itemsize], bias=True))
@@ -72,9 +72,9 @@ def test_forward_routes(kernel_device, runnable, guard_bands, monkeypatch, route
         check_forward(operands(rows, 72, width, kernel_device, torch.float16, outputs=431), "gelu")
 
 
-@forced(of_modes(Mode.GRADIENT))
+@forced(of_modes(Mode.BACKWARD))
 def test_gradient_routes(kernel_device, runnable, guard_bands, monkeypatch, route, itemsize):
-    force(monkeypatch, route, Mode.GRADIENT)
+    force(monkeypatch, route, Mode.BACKWARD)
     rows, width, outputs = sizes(route, kernel_device)
     check_gradients(operands(rows, 24, width, kernel_device, torch.float16, outputs=outputs), "gelu_tanh")
     check_gradients(operands(rows, 24, width, kernel_device, torch.float16), "gelu_tanh", recompute=True)
@@ -113,14 +113,14 @@ def test_decoding_is_two_launches(kernel_device, monkeypatch, packed):
     assert len(launches) == 2
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
-def test_routes_are_few_and_fit_the_card(card):
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_routes_are_few_and_fit_the_gpu(gpu):
     for mode in Mode:
-        found = variants.routes_of(card, mode, 2)
+        found = variants.routes_of(gpu, mode, 2)
         assert len(found) <= 24
-        assert all(route.shared_bytes(mode) <= card.shared_bytes for route in found)
-        assert card is HOPPER or all(isinstance(route, Direct) for route in found)
-    assert isinstance(routes.choose(card, Mode.HIDDEN, 1, 14336, 4096, 2, True), Direct)
+        assert all(route.shared_bytes(mode) <= gpu.shared_bytes for route in found)
+        assert gpu is HOPPER or all(isinstance(route, SkinnyGemm) for route in found)
+    assert isinstance(routes.choose(gpu, Mode.GATE_UP, 1, 14336, 4096, 2, True), SkinnyGemm)
 
 
 def test_cublas_gets_aligned_operands_from_many_rows_on(kernel_device, monkeypatch):

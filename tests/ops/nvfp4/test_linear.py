@@ -94,10 +94,10 @@ def test_nothing_is_written_out_of_bounds(kernel_device, guard_bands, rows):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("slab_values", [2**28, 1])
-def test_gradients(device, dtype, slab_values, monkeypatch):
-    monkeypatch.setattr(operations, "_SLAB_VALUES", slab_values)
-    monkeypatch.setattr(portable, "_PRODUCT_SLAB_VALUES", slab_values)
+@pytest.mark.parametrize("chunk_values", [2**28, 1])
+def test_gradients(device, dtype, chunk_values, monkeypatch):
+    monkeypatch.setattr(operations, "_CHUNK_VALUES", chunk_values)
+    monkeypatch.setattr(portable, "_GEMM_CHUNK_VALUES", chunk_values)
     weight = random_weight(300, 272, device, per_row=True)
     x, bias = (
         torch.randn(2, 300, 272).to(device, dtype).requires_grad_(),

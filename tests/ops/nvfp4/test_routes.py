@@ -5,20 +5,20 @@ import torch
 
 from ridgeline import nvfp4
 from ridgeline.ops.nvfp4 import reference, routes
-from ridgeline.ops.nvfp4.routes import Groups, Tiles, Vector
+from ridgeline.ops.nvfp4.routes import Gemv, MmaGemm, WgmmaGemm
 from ridgeline.runtime import device as devices
-from tests.common import CARDS, assert_accurate
+from tests.common import GPUS, assert_accurate
 from tests.ops.nvfp4 import variants
 from tests.ops.nvfp4.common import check_linear, exact, gemv_operands, random_weight
 
-HOPPER, ADA = CARDS[2], CARDS[1]
-FORCED = {(route, size): None for card in (HOPPER, ADA) for size in (2, 4) for route in variants.routes_of(card, size)}
+HOPPER, ADA = GPUS[2], GPUS[1]
+FORCED = {(route, size): None for gpu in (HOPPER, ADA) for size in (2, 4) for route in variants.routes_of(gpu, size)}
 
 
 def force(route, itemsize, device, monkeypatch):
-    card = devices.card(device)
-    if (isinstance(route, Groups) and card.architecture != 90) or route.shared_bytes(itemsize) > card.shared_bytes:
-        pytest.skip("this card cannot run the route")
+    gpu = devices.gpu(device)
+    if (isinstance(route, WgmmaGemm) and gpu.architecture != 90) or route.shared_bytes(itemsize) > gpu.shared_bytes:
+        pytest.skip("this GPU cannot run the route")
     monkeypatch.setattr(routes, "choose_parts", lambda _, rows, *__: [(route, rows)])
 
 
@@ -27,8 +27,8 @@ def test_each_route_over_partial_tiles_and_many_stages(kernel_device, monkeypatc
     force(route, itemsize, kernel_device, monkeypatch)
     dtypes, widths = ([torch.bfloat16, torch.float16] if itemsize == 2 else [torch.float32]), [4352, 4160, 4112, 16]
     if kernel_device.type == "cpu":  # each variant is slow to build, and a warpgroup's are slow to run
-        dtypes, widths = dtypes[:1], [1280 if isinstance(route, Groups) else 4352]
-    rows = 1 if isinstance(route, Vector) else route.rows + 3
+        dtypes, widths = dtypes[:1], [1280 if isinstance(route, WgmmaGemm) else 4352]
+    rows = 1 if isinstance(route, Gemv) else route.rows + 3
     for dtype in dtypes:
         for width in widths:
             weight = random_weight(route.outputs + 5, width, kernel_device, per_row=True)
@@ -39,7 +39,7 @@ def test_each_route_over_partial_tiles_and_many_stages(kernel_device, monkeypatc
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 80), (torch.bfloat16, 2112)])
 def test_warpgroups_on_odd_widths(kernel_device, monkeypatch, guard_bands, dtype, width):
-    force(Groups(64, 64, 4, 3, 3), 2, kernel_device, monkeypatch)
+    force(WgmmaGemm(64, 64, 4, 3, 3), 2, kernel_device, monkeypatch)
     check_linear(
         torch.randn(2, 9, 2 * width).to(kernel_device, dtype)[..., :width], random_weight(63, width, kernel_device)
     )
@@ -47,24 +47,24 @@ def test_warpgroups_on_odd_widths(kernel_device, monkeypatch, guard_bands, dtype
 
 @pytest.mark.parametrize(
     ("rows", "outputs", "width", "kind"),
-    [(1, 4096, 4096, Vector), (16, 14336, 4096, Tiles), (64, 7168, 16384, Groups), (2048, 4096, 4096, type(None))],
+    [(1, 4096, 4096, Gemv), (16, 14336, 4096, MmaGemm), (64, 7168, 16384, WgmmaGemm), (2048, 4096, 4096, type(None))],
 )
 def test_the_choice_on_hopper(rows, outputs, width, kind):
     assert isinstance(routes.choose_linear(HOPPER, rows, outputs, width // 16, 2), kind)
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.architecture}")
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
 @pytest.mark.parametrize("itemsize", [2, 4])
-def test_any_count_of_rows_draws_on_a_fixed_set_that_the_card_can_run(card, itemsize):
-    chosen = {routes.choose_linear(card, rows, 14336, 256, itemsize) for rows in range(1, 3000, 7)} - {None}
-    assert chosen <= set(variants.routes_of(card, itemsize))
+def test_any_count_of_rows_draws_on_a_fixed_set_that_the_gpu_can_run(gpu, itemsize):
+    chosen = {routes.choose_linear(gpu, rows, 14336, 256, itemsize) for rows in range(1, 3000, 7)} - {None}
+    assert chosen <= set(variants.routes_of(gpu, itemsize))
     assert len(chosen) <= 10
-    assert all(route.shared_bytes(itemsize) <= card.shared_bytes for route in chosen)
-    assert any(isinstance(route, Groups) for route in chosen) == (card is HOPPER and itemsize == 2)
+    assert all(route.shared_bytes(itemsize) <= gpu.shared_bytes for route in chosen)
+    assert any(isinstance(route, WgmmaGemm) for route in chosen) == (gpu is HOPPER and itemsize == 2)
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_bytes_of_codes(large_card):
+def test_more_than_2_to_the_31_bytes_of_codes(large_gpu):
     part = random_weight(1024, 16384, "cuda")
     weight = nvfp4.NVFP4Tensor(
         part.codes.repeat(257, 1), part.scales.view(torch.uint8).repeat(257, 1), part.global_scale
@@ -88,7 +88,10 @@ def test_more_than_65535_rows_and_matrices():
 @pytest.mark.parametrize("extra", [1, 9])
 def test_a_few_rows_beyond_whole_tiles_take_a_launch_of_their_own(kernel_device, monkeypatch, guard_bands, extra):
     parts = routes.choose_parts(HOPPER, 256 + extra, 14336, 256, 2)
-    assert [(type(route), rows) for route, rows in parts] == [(Groups, 256), (Vector if extra == 1 else Tiles, extra)]
+    assert [(type(route), rows) for route, rows in parts] == [
+        (WgmmaGemm, 256),
+        (Gemv if extra == 1 else MmaGemm, extra),
+    ]
     force(parts[0][0], 2, kernel_device, monkeypatch)
     monkeypatch.setattr(routes, "choose_parts", lambda *_: parts)
     check_linear(torch.randn(256 + extra, 256).to(kernel_device, torch.bfloat16), random_weight(40, 256, kernel_device))

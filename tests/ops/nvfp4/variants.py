@@ -1,4 +1,4 @@
-"""Enumerate the family's routes and kernels for a card."""
+"""Enumerate the family's routes and kernels for a GPU."""
 
 from itertools import product
 
@@ -7,23 +7,23 @@ from ridgeline.ops.nvfp4.kernels import conversions, gemm
 from tests.common import ELEMENTS
 
 
-def routes_of(card, itemsize):
-    vectors = [routes.choose_vector(card, 1, blocks) for blocks in (1, 64, 1024)] if itemsize == 2 else []
-    return [*vectors, *(candidate.route for candidate in routes.candidates(card, itemsize))]
+def routes_of(gpu, itemsize):
+    vectors = [routes.choose_gemv(gpu, 1, blocks) for blocks in (1, 64, 1024)] if itemsize == 2 else []
+    return [*vectors, *(candidate.route for candidate in routes.candidates(gpu, itemsize))]
 
 
-def kernels(card, exhaustive):
+def kernels(gpu, exhaustive):
     yield gemm.ARRANGE
     for element in ELEMENTS if exhaustive else ["bf16"]:
-        yield from (conversions.peak_kernel(element), conversions.dequantize_kernel(element))
+        yield from (conversions.amax_kernel(element), conversions.dequantize_kernel(element))
         yield from (conversions.quantize_kernel(element, *options) for options in product((False, True), repeat=2))
         rotations = product(conversions.FUSED_ROTATIONS, (0, 4)) if exhaustive else [(128, 1)]
         for rotation in rotations:
-            yield conversions.peak_kernel(element, *rotation)
+            yield conversions.amax_kernel(element, *rotation)
             yield from (
                 conversions.quantize_kernel(element, both, both, *rotation) for both in (False, True)[: 1 + exhaustive]
             )
-    halves, singles = routes_of(card, 2), routes_of(card, 4)
+    halves, singles = routes_of(gpu, 2), routes_of(gpu, 4)
     if exhaustive:
         wanted = [(route, element) for route in halves for element in ("bf16", "f16")]
         wanted += [(route, "f32") for route in singles] + [(route, "fp4") for route in halves[:3]]

@@ -1,4 +1,4 @@
-"""The transform as an operation, which joins its kernel to its portable path."""
+"""The transform as an operation, which joins its kernel to its PyTorch fallback."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from typing import Any
 from ridgeline.ops.hadamard import calls, portable
 from ridgeline.ops.hadamard.calls import HadamardCall
 from ridgeline.ops.hadamard.kernels import transform
-from ridgeline.runtime.dispatch import Operation, listed, unchecked
+from ridgeline.runtime.dispatch import Operation, as_list, unchecked
 
 
-def _gradients(call: HadamardCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
+def _backward(call: HadamardCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
     """The transpose is a differentiable call too, so there are derivatives of every order."""
     dy = gradients[0]
     return [None] if dy is None else HADAMARD(call._replace(x=dy, inverse=not call.inverse), unchecked)
 
 
 def _why_no_kernel(call: HadamardCall) -> str | None:
-    too_many = call.signs is not None and len(call.signs) > transform.LONGEST_LINE
-    return f"there are more than {transform.LONGEST_LINE} signs" if too_many else None
+    too_many = call.signs is not None and len(call.signs) > transform.LONGEST_ROW
+    return f"there are more than {transform.LONGEST_ROW} signs" if too_many else None
 
 
 HADAMARD = Operation(
@@ -27,8 +27,8 @@ HADAMARD = Operation(
     HadamardCall,
     plan=lambda call, _: transform.plan(call),
     portable=portable.hadamard,
-    allocate=listed(calls.results),
+    allocate=as_list(calls.results),
     why_no_kernel=_why_no_kernel,
-    gradients=_gradients,
+    gradients=_backward,
     plans_portable=True,
 )

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ridgeline.runtime.launch import VECTOR_BYTES
 
-_WARP_BITS, _LINE_BITS = 5, 3  # of a lane's number: all, and those that share a cache line
+_WARP_BITS, _CACHE_LINE_BITS = 5, 3  # of a lane's number: all, and those that share a cache line
 _SHARED_VECTOR_BITS = 2
 _BANKS, _PADDING = 32, 4  # as in phases.cuh
 _LEAST_DIRECT_POWER = 5  # below it, the core's phase would store parts of cache lines
 
 
-class Ahead(Enum):
+class Prefetch(Enum):
     """As in transform.cu."""
 
     NOTHING = 0
@@ -28,8 +28,8 @@ class Shape(NamedTuple):
     first_bits: int  # that a thread holds in the first phase
     stored_bits: int  # the lowest ones, which it holds in the last phase so that its stores are wide
     threads: int
-    resident: int = 1  # blocks that a multiprocessor must have registers for
-    ahead: Ahead = Ahead.NOTHING
+    blocks_per_sm: int = 1  # blocks that an SM must have registers for
+    prefetch: Prefetch = Prefetch.NOTHING
     tile_bits: int = 0  # a tile has at least 2 to this power values, times a core's order over 4
     last_bits: int = 6  # the most that the last phase mixes; a phase before it takes the rest
 
@@ -52,9 +52,9 @@ class Pass:
     tile: int
     threads: int
     phases: tuple[Phase, ...]
-    resident: int = 1
+    blocks_per_sm: int = 1
     mixed_lanes: int = 0
-    ahead: Ahead = Ahead.NOTHING
+    prefetch: Prefetch = Prefetch.NOTHING
 
     def groups(self, phase: Phase) -> int:
         return self.tile // (self.order if phase.has_core else 1) >> len(phase.held)
@@ -84,8 +84,8 @@ def whole(order: int, power: int, element_bytes: int, shape: Shape) -> Pass:
     """Return the pass that does all of a transform."""
     # A vector never spans two transforms, and without padding only four values at a time are free of bank conflicts.
     vector = min((VECTOR_BYTES // element_bytes).bit_length() - 1, power if order == 1 else max(power, 2))
-    end = shape.first_bits + _LINE_BITS
-    held = (*range(vector), *range(vector + _LINE_BITS, end))
+    end = shape.first_bits + _CACHE_LINE_BITS
+    held = (*range(vector), *range(vector + _CACHE_LINE_BITS, end))
     phases = [Phase(held, tuple(bit for bit in held if bit < power))]
     left = tuple(range(end, power))
     if middle := left[shape.last_bits :]:
@@ -96,8 +96,8 @@ def whole(order: int, power: int, element_bytes: int, shape: Shape) -> Pass:
     if order > 1 and power < _LEAST_DIRECT_POWER:
         phases.append(Phase(tuple(range(vector))))
     tile = max(order << power, max(order // 4, 1) << max(shape.first_bits + _WARP_BITS, shape.tile_bits))
-    mixed_lanes = 2 ** min(max(power - vector, 0), _LINE_BITS) - 1
-    return Pass(order, power, tile, shape.threads, tuple(phases), shape.resident, mixed_lanes, shape.ahead)
+    mixed_lanes = 2 ** min(max(power - vector, 0), _CACHE_LINE_BITS) - 1
+    return Pass(order, power, tile, shape.threads, tuple(phases), shape.blocks_per_sm, mixed_lanes, shape.prefetch)
 
 
 def columns(order: int, power: int, done: int, threads: int) -> Pass:

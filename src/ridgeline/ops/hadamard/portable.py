@@ -1,4 +1,4 @@
-"""The transform in PyTorch: products with small factors of the matrix, a slab of rows at a time."""
+"""The transform in PyTorch: products with small factors of the matrix, a chunk of rows at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ridgeline.ops.hadamard.calls import HadamardCall
 from ridgeline.runtime.dispatch import is_transformed, needs_gradients
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes, working_dtype
 
-_CPU_SLAB_VALUES, _SLAB_VALUES = 2**17, 2**24  # the first stays in cache
+_CPU_CHUNK_VALUES, _CHUNK_VALUES = 2**17, 2**24  # the first stays in cache
 _FACTOR_BITS = 5
 _LEAST_FACTOR_BITS = 3  # beside a core, since products with fewer columns are slow
 
@@ -56,11 +56,11 @@ def hadamard(call: HadamardCall) -> list[Tensor]:
 
     last = flips * last_scale if flips is not None and call.inverse else last_scale
     rows = x.reshape(-1, size) if call.signs is None or len(call.signs) == size else flat_rows(x)
-    step = max((_CPU_SLAB_VALUES if x.is_cpu else _SLAB_VALUES) // rows.shape[1], 1)
+    step = max((_CPU_CHUNK_VALUES if x.is_cpu else _CHUNK_VALUES) // rows.shape[1], 1)
     if needs_gradients(call) or is_transformed():
-        y = torch.cat([(transform(slab) * last).to(x.dtype) for slab in rows.split(step)])
+        y = torch.cat([(transform(chunk) * last).to(x.dtype) for chunk in rows.split(step)])
         return [with_leading_axes(y.view(-1, x.shape[-1]), x)]
     y = calls.results(call)["y"]
-    for slab, target in zip(rows.split(step), y.view(rows.shape).split(step), strict=True):
-        torch.mul(transform(slab), last, out=target)
+    for chunk, target in zip(rows.split(step), y.view(rows.shape).split(step), strict=True):
+        torch.mul(transform(chunk), last, out=target)
     return [y]

@@ -1,4 +1,4 @@
-"""The definition. It shares only the three cores with the kernel and the portable path, and MLX checks those."""
+"""The definition. It shares only the three cores with the kernel and the PyTorch fallback, and MLX checks those."""
 
 from __future__ import annotations
 

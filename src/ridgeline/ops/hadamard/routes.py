@@ -1,19 +1,19 @@
-"""A pure function from a transform's size and the card to its passes. The shapes were the fastest on an H200."""
+"""A pure function from a transform's size and the GPU to its passes. The shapes were the fastest on an H200."""
 
 from __future__ import annotations
 
 from functools import cache
 
 from ridgeline.ops.hadamard import matrices, phases
-from ridgeline.ops.hadamard.phases import Ahead, Pass, Shape
-from ridgeline.runtime.device import HOPPER, Card
+from ridgeline.ops.hadamard.phases import Pass, Prefetch, Shape
+from ridgeline.runtime.device import HOPPER, Gpu
 
 _CHUNK_VALUES = 2**23  # between two passes, in float32; fewer take more launches, and more are no faster
 _COLUMN_THREADS = 128
-_COLUMN_BITS = 5  # that the second pass mixes, unless the first would then outgrow some card
+_COLUMN_BITS = 5  # that the second pass mixes, unless the first would then outgrow some GPU
 _LARGEST_FIRST_POWER = 14
 
-_IN_L2, _IN_REGISTERS = Ahead.CACHE, Ahead.REGISTERS
+_IN_L2, _IN_REGISTERS = Prefetch.CACHE, Prefetch.REGISTERS
 
 # For each order of the core, by the largest power that a shape takes.
 _SHORT_HALF = {
@@ -66,7 +66,7 @@ _SINGLE = {
     20: _SHORT_SINGLE | _LONG_SINGLE,
     28: _SHORT_SINGLE | _LONG_SINGLE,
 }
-# These have just enough registers for a plain call on Hopper. Signs, gaps and other cards need more.
+# These have just enough registers for a plain call on Hopper. Signs, gaps and other GPUs need more.
 _FEWER_BLOCKS = {
     _SHORT_HALF[6]: 6,
     _SHORT_HALF[7]: 6,
@@ -77,27 +77,27 @@ _FEWER_BLOCKS = {
     _LONG_SINGLE[8]: 3,
     _SINGLE[12][9]: 4,
 }
-_ROOMIER = {shape: shape._replace(resident=blocks) for shape, blocks in _FEWER_BLOCKS.items()}
+_ROOMIER = {shape: shape._replace(blocks_per_sm=blocks) for shape, blocks in _FEWER_BLOCKS.items()}
 _ROOMIER |= {_HALF[20][10]: _LARGEST_HALF, _LARGEST_HALF: _LARGEST_HALF._replace(stored_bits=1)}
 
 
-def _one_pass(card: Card, order: int, power: int, element_bytes: int, is_plain: bool) -> Pass | None:
+def _one_pass(gpu: Gpu, order: int, power: int, element_bytes: int, is_plain: bool) -> Pass | None:
     for largest, shape in (_HALF if element_bytes == 2 else _SINGLE)[order].items():
         if power <= largest:
-            fits = is_plain and card.architecture == HOPPER
+            fits = is_plain and gpu.architecture == HOPPER
             found = phases.whole(order, power, element_bytes, shape if fits else _ROOMIER.get(shape, shape))
-            return found if found.shared_bytes <= card.shared_bytes else None
+            return found if found.shared_bytes <= gpu.shared_bytes else None
     return None
 
 
 @cache
-def choose(card: Card, size: int, element_bytes: int, is_plain: bool) -> tuple[Pass, ...]:
+def choose(gpu: Gpu, size: int, element_bytes: int, is_plain: bool) -> tuple[Pass, ...]:
     """Return one pass if shared memory can hold a transform in float32, and else two."""
     order, power = matrices.factors(size)
-    if found := _one_pass(card, order, power, element_bytes, is_plain):
+    if found := _one_pass(gpu, order, power, element_bytes, is_plain):
         return (found,)
     done = min((size - 1).bit_length() - _COLUMN_BITS, _LARGEST_FIRST_POWER)
-    return *choose(card, 2**done, element_bytes, is_plain), phases.columns(order, power, done, _COLUMN_THREADS)
+    return *choose(gpu, 2**done, element_bytes, is_plain), phases.columns(order, power, done, _COLUMN_THREADS)
 
 
 def chunk(size: int) -> int:

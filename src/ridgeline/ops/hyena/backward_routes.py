@@ -1,4 +1,4 @@
-"""A pure function from a shape and a card to the route of backward.cu. The constants were measured on an H200."""
+"""A pure function from a shape and a GPU to the route of backward.cu. The constants were measured on an H200."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from ridgeline.ops.hyena import routes
 from ridgeline.ops.hyena.routes import CHUNK, TILE, Features
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import ceil_div
 
 _INPUTS = 4
-_START_TILES = 3  # what starting and finishing a worker costs
-_SUMMARY_COST = 1.4  # of a modal filter whose sequences are cut
-_TILE_COST = {16: 1.0, 8: 0.6, 4: 0.5}  # by band
-# Neighbouring bands of 8 share sectors of memory. With a light filter they drift apart, and take twice the time.
-_LIGHT_BLOCKS, _LONGEST_SHARED_WALK = 3, 4096
+_START_TILES = 3  # what starting and finishing a CTA costs
+_AGGREGATE_COST = 1.4  # of a modal filter whose sequences are cut
+_TILE_COST = {16: 1.0, 8: 0.6, 4: 0.5}  # by channel tile
+# Neighbouring tiles of 8 channels share sectors. With a light filter they drift apart, and take twice the time.
+_LIGHT_BLOCKS, _LONGEST_SHARED_RANGE = 3, 4096
 # By element and whether it is modal: the most blocks with which 16 warps do not spill.
 _WIDE_BLOCKS = {("bf16", False): 9, ("bf16", True): 1, ("f16", False): 3}
 
@@ -34,13 +34,13 @@ class BackwardRoute:
     blocks: int  # of 16 lags or modes
     warps: int = 1  # and channels, of a thread block
     stages: int = 2
-    resident_blocks: int = 1
-    workers: int = 1  # of each channel
-    steps: int = 0  # of a worker
-    summarises: bool = False  # a first launch finds what a modal filter's workers hand to each other
+    blocks_per_sm: int = 1
+    ctas: int = 1  # of each channel
+    steps: int = 0  # of a CTA
+    has_aggregates: bool = False  # a first launch finds what a modal filter's CTAs hand to each other
 
     def grid(self, channels: int) -> int:
-        return self.workers * ceil_div(channels, self.warps)
+        return self.ctas * ceil_div(channels, self.warps)
 
 
 def shared_bytes(route: BackwardRoute, features: Features) -> int:
@@ -60,58 +60,62 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
     return 128 * ceil_div(mover + 656 + route.warps * (inner + 128 + 128 * stored_sums + 16), 128)
 
 
-def kernel_routes(card: Card, features: Features, blocks: int, channel_last: bool) -> list[BackwardRoute]:
-    """Return the routes that a card can hold, the widest first. The rows kernel takes any strides."""
-    tuned = routes.is_tuned(card, features, blocks)
-    wide = card.architecture == routes.MEASURED_ARCHITECTURE and blocks <= _WIDE_BLOCKS.get(features[:2], 0)
+def kernel_routes(gpu: Gpu, features: Features, blocks: int, channel_last: bool) -> list[BackwardRoute]:
+    """Return the routes that a GPU can hold, the widest first. The time-contiguous kernel takes any strides."""
+    tuned = routes.is_tuned(gpu, features, blocks)
+    wide = gpu.architecture == routes.MEASURED_ARCHITECTURE and blocks <= _WIDE_BLOCKS.get(features[:2], 0)
     found: dict[int, BackwardRoute] = {}
     for warps in (8, 4) if features.element == "f32" else (16, 8) if wide else (8,):
         for route in (BackwardRoute("channel_last", blocks, warps, stages) for stages in (3, 2)):
-            if channel_last and shared_bytes(route, features) <= card.shared_bytes:
+            if channel_last and shared_bytes(route, features) <= gpu.shared_bytes:
                 found.setdefault(warps, route)
     stages = 3 if features.element == "f32" or features.modal else 4
-    resident = 16 if tuned and not channel_last else 8
-    return list(found.values()) or [BackwardRoute("time_contiguous", blocks, stages=stages, resident_blocks=resident)]
+    blocks_per_sm = 16 if tuned and not channel_last else 8
+    return list(found.values()) or [
+        BackwardRoute("time_contiguous", blocks, stages=stages, blocks_per_sm=blocks_per_sm)
+    ]
 
 
-def has_room_for_shifts(card: Card, features: Features, size: int) -> bool:
+def has_room_for_shifts(gpu: Gpu, features: Features, size: int) -> bool:
     """Whether both passes can spare the shared memory. Otherwise misaligned rows move an element at a time."""
     if (blocks := routes.blocks_for(features, size)) is None:
         return False
-    if card.architecture > routes.MEASURED_ARCHITECTURE and blocks == routes.FIR_BLOCKS[-1]:  # which would spill
+    if gpu.architecture > routes.MEASURED_ARCHITECTURE and blocks == routes.FIR_BLOCKS[-1]:  # which would spill
         return False
     plain, shifted = (features._replace(shifted=choice) for choice in (False, True))
-    forward_bytes = routes.shared_bytes(routes.columns_routes(card, shifted, blocks)[-1], shifted)
-    before, after = (kernel_routes(card, each, blocks, True)[0].name for each in (plain, shifted))
-    return forward_bytes <= card.shared_bytes and before == after
+    forward_bytes = routes.shared_bytes(routes.channel_last_routes(gpu, shifted, blocks)[-1], shifted)
+    before, after = (kernel_routes(gpu, each, blocks, True)[0].name for each in (plain, shifted))
+    return forward_bytes <= gpu.shared_bytes and before == after
 
 
-def divided(route: BackwardRoute, modal: bool, shape: Shape, workers: int) -> BackwardRoute:
-    """Share the steps among at most `workers`, in whole sequences where there are enough."""
-    total, whole = shape.batch * shape.length, workers == 1 or (workers <= shape.batch and not shape.packed)
+def divided(route: BackwardRoute, modal: bool, shape: Shape, ctas: int) -> BackwardRoute:
+    """Share the steps among at most `ctas`, in whole sequences where there are enough."""
+    total, whole = shape.batch * shape.length, ctas == 1 or (ctas <= shape.batch and not shape.packed)
     unit = shape.length if whole else TILE
-    steps = unit * ceil_div(total, unit * workers)
-    return replace(route, workers=ceil_div(total, steps), steps=steps, summarises=modal and not whole and steps < total)
+    steps = unit * ceil_div(total, unit * ctas)
+    return replace(
+        route, ctas=ceil_div(total, steps), steps=steps, has_aggregates=modal and not whole and steps < total
+    )
 
 
-def _cost(route: BackwardRoute, card: Card, shape: Shape) -> float:
-    waves = ceil_div(route.grid(shape.channels), card.multiprocessors * route.resident_blocks)
+def _cost(route: BackwardRoute, gpu: Gpu, shape: Shape) -> float:
+    waves = ceil_div(route.grid(shape.channels), gpu.sm_count * route.blocks_per_sm)
     tiles = route.steps / shape.length * ceil_div(shape.length, TILE) + _START_TILES
-    return waves * tiles * _TILE_COST.get(route.warps, 1) * (_SUMMARY_COST if route.summarises else 1)
+    return waves * tiles * _TILE_COST.get(route.warps, 1) * (_AGGREGATE_COST if route.has_aggregates else 1)
 
 
-def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> BackwardRoute | None:
+def choose(gpu: Gpu, features: Features, channel_last: bool, shape: Shape) -> BackwardRoute | None:
     """Return a route, or None if no single kernel holds the filters."""
     blocks = routes.blocks_for(features, shape.size)
     # The history, with the short filter's own, must lie in the one tile before.
     if blocks is None or (not features.modal and shape.size + max(features.short_taps, 1) - 2 > TILE):
         return None
     candidates = []
-    for route in kernel_routes(card, features, blocks, channel_last):
-        slots = card.multiprocessors * route.resident_blocks
-        counts = {1, shape.batch} if shape.batch <= slots else {1}
-        counts |= {max(waves * slots // route.grid(shape.channels), 1) for waves in (1, 2, 3, 4)}
+    for route in kernel_routes(gpu, features, blocks, channel_last):
+        wave_size = gpu.sm_count * route.blocks_per_sm
+        counts = {1, shape.batch} if shape.batch <= wave_size else {1}
+        counts |= {max(waves * wave_size // route.grid(shape.channels), 1) for waves in (1, 2, 3, 4)}
         if route.warps == 8 and features.element != "f32" and not features.modal and blocks <= _LIGHT_BLOCKS:
-            counts = {max(count, shape.batch * shape.length // _LONGEST_SHARED_WALK) for count in counts}
+            counts = {max(count, shape.batch * shape.length // _LONGEST_SHARED_RANGE) for count in counts}
         candidates += [divided(route, features.modal, shape, count) for count in sorted(counts)]
-    return min(candidates, key=lambda route: _cost(route, card, shape))
+    return min(candidates, key=lambda route: _cost(route, gpu, shape))

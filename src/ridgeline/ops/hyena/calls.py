@@ -74,11 +74,11 @@ class ModalFilterCall(NamedTuple):
     times: Tensor | None = None  # in place of 0, 1, 2, ...
 
 
-KeepingBlockCall = autograd.keeping(BlockCall)  # a modal block that also returns its checkpoints
-FilterGradients = autograd.with_gradients(FilterCall, "dy", "dfinal")
-BlockGradients = autograd.with_gradients(BlockCall, "dy", "dshort_final", "dfinal", "checkpoints")
-FftGradients = autograd.with_gradients(FftCall, "dy")
-ModalFilterGradients = autograd.with_gradients(ModalFilterCall, "dy")
+TrainingBlockCall = autograd.training_call(BlockCall)  # a modal block that also returns its checkpoints
+FilterBackwardCall = autograd.backward_call(FilterCall, "dy", "dfinal")
+BlockBackwardCall = autograd.backward_call(BlockCall, "dy", "dshort_final", "dfinal", "checkpoints")
+FftBackwardCall = autograd.backward_call(FftCall, "dy")
+ModalFilterBackwardCall = autograd.backward_call(ModalFilterCall, "dy")
 
 
 def empty_state(x: Tensor, sequences: int, channels: int, weights: Tensor, log_poles: Tensor | None) -> Tensor:
@@ -125,7 +125,7 @@ def extents(call: Any) -> tuple[int, int]:
     return x.shape[1], x.shape[2] if x.dim() == 3 else 1
 
 
-def summary(call: Any) -> list[Tensor]:
+def aggregate(call: Any) -> list[Tensor]:
     x = call[0]
     return [empty_state(x, count_sequences(x, call.cu_seqlens), extents(call)[0], call.weights, call.log_poles)]
 

@@ -1,4 +1,4 @@
-"""A pure function from a shape and a card to a route of the FFT kernels. The constants were measured on an H200."""
+"""A pure function from a shape and a GPU to a route of the FFT kernels. The constants were measured on an H200."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import ceil_div
 
 THREAD_POINTS = 16  # as in block_fft.cuh
@@ -14,18 +14,18 @@ CORE_POINTS = (512, 1024, 2048, 4096)
 EDGE_RADICES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 MIDDLE_RADIX = 16
 MAX_TAPS = 2**29  # steps within a window are counted in 32 bits
-RESIDENT_THREADS = 512  # of the core kernel, on a multiprocessor
+THREADS_PER_SM = 512  # of the core kernel, on an SM
 
 _MAX_MIDDLE_PASSES = 4
 _ALIGNMENT = 64  # of windows, in steps
 _FUSED_COST = {512: 0.86, 1024: 0.89, 2048: 0.93, 4096: 1.0}  # of a transform, for each step
 _SPLIT_COST, _MIDDLE_COST = 2.4, 1.7
-_MIN_SCRATCH = 2**27  # bytes; smaller slabs leave the card idle between launches
+_MIN_SCRATCH = 2**27  # bytes; smaller chunks leave the GPU idle between launches
 _SCRATCH_SHARE = (0.25, 0.75)  # of the output's size, forward and backward
 _START_COST = 0.7  # of a thread block, in transforms
 _MOST_JOBS = 8
-_WAVES = 8  # with fewer, the last one's idle multiprocessors cost more than transforming the filter again
-_MIN_PART = 4  # windows for each transform of the filter, once the card is full
+_WAVES = 8  # with fewer, the last one's idle SMs cost more than transforming the filter again
+_MIN_PART = 4  # windows for each transform of the filter, once the GPU is full
 
 
 class Shape(NamedTuple):
@@ -36,7 +36,7 @@ class Shape(NamedTuple):
     taps: int  # at most `length`
     itemsize: int
     dense: bool  # every tensor is contiguous in time
-    gradients: bool = False
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class FftRoute:
     middle_passes: int = 0
     overlap: int = 0
     hop: int = 0
-    # A slab is some whole groups, or some members of one, in some of the batch's windows.
+    # A chunk is some whole groups, or some channels of one, in some of the batch's windows.
     groups: int = 1
-    members: int = 1
+    channels_per_group: int = 1
     windows: int = 1
-    parts: int = 1  # of a group's windows in a slab
+    parts: int = 1  # of a group's windows in a chunk
     jobs: int = 1  # parts that a thread block takes in turn
 
     @property
@@ -93,33 +93,36 @@ def _evenly(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, max(most, 1)))
 
 
-def in_slabs(route: FftRoute, card: Card, shape: Shape, scratch_bytes: int) -> FftRoute:
-    """Divide the work into slabs whose planes take about `scratch_bytes`, and each slab's into thread blocks."""
-    groups, members = shape.groups, shape.channels // shape.groups
+def in_chunks(route: FftRoute, gpu: Gpu, shape: Shape, scratch_bytes: int) -> FftRoute:
+    """Divide the work into chunks whose planes take about `scratch_bytes`, and each chunk's into thread blocks."""
+    groups, channels_per_group = shape.groups, shape.channels // shape.groups
     windows = shape.batch * ceil_div(shape.length, route.hop)
     if route.radix > 1:
-        signals, filters = (2 + (route.overlap > 0), 2) if shape.gradients else (1, 1)
+        signals, filters = (2 + (route.overlap > 0), 2) if shape.backward else (1, 1)
         rows = scratch_bytes // (4 * route.size)
         fitting = (rows - filters) // signals
-        # Channel-last tensors need many channels in a slab. The others do better with few filters.
+        # Channel-last tensors need many channels in a chunk. The others do better with few filters.
         wanted = 1 if shape.dense else min(shape.channels, _ALIGNMENT)
-        windows = _evenly(windows, fitting // max(members, wanted))
-        groups, members = _evenly(groups, rows // (signals * members * windows + filters)), _evenly(members, fitting)
-    slots = card.multiprocessors * RESIDENT_THREADS * THREAD_POINTS // route.points
-    items, blocks = members * windows, groups * route.segments
-    parts = max(min(ceil_div(_WAVES * slots, blocks), items // _MIN_PART), slots // blocks, 1)
+        windows = _evenly(windows, fitting // max(channels_per_group, wanted))
+        groups, channels_per_group = (
+            _evenly(groups, rows // (signals * channels_per_group * windows + filters)),
+            _evenly(channels_per_group, fitting),
+        )
+    wave_size = gpu.sm_count * THREADS_PER_SM * THREAD_POINTS // route.points
+    items, blocks = channels_per_group * windows, groups * route.segments
+    parts = max(min(ceil_div(_WAVES * wave_size, blocks), items // _MIN_PART), wave_size // blocks, 1)
     parts = ceil_div(items, ceil_div(items, parts))
 
     def cost(jobs: int) -> float:
-        waves = ceil_div(ceil_div(groups * parts, jobs) * route.segments, slots)
+        waves = ceil_div(ceil_div(groups * parts, jobs) * route.segments, wave_size)
         return waves * (jobs * (2 * ceil_div(items, parts) + 1) + _START_COST)
 
     jobs = min(range(1, _MOST_JOBS + 1), key=cost) if items < _MIN_PART else 1
-    return replace(route, groups=groups, members=members, windows=windows, parts=parts, jobs=jobs)
+    return replace(route, groups=groups, channels_per_group=channels_per_group, windows=windows, parts=parts, jobs=jobs)
 
 
-def choose(card: Card, shape: Shape) -> FftRoute:
+def choose(gpu: Gpu, shape: Shape) -> FftRoute:
     candidates = [windowed(route, shape) for route in _transforms(shape.dense)]
     route = min((route for route in candidates if route.hop > 0), key=lambda route: _cost(route, shape))
     output_bytes = shape.batch * shape.channels * shape.length * shape.itemsize
-    return in_slabs(route, card, shape, max(_MIN_SCRATCH, int(output_bytes * _SCRATCH_SHARE[shape.gradients])))
+    return in_chunks(route, gpu, shape, max(_MIN_SCRATCH, int(output_bytes * _SCRATCH_SHARE[shape.backward])))

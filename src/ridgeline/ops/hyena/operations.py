@@ -1,4 +1,4 @@
-"""The family's operations: each joins its kernels to its portable path."""
+"""The family's operations: each joins its kernels to its PyTorch fallback."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ridgeline.ops.hyena import calls, fft_routes, portable, routes
 from ridgeline.ops.hyena.calls import BlockCall, FftCall, FilterCall, ModalFilterCall
 from ridgeline.ops.hyena.kernels import backward, fft, filters, modal_filter
 from ridgeline.runtime import autograd
-from ridgeline.runtime.dispatch import Operation, listed, unchecked
-from ridgeline.runtime.operands import changed
+from ridgeline.runtime.dispatch import Operation, as_list, unchecked
+from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
 
-_GRADIENTS = listed(calls.gradients)
+_GRADIENTS = as_list(calls.gradients)
 
 
 def _why_no_kernel(call: Any) -> str | None:
@@ -29,7 +29,7 @@ def _why_no_kernel(call: Any) -> str | None:
 def _composed(
     run: Implementation, allocate: Callable[[Any], list[Tensor]], updates: tuple[str, ...] = ()
 ) -> Implementation:
-    """Serve a call that no single kernel takes by the portable path's steps, with kernels doing the filtering."""
+    """Serve a call that no single kernel takes by the PyTorch fallback's steps, with kernels doing the filtering."""
 
     def deliver(call: Any) -> list[Tensor]:
         found, results = run(call), allocate(call)
@@ -41,7 +41,7 @@ def _composed(
     return deliver
 
 
-def _convolve_slab(u: Tensor, taps: Tensor) -> Tensor:
+def _convolve_chunk(u: Tensor, taps: Tensor) -> Tensor:
     return FFT_CONV(FftCall(u.flatten(1, 2), taps), unchecked)[0].unflatten(1, u.shape[1:3])
 
 
@@ -61,9 +61,9 @@ def _as_convolution(call: Any) -> calls.ValuedFftCall:
     return calls.ValuedFftCall(call.x1, call.weights, call.skip, call.x2, call.v)
 
 
-def _gradients_by_transforms(call: Any) -> list[Tensor]:
+def _backward_by_fft(call: Any) -> list[Tensor]:
     u = torch.mul(call.x1, call.v, out=calls.empty_sequence(call.x1))
-    du, *weights, dx2 = FFT_GRADIENTS(calls.FftGradients(u, call.weights, call.skip, call.x2, call.dy), unchecked)
+    du, *weights, dx2 = FFT_BACKWARD(calls.FftBackwardCall(u, call.weights, call.skip, call.x2, call.dy), unchecked)
     return [torch.mul(du, call.v, out=u), dx2, du.mul_(call.x1), *weights]
 
 
@@ -74,33 +74,33 @@ def _with_checkpoints(run: Implementation) -> Implementation:
 def _filters(
     name: str,
     call_type: Any,
-    gradients_type: Any,
+    backward_type: Any,
     run: Implementation,
     steps: Implementation,
     allocate: Implementation,
     **options: Any,
 ) -> Operation:
-    """Return the operation of a gated filter or a block. `steps` is its portable path `run`, on kernels."""
+    """Return the operation of a gated filter or a block. `steps` is its PyTorch fallback `run`, on kernels."""
 
     def plan_backward(call: Any, _: Any) -> Implementation:
         if direct := backward.plan(call):
             return direct
         if _is_plain_convolution(call) and call.x2 is not None and call.v is not None:
-            return _gradients_by_transforms
+            return _backward_by_fft
         return _composed(partial(autograd.recompute, call_type, steps), _GRADIENTS)
 
     def plan(call: Any, updates: tuple[str, ...]) -> Implementation:
         if direct := filters.plan(call, updates):
             return direct
         return (
-            changed(call, _as_convolution, fft.plan)
+            map_arguments(call, _as_convolution, fft.plan)
             if _is_plain_convolution(call)
             else _composed(steps, allocate, updates)
         )
 
     gradients = Operation(
         f"{name}_gradients",
-        gradients_type,
+        backward_type,
         plan=plan_backward,
         portable=partial(autograd.recompute, call_type, run),
         allocate=_GRADIENTS,
@@ -118,7 +118,7 @@ def _filters(
     )
 
 
-def _summaries(name: str, call_type: Any, gradients_type: Any, run: Implementation) -> tuple[Operation, Operation]:
+def _aggregates(name: str, call_type: Any, backward_type: Any, run: Implementation) -> tuple[Operation, Operation]:
     """Return the operations that give a modal filter's final state alone, and its initial state's gradient alone."""
 
     def final(call: Any) -> list[Tensor]:
@@ -127,19 +127,19 @@ def _summaries(name: str, call_type: Any, gradients_type: Any, run: Implementati
     def initial(call: Any) -> list[Tensor]:
         return autograd.recompute(call_type, run, call, ["state"])
 
-    shared: dict[str, Any] = {"allocate": calls.summary, "why_no_kernel": _why_no_kernel}
+    shared: dict[str, Any] = {"allocate": calls.aggregate, "why_no_kernel": _why_no_kernel}
     return (
         Operation(
             f"{name}_summary",
             call_type,
-            plan=lambda call, _: filters.plan_summary(call) or _composed(final, calls.summary),
+            plan=lambda call, _: filters.plan_aggregate(call) or _composed(final, calls.aggregate),
             portable=final,
             **shared,
         ),
         Operation(
             f"{name}_reverse_summary",
-            gradients_type,
-            plan=lambda call, _: backward.plan(call, states_only=True) or _composed(initial, calls.summary),
+            backward_type,
+            plan=lambda call, _: backward.plan(call, states_only=True) or _composed(initial, calls.aggregate),
             portable=initial,
             **shared,
         ),
@@ -149,33 +149,33 @@ def _summaries(name: str, call_type: Any, gradients_type: Any, run: Implementati
 FILTER = _filters(
     "hyena_filter",
     FilterCall,
-    calls.FilterGradients,
+    calls.FilterBackwardCall,
     portable.gated_filter,
-    partial(portable.gated_filter, long_convolve=_convolve_slab),
+    partial(portable.gated_filter, long_convolve=_convolve_chunk),
     calls.filter_results,
 )
 BLOCK = _filters(
     "hyena_block",
     BlockCall,
-    calls.BlockGradients,
+    calls.BlockBackwardCall,
     portable.block,
     _block_steps,
     calls.block_results,
-    trained_by=lambda call: None if call.log_poles is None else KEEPING_BLOCK,
+    training_forward=lambda call: None if call.log_poles is None else TRAINING_BLOCK,
 )
 # Finding the checkpoints again would read the projection a second time. A filter's are cheap to find, and where its
 # tiles begin depends on addresses, which may change between the passes.
-KEEPING_BLOCK: Operation = Operation(
+TRAINING_BLOCK: Operation = Operation(
     "hyena_keeping_block",
-    calls.KeepingBlockCall,
+    calls.TrainingBlockCall,
     plan=lambda call, _: filters.plan(call, ()) or _with_checkpoints(_composed(_block_steps, calls.block_results)),
     portable=_with_checkpoints(portable.block),
     allocate=_with_checkpoints(calls.block_results),
     why_no_kernel=_why_no_kernel,
     backward=BLOCK.backward,
 )
-FILTER_SUMMARIES = _summaries("hyena_filter", FilterCall, calls.FilterGradients, portable.gated_filter)
-BLOCK_SUMMARIES = _summaries("hyena_block", BlockCall, calls.BlockGradients, portable.block)
+FILTER_AGGREGATES = _aggregates("hyena_filter", FilterCall, calls.FilterBackwardCall, portable.gated_filter)
+BLOCK_AGGREGATES = _aggregates("hyena_block", BlockCall, calls.BlockBackwardCall, portable.block)
 
 
 def _why_no_transform(call: Any) -> str | None:
@@ -183,9 +183,9 @@ def _why_no_transform(call: Any) -> str | None:
     return f"the kernels take up to {fft_routes.MAX_TAPS} taps, got {taps}" if taps > fft_routes.MAX_TAPS else None
 
 
-def _plan_fft_gradients(call: Any, _: Any) -> Implementation:
+def _plan_fft_backward(call: Any, _: Any) -> Implementation:
     def as_filter(call: Any) -> Any:
-        return calls.FilterGradients(*FilterCall(call.u, call.gate, None, call.h, skip=call.skip), dy=call.dy)
+        return calls.FilterBackwardCall(*FilterCall(call.u, call.gate, None, call.h, skip=call.skip), dy=call.dy)
 
     direct = backward.plan(as_filter(call))  # a short filter needs no transform
     if direct is None:
@@ -198,10 +198,10 @@ def _plan_fft_gradients(call: Any, _: Any) -> Implementation:
     return run
 
 
-FFT_GRADIENTS = Operation(
+FFT_BACKWARD = Operation(
     "fft_conv_gradients",
-    calls.FftGradients,
-    plan=_plan_fft_gradients,
+    calls.FftBackwardCall,
+    plan=_plan_fft_backward,
     portable=partial(autograd.recompute, FftCall, portable.fft_conv),
     allocate=_GRADIENTS,
     why_no_kernel=_why_no_transform,
@@ -213,7 +213,7 @@ FFT_CONV = Operation(
     portable=portable.fft_conv,
     allocate=calls.fft_results,
     why_no_kernel=_why_no_transform,
-    backward=FFT_GRADIENTS,
+    backward=FFT_BACKWARD,
 )
 MODAL_FILTER = Operation(
     "modal_filter",
@@ -223,7 +223,7 @@ MODAL_FILTER = Operation(
     allocate=calls.modal_filter_results,
     backward=Operation(
         "modal_filter_gradients",
-        calls.ModalFilterGradients,
+        calls.ModalFilterBackwardCall,
         plan=lambda call, _: modal_filter.plan_backward(call),
         portable=partial(autograd.recompute, ModalFilterCall, portable.modal_filter),
         allocate=_GRADIENTS,

@@ -1,7 +1,7 @@
 """The Hyena operations in differentiable PyTorch, for any device.
 
-Channels are processed in slabs, so that temporaries stay small. Inside a slab, tensors are
-(batch, groups, members, time) and filters are (groups, size): no filter is expanded to the channels.
+Channels are processed in chunks, so that temporaries stay small. Inside a chunk, tensors are
+(batch, groups, channels per group, time) and filters are (groups, size): no filter is expanded to the channels.
 """
 
 from __future__ import annotations
@@ -21,30 +21,30 @@ from ridgeline.runtime.layouts import working_dtype
 from ridgeline.runtime.packing import Packing
 from ridgeline.runtime.rates import finite_rates
 
-_CPU_SLAB = 2**20  # elements; about what the caches hold
-_GPU_SLAB = 2**25  # large enough to hide the launches
+_CPU_CHUNK = 2**20  # elements; about what the caches hold
+_GPU_CHUNK = 2**25  # large enough to hide the launches
 _DIRECT_TAPS = 16
 _TOEPLITZ_TAPS = 512
 _CHUNK = 32
 
 
-def _slabs(x: Tensor, filters: list[Tensor | None], per_channel: list[Tensor | None]) -> Iterator[list[Any]]:
-    """Yield each slab's filter rows, then its part of each (batch, channels, n) tensor, in the working dtype."""
+def _chunks(x: Tensor, filters: list[Tensor | None], per_channel: list[Tensor | None]) -> Iterator[list[Any]]:
+    """Yield each chunk's filter rows, then its part of each (batch, channels, n) tensor, in the working dtype."""
     batch, channels, length = x.shape
     groups = next(len(f) for f in filters if f is not None)
-    members = channels // max(groups, 1)
-    width = max((_CPU_SLAB if x.is_cpu else _GPU_SLAB) // max(batch * length, 1), 1)
-    dtype, slab_groups = working_dtype(x), max(width // max(members, 1), 1)
+    channels_per_group = channels // max(groups, 1)
+    width = max((_CPU_CHUNK if x.is_cpu else _GPU_CHUNK) // max(batch * length, 1), 1)
+    dtype, chunk_groups = working_dtype(x), max(width // max(channels_per_group, 1), 1)
 
-    # `split`, unlike slicing, has a backward pass that is linear in the number of slabs.
+    # `split`, unlike slicing, has a backward pass that is linear in the number of chunks.
     def split(tensors: list[Any], size: int, dim: int) -> Iterator[list[Any]]:
         parts = [t if t is None else t.split(size, dim) for t in tensors]
         count = next(len(p) for p in parts if p is not None)
         return ([p and p[i] for p in parts] for i in range(count))
 
-    grouped = [t if t is None else t.unflatten(1, (groups, members)) for t in per_channel]
-    for rows, slab in zip(split(filters, slab_groups, 0), split(grouped, slab_groups, 1), strict=True):
-        for part in split(slab, width, 2):
+    grouped = [t if t is None else t.unflatten(1, (groups, channels_per_group)) for t in per_channel]
+    for rows, chunk in zip(split(filters, chunk_groups, 0), split(grouped, chunk_groups, 1), strict=True):
+        for part in split(chunk, width, 2):
             yield [t if t is None else t.to(dtype) for t in (*rows, *part)]
 
 
@@ -55,8 +55,8 @@ def _cat(parts: list[Tensor], dim: int) -> Tensor:
     return torch.cat([part.movedim(-1, 1) for part in parts], 2 if dim == 1 else 1).movedim(1, -1)
 
 
-def _join(slabs: list[Tensor]) -> Tensor:
-    return slabs[0].flatten(1, 2) if len(slabs) == 1 else _cat([slab.flatten(1, 2) for slab in slabs], 1)
+def _join(chunks: list[Tensor]) -> Tensor:
+    return chunks[0].flatten(1, 2) if len(chunks) == 1 else _cat([chunk.flatten(1, 2) for chunk in chunks], 1)
 
 
 def _as_sequence(per_channel: Tensor | None) -> Tensor | None:
@@ -195,9 +195,9 @@ def gated_filter(call: FilterCall, long_convolve: Callable[[Tensor, Tensor], Ten
     packing = None if cu_seqlens is None else Packing(cu_seqlens, x1.shape[-1])
     keep = None if mask is None else mask[:, None, None]
     filters = [weights.flip(1) if reverse else weights, log_poles]
-    slabs = _slabs(x1, filters, [x1, x2, v, _as_sequence(skip), _as_sequence(bias), state])
+    chunks = _chunks(x1, filters, [x1, x2, v, _as_sequence(skip), _as_sequence(bias), state])
     outputs, states = [], []
-    for rows, poles, u, gate, value, gain, offset, initial in slabs:
+    for rows, poles, u, gate, value, gain, offset, initial in chunks:
         if value is not None:
             u = u * value
         if keep is not None:
@@ -216,7 +216,7 @@ def gated_filter(call: FilterCall, long_convolve: Callable[[Tensor, Tensor], Ten
             y = torch.where(keep, y, 0)
         outputs.append(y.to(x1.dtype))
         if want_state:
-            states.append(final.clone())  # a view would keep the slab alive
+            states.append(final.clone())  # a view would keep the chunk alive
     return [_join(outputs), _join(states)] if want_state else [_join(outputs)]
 
 
@@ -248,7 +248,7 @@ def block(call: BlockCall, run_filter: Callable[[FilterCall], list[Tensor]] = ga
 def fft_conv(call: FftCall) -> list[Tensor]:
     u, h, skip, gate = call
     outputs = []
-    for taps, signal, gain, factor in _slabs(u, [h], [u, _as_sequence(skip), gate]):
+    for taps, signal, gain, factor in _chunks(u, [h], [u, _as_sequence(skip), gate]):
         y = _fft_convolve(signal, taps) if signal.numel() else signal * taps[:, None, :1]  # the FFT refuses empty input
         if gain is not None:
             y = torch.addcmul(y, gain, signal)

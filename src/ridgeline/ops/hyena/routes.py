@@ -1,11 +1,11 @@
-"""Pure functions from a shape and a card to a route and its tile sizes. The constants were measured on an H200."""
+"""Pure functions from a shape and a GPU to a route and its tile sizes. The constants were measured on an H200."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div
 
 # These mirror tile.cuh and channel_tile.cuh.
@@ -24,16 +24,16 @@ _TUNED = {(False, 2), (False, 9), (True, 1)}  # (modal, blocks): 7 taps, 128 tap
 _OPTION_REGISTERS = 36  # what a fourth short tap or a short bias costs
 _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
-_ROW_WORKERS = 16  # warps that keep a multiprocessor's share of the bandwidth busy
+_WARPS_PER_SM = 16  # warps that keep an SM's share of the bandwidth busy
 SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
 _BATCHES = (8, 32)
-_JOINED_MODAL_BLOCKS = 2
+_VARLEN_MODAL_BLOCKS = 2
 _BLACKWELL = 100
-_BLACKWELL_JOINED_REGISTERS, _SHIFTED_JOINED_REGISTERS = 100, 90  # for taps behind a short filter; more spill
-_STARVED_ROWS = 3  # with fewer on a multiprocessor, a modal filter gains from reading its input twice
+_BLACKWELL_VARLEN_REGISTERS, _SHIFTED_VARLEN_REGISTERS = 100, 90  # for taps behind a short filter; more spill
+_STARVED_ROWS = 3  # with fewer on an SM, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
-_START_TILES = 3  # what starting a block of the columns kernel costs
-_TILE_COST = {32: 1.0, 16: 0.55, 8: 0.42}  # of that kernel, by band
+_START_TILES = 3  # what starting a CTA of the channel-last kernel costs
+_TILE_COST = {32: 1.0, 16: 0.55, 8: 0.42}  # of that kernel, by channel tile
 
 
 class Features(NamedTuple):
@@ -62,24 +62,28 @@ class Shape(NamedTuple):
 @dataclass(frozen=True)
 class Route:
     name: str  # "time_contiguous", "channel_last" or "step"
-    blocks: int  # of 16 lags or modes; in the step kernel, the slots that a lane takes at once
+    blocks: int  # of 16 lags or modes; in the step kernel, the taps or modes that a lane takes at once
     warps: int = 1
     warp_channels: int = 1
     stages: int = 2
-    burst: int = 1  # tiles in a stage of the rows kernel
-    resident_blocks: int = 1  # thread blocks that a multiprocessor should fit; this caps the registers
+    burst: int = 1  # tiles in a stage of the time-contiguous kernel
+    blocks_per_sm: int = 1  # thread blocks that an SM should fit; this caps the registers
     lanes: int = 0  # of the step kernel, for each channel
     segments: int = 1  # parts that each sequence is cut into; a modal filter then takes two launches
-    joined: bool = False  # packed sequences are walked as one; see varlen.cuh
-    batch: int = 1  # sequences of a thread block, in the rows kernel
+    varlen: bool = False  # packed sequences take one pass; see varlen.cuh
+    batch: int = 1  # sequences of a thread block, in the time-contiguous kernel
 
     @property
-    def band(self) -> int:
+    def tile_channels(self) -> int:
         """Return the channels of a thread block."""
         return self.warps * (WARP // self.lanes if self.name == "step" else self.warp_channels)
 
     def grid(self, sequences: int, channels: int) -> int:
-        return (1 if self.joined else ceil_div(sequences, self.batch)) * self.segments * ceil_div(channels, self.band)
+        return (
+            (1 if self.varlen else ceil_div(sequences, self.batch))
+            * self.segments
+            * ceil_div(channels, self.tile_channels)
+        )
 
 
 def shared_bytes(route: Route, features: Features) -> int:
@@ -92,7 +96,7 @@ def shared_bytes(route: Route, features: Features) -> int:
     else:
         rows, run = TILE + max(features.short_taps - 1, 0), 4 * route.warp_channels
         exchange = TILE * (2 if element == "bf16" else 4) + 16
-        total = route.band * (route.stages * (rows + rows // run) * 3 * itemsize + exchange + scratch)
+        total = route.tile_channels * (route.stages * (rows + rows // run) * 3 * itemsize + exchange + scratch)
         total += features.shifted * route.stages * rows * (1 if features.triples else 3) * VECTOR_BYTES
     return 128 * ceil_div(total, 128)
 
@@ -121,102 +125,95 @@ def _has_costly_options(features: Features) -> bool:
     return features.short_bias or features.short_taps == MAX_SHORT_TAPS
 
 
-def is_tuned(card: Card, features: Features, blocks: int) -> bool:
-    """Whether this is one of Evo 2's filters on the measured card, where 16 warps fit without spilling."""
-    measured = card.architecture == MEASURED_ARCHITECTURE and features.element == "bf16"
+def is_tuned(gpu: Gpu, features: Features, blocks: int) -> bool:
+    """Whether this is one of Evo 2's filters on the measured GPU, where 16 warps fit without spilling."""
+    measured = gpu.architecture == MEASURED_ARCHITECTURE and features.element == "bf16"
     return measured and (features.modal, blocks) in _TUNED and not _has_costly_options(features)
 
 
-def rows_route(card: Card, features: Features, blocks: int) -> Route:
-    is_tuned_as_half = features.element == "f16" and is_tuned(card, features._replace(element="bf16"), blocks)
-    resident = 16 if is_tuned(card, features, blocks) else 12 if is_tuned_as_half and not features.modal else 8
+def time_contiguous_route(gpu: Gpu, features: Features, blocks: int) -> Route:
+    is_tuned_as_half = features.element == "f16" and is_tuned(gpu, features._replace(element="bf16"), blocks)
+    blocks_per_sm = 16 if is_tuned(gpu, features, blocks) else 12 if is_tuned_as_half and not features.modal else 8
     return Route(
-        "time_contiguous", blocks, stages=3, burst=1 if features.element == "f32" else 2, resident_blocks=resident
+        "time_contiguous", blocks, stages=3, burst=1 if features.element == "f32" else 2, blocks_per_sm=blocks_per_sm
     )
 
 
-def columns_routes(card: Card, features: Features, blocks: int) -> list[Route]:
-    """Return a route for each band that the card can hold, the widest first. The last is the general one."""
+def channel_last_routes(gpu: Gpu, features: Features, blocks: int) -> list[Route]:
+    """Return a route for each channel tile that the GPU can hold, the widest first. The last is the general one."""
     found: dict[int, Route] = {}
     for warps, channels in ((16, 2), (8, 4), (16, 1), (8, 2)):
         route = Route("channel_last", blocks, warps, channels)
         roomy = warps == 8 and _registers(features, blocks, channels) <= _WIDE_REGISTERS
-        if (roomy or is_tuned(card, features, blocks)) and shared_bytes(route, features) <= card.shared_bytes:
-            found.setdefault(route.band, route)
+        if (roomy or is_tuned(gpu, features, blocks)) and shared_bytes(route, features) <= gpu.shared_bytes:
+            found.setdefault(route.tile_channels, route)
     return [*found.values(), Route("channel_last", blocks, warps=8)]
 
 
-def _row_segments(card: Card, modal: bool, blocks: int, shape: Shape) -> int:
+def _row_segments(gpu: Gpu, modal: bool, blocks: int, shape: Shape) -> int:
     rows, tiles = shape.sequences * shape.channels, ceil_div(shape.length, TILE)
-    to_fill = min(ceil_div(_ROW_WORKERS * card.multiprocessors, rows), tiles // _MIN_SEGMENT_TILES)
+    to_fill = min(ceil_div(_WARPS_PER_SM * gpu.sm_count, rows), tiles // _MIN_SEGMENT_TILES)
     if modal:
-        return to_fill if rows < _STARVED_ROWS * card.multiprocessors and to_fill > 2 else 1
+        return to_fill if rows < _STARVED_ROWS * gpu.sm_count and to_fill > 2 else 1
     # Short segments keep neighbouring warps in the same pages, but each pays to set up its blocks.
     return max(to_fill, tiles // (8 if blocks == FIR_BLOCKS[0] else 8 * blocks), 1)
 
 
-def _columns_cost(route: Route, card: Card, modal: bool, shape: Shape) -> float:
-    waves = ceil_div(route.grid(shape.sequences, shape.channels), card.multiprocessors)
+def _channel_last_cost(route: Route, gpu: Gpu, modal: bool, shape: Shape) -> float:
+    waves = ceil_div(route.grid(shape.sequences, shape.channels), gpu.sm_count)
     tiles = ceil_div(ceil_div(shape.length, TILE), route.segments) + _START_TILES
-    return waves * tiles * _TILE_COST[route.band] * (2 if modal and route.segments > 1 else 1)
+    return waves * tiles * _TILE_COST[route.tile_channels] * (2 if modal and route.segments > 1 else 1)
 
 
-def choose(card: Card, features: Features, channel_last: bool, shape: Shape) -> Route | None:
+def choose(gpu: Gpu, features: Features, channel_last: bool, shape: Shape) -> Route | None:
     """Return the route of a sequence, or None if no single kernel holds its filters."""
     modal, blocks = features.modal, blocks_for(features, shape.size)
     if blocks is None:
         return None
     if not channel_last:
-        return replace(rows_route(card, features, blocks), segments=_row_segments(card, modal, blocks, shape))
+        return replace(time_contiguous_route(gpu, features, blocks), segments=_row_segments(gpu, modal, blocks, shape))
 
     candidates = []
-    for route in columns_routes(card, features, blocks):
+    for route in channel_last_routes(gpu, features, blocks):
         # Only as many segments as fill a whole number of waves are worth a look.
-        filling = {
-            waves * card.multiprocessors // route.grid(shape.sequences, shape.channels) for waves in (1, 2, 3, 4)
-        }
+        filling = {waves * gpu.sm_count // route.grid(shape.sequences, shape.channels) for waves in (1, 2, 3, 4)}
         counts = {max(min(count, shape.length // TILE), 1) for count in filling}
         candidates += [replace(route, segments=count) for count in sorted({1, *counts})]
-    return min(candidates, key=lambda route: _columns_cost(route, card, modal, shape))
+    return min(candidates, key=lambda route: _channel_last_cost(route, gpu, modal, shape))
 
 
 def _crowded(route: Route) -> int:
-    """Return the blocks of a multiprocessor that have the registers to walk several sequences."""
-    return {16: 12, 12: 8}.get(route.resident_blocks, route.resident_blocks)
+    """Return the blocks of an SM that have the registers to take several sequences."""
+    return {16: 12, 12: 8}.get(route.blocks_per_sm, route.blocks_per_sm)
 
 
-def joined(route: Route, card: Card, features: Features) -> Route | None:
-    """Return the route that walks packed sequences as `route` walks one, or None. That takes more registers."""
-    is_large = route.blocks > _JOINED_MODAL_BLOCKS if features.modal else route.blocks == FIR_BLOCKS[-1]
+def varlen(route: Route, gpu: Gpu, features: Features) -> Route | None:
+    """Return the route that takes packed sequences as `route` takes one, or None. That takes more registers."""
+    is_large = route.blocks > _VARLEN_MODAL_BLOCKS if features.modal else route.blocks == FIR_BLOCKS[-1]
     if is_large or (route.warp_channels > 2 and _has_costly_options(features)):
         return None
-    most = _SHIFTED_JOINED_REGISTERS if features.shifted else _BLACKWELL_JOINED_REGISTERS
+    most = _SHIFTED_VARLEN_REGISTERS if features.shifted else _BLACKWELL_VARLEN_REGISTERS
     is_heavy = _registers(features, route.blocks, route.warp_channels) > most
-    if (
-        (card.architecture >= _BLACKWELL or features.shifted)
-        and is_heavy
-        and features.short_taps
-        and not features.modal
-    ):
+    if (gpu.architecture >= _BLACKWELL or features.shifted) and is_heavy and features.short_taps and not features.modal:
         return None
-    if features.modal and route.segments > 1:  # their summaries know no boundaries
+    if features.modal and route.segments > 1:  # their aggregates know no boundaries
         return None
     if not features.modal and route.blocks > FIR_BLOCKS[0] and not (features.short_taps and route.warp_channels > 1):
         if route.warps > 8:
-            route = replace(route, warps=8, warp_channels=route.band // 8)
-        route = replace(route, resident_blocks=_crowded(route))
-    return replace(route, joined=True)
+            route = replace(route, warps=8, warp_channels=route.tile_channels // 8)
+        route = replace(route, blocks_per_sm=_crowded(route))
+    return replace(route, varlen=True)
 
 
-def batched(route: Route, card: Card, shape: Shape) -> Route:
-    """Return the route that takes several sequences of the rows kernel at once, if they are short and plenty."""
-    rows, workers = shape.sequences * shape.channels, _ROW_WORKERS * card.multiprocessors
-    filling = [batch for batch in _BATCHES if shape.sequences > 1 and rows >= batch * workers]
+def batched(route: Route, gpu: Gpu, shape: Shape) -> Route:
+    """Return the route that takes several time-contiguous sequences at once, if they are short and plenty."""
+    rows, ctas = shape.sequences * shape.channels, _WARPS_PER_SM * gpu.sm_count
+    filling = [batch for batch in _BATCHES if shape.sequences > 1 and rows >= batch * ctas]
     if route.name != "time_contiguous" or route.segments > 1 or shape.length > SHORT_SEQUENCE or not filling:
         return route
     if route.blocks == MODAL_BLOCKS[-1]:  # no register is left
         return route
-    return replace(route, batch=filling[-1], resident_blocks=_crowded(route))
+    return replace(route, batch=filling[-1], blocks_per_sm=_crowded(route))
 
 
 def choose_step(size: int) -> Route:

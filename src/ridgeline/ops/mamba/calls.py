@@ -11,8 +11,8 @@ from ridgeline.runtime import autograd
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, working_dtype
 
 INTERVAL_BYTES = 256  # of one channel's input between two checkpoints
-_SUMMARY_ROWS = 2**16
-_LEAST_SUMMARY_STEPS = 1024
+_AGGREGATE_ROWS = 2**16
+_LEAST_AGGREGATE_STEPS = 1024
 
 
 class ScanCall(NamedTuple):
@@ -44,9 +44,9 @@ class ConvCall(NamedTuple):
     cu_seqlens: Tensor | None = None
 
 
-KeepingScanCall = autograd.keeping(ScanCall)  # a scan that also returns its checkpoints
-ScanGradients = autograd.with_gradients(ScanCall, "dy", "dfinal", "kept")
-ConvGradients = autograd.with_gradients(ConvCall, "dy", "dfinal")
+TrainingScanCall = autograd.training_call(ScanCall)  # a scan that also returns its checkpoints
+ScanBackwardCall = autograd.backward_call(ScanCall, "dy", "dfinal", "checkpoints")
+ConvBackwardCall = autograd.backward_call(ConvCall, "dy", "dfinal")
 
 
 def is_backward(call: Any) -> bool:
@@ -69,23 +69,23 @@ def scan_results(call: ScanCall) -> dict[str, Tensor]:
     results = {"y": empty_sequence(u)}
     if call.want_state:
         results["final"] = u.new_empty((count_sequences(u, call.cu_seqlens), *call.A.shape), dtype=dtype)
-    if isinstance(call, KeepingScanCall):
+    if isinstance(call, TrainingScanCall):
         batch, boundaries, size = checkpoint_shape(call)
-        results["kept"] = u.new_empty(batch * boundaries * size, dtype=dtype)
+        results["checkpoints"] = u.new_empty(batch * boundaries * size, dtype=dtype)
     return results
 
 
-def summary_parts(call: ScanCall) -> Any:
-    """Into how many parts a summary cuts time, so that enough rows are summed up at once."""
+def aggregate_segments(call: ScanCall) -> Any:
+    """Into how many segments time is cut, so that enough aggregates are computed at once."""
     batch, channels, length = call.u.shape
-    wanted = _SUMMARY_ROWS // torch.sym_max(batch * channels, 1)
-    return torch.sym_max(torch.sym_min(wanted, length // _LEAST_SUMMARY_STEPS), 1)
+    wanted = _AGGREGATE_ROWS // torch.sym_max(batch * channels, 1)
+    return torch.sym_max(torch.sym_min(wanted, length // _LEAST_AGGREGATE_STEPS), 1)
 
 
-def summaries(call: ScanCall) -> dict[str, Tensor]:
+def aggregates(call: ScanCall) -> dict[str, Tensor]:
     """See scan_aggregate.cu. They are reverse ones if the call has `dy`."""
-    shape = (call.u.shape[0], summary_parts(call), call.A.shape[0], call.A.shape[1] + 1)
-    return {"summaries": call.u.new_empty(shape, dtype=working_dtype(call.u))}
+    shape = (call.u.shape[0], aggregate_segments(call), call.A.shape[0], call.A.shape[1] + 1)
+    return {"aggregates": call.u.new_empty(shape, dtype=working_dtype(call.u))}
 
 
 def conv_results(call: ConvCall) -> dict[str, Tensor]:

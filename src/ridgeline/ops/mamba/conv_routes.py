@@ -1,4 +1,4 @@
-"""A pure function from a convolution's shape, its dtype and the card to a route."""
+"""A pure function from a convolution's shape, its dtype and the GPU to a route."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ridgeline.ops.mamba.routes import ELEMENT_BYTES, MEASURED_ARCHITECTURE
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import WARP, ceil_div, next_power_of_two
 
 THREADS = 128
 MAX_PATCH_TAPS = 8
 _TUNED_TAPS = 4
 _LONG_ROW = 2048
-_LEAST_SPAN, _MOST_SPANS = 16, 2**31  # conv.cu numbers the spans of all rows in 32 bits
+_LEAST_RANGE, _MOST_RANGES = 16, 2**31  # conv.cu numbers the ranges of all rows in 32 bits
 
 
 class ConvFeatures(NamedTuple):
@@ -36,22 +36,22 @@ class Patch:
 
     rows: int
     steps: int
-    resident_blocks: int
-    reach: int = 0  # patches that it asks L2 for ahead of time
+    blocks_per_sm: int
+    l2_prefetch_distance: int = 0  # patches that it asks L2 for ahead of time
 
 
 @dataclass(frozen=True)
 class ConvRoute:
-    """Each row is cut into spans of `span_steps`, and `time_lanes` threads share a span."""
+    """Each row is cut into ranges of `range_steps`, and `time_lanes` threads share a range."""
 
     name: str
     patch: Patch
-    span_steps: int
+    range_steps: int
     time_lanes: int = 1
 
 
-# By (bytes of an element, channel-last, backward): the patch, and the most patches that a thread walks. Long walks
-# spread a thread's start, and its part of the weights' gradient, over more work; short ones end together.
+# By (bytes of an element, channel-last, backward): the patch, and the most patches that a thread takes. Long ranges
+# spread a thread's start, and its partial sum of the weights' gradient, over more work; short ones end together.
 _TUNED = {
     (2, False, False): (Patch(1, 16, 9), 2),
     (2, False, True): (Patch(1, 16, 4), 8),
@@ -65,7 +65,10 @@ _TUNED = {
 
 
 _ODD = {False: (Patch(1, 16, 6), 2), True: (Patch(1, 16, 4), 8)}  # by backward
-_LONG_SINGLE_BACKWARD = Patch(1, 8, 4, reach=3), 16  # whose loads are too few to hide the memory's latency
+_LONG_SINGLE_BACKWARD = (
+    Patch(1, 8, 4, l2_prefetch_distance=3),
+    16,
+)  # whose loads are too few to hide the memory's latency
 
 
 def _tuned(features: ConvFeatures, length: int) -> tuple[Patch, int]:
@@ -76,27 +79,32 @@ def _tuned(features: ConvFeatures, length: int) -> tuple[Patch, int]:
     return _TUNED[ELEMENT_BYTES[features.element], features.channel_last, features.backward]
 
 
-def patch_for(card: Card, features: ConvFeatures, length: int) -> Patch:
-    """At their tuned residency the patches have no register to spare for anything else."""
+def patch_for(gpu: Gpu, features: ConvFeatures, length: int) -> Patch:
+    """At their tuned blocks per SM the patches have no register to spare for anything else."""
     patch = _tuned(features, length)[0]
     if features.taps > _TUNED_TAPS:
         return Patch(patch.rows, 8, 2 if features.backward else 3)
-    if card.architecture != MEASURED_ARCHITECTURE or (features.packed and features.element != "bf16"):
-        return replace(patch, resident_blocks=patch.resident_blocks * 2 // 3)
+    if gpu.architecture != MEASURED_ARCHITECTURE or (features.packed and features.element != "bf16"):
+        return replace(patch, blocks_per_sm=patch.blocks_per_sm * 2 // 3)
     if features.element == "f16" and not features.backward:  # unpacking needs more of them
-        return replace(patch, resident_blocks=patch.resident_blocks - 1)
+        return replace(patch, blocks_per_sm=patch.blocks_per_sm - 1)
     return patch
 
 
-def choose_conv(card: Card, features: ConvFeatures, batch: int, channels: int, length: int) -> ConvRoute | None:
+def choose_conv(gpu: Gpu, features: ConvFeatures, batch: int, channels: int, length: int) -> ConvRoute | None:
     """Return None for what conv.cu cannot take."""
-    if features.taps > MAX_PATCH_TAPS or batch * channels * ceil_div(length, _LEAST_SPAN) >= _MOST_SPANS:
+    if features.taps > MAX_PATCH_TAPS or batch * channels * ceil_div(length, _LEAST_RANGE) >= _MOST_RANGES:
         return None
-    patch, walk = patch_for(card, features, length), _tuned(features, length)[1]
+    patch, patches_per_thread = patch_for(gpu, features, length), _tuned(features, length)[1]
     patches = ceil_div(length, patch.steps)
     lanes = 1 if features.channel_last else min(next_power_of_two(patches // 2), WARP)
-    threads = card.multiprocessors * patch.resident_blocks * THREADS
-    walk = min(walk, next_power_of_two(batch * ceil_div(channels, patch.rows) * patches // threads))
+    threads = gpu.sm_count * patch.blocks_per_sm * THREADS
+    patches_per_thread = min(
+        patches_per_thread, next_power_of_two(batch * ceil_div(channels, patch.rows) * patches // threads)
+    )
     return ConvRoute(
-        "channel_last" if features.channel_last else "time_contiguous", patch, walk * lanes * patch.steps, lanes
+        "channel_last" if features.channel_last else "time_contiguous",
+        patch,
+        patches_per_thread * lanes * patch.steps,
+        lanes,
     )

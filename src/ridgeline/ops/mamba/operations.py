@@ -1,4 +1,4 @@
-"""The family's operations: each joins its kernels to its portable path."""
+"""The family's operations: each joins its kernels to its PyTorch fallback."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from ridgeline.ops.mamba import calls, portable, routes, wide_conv
 from ridgeline.ops.mamba.calls import ConvCall, ScanCall
 from ridgeline.ops.mamba.kernels import conv, scan, steps
 from ridgeline.runtime import autograd
-from ridgeline.runtime.dispatch import Operation, listed, needs_gradients, unchecked
-from ridgeline.runtime.operands import changed
+from ridgeline.runtime.dispatch import Operation, as_list, needs_gradients, unchecked
+from ridgeline.runtime.operands import map_arguments
+
+_SCHEMA_NAMES = {"checkpoints": "kept"}
 
 
 def _too_many_states(call: ScanCall) -> str | None:
@@ -22,10 +24,10 @@ def _too_many_states(call: ScanCall) -> str | None:
 
 
 def _with_checkpoints(call: Any) -> Any:
-    """A scan that was traced without gradients has kept none."""
-    if call.kept is not None:
+    """A scan that was traced without gradients has saved none."""
+    if call.checkpoints is not None:
         return call
-    return call._replace(kept=KEEPING_SCAN(calls.KeepingScanCall(*call[: call.own_fields]), unchecked)[-1])
+    return call._replace(checkpoints=TRAINING_SCAN(calls.TrainingScanCall(*call[: call.own_fields]), unchecked)[-1])
 
 
 def _scan(name: str, call_type: Any, **options: Any) -> Operation:
@@ -34,49 +36,51 @@ def _scan(name: str, call_type: Any, **options: Any) -> Operation:
         call_type,
         plan=lambda call, _: scan.plan_forward(call),
         portable=portable.scan,
-        allocate=listed(calls.scan_results),
+        allocate=as_list(calls.scan_results),
         why_no_kernel=_too_many_states,
         backward=SCAN_BACKWARD,
         **options,
     )
 
 
-def _summaries(name: str, call_type: Any) -> Operation:
+def _aggregates(name: str, call_type: Any) -> Operation:
     return Operation(
         name,
         call_type,
-        plan=lambda call, _: scan.plan_summaries(call),
-        portable=portable.scan_summaries,
-        allocate=listed(calls.summaries),
+        plan=lambda call, _: scan.plan_aggregates(call),
+        portable=portable.scan_aggregates,
+        allocate=as_list(calls.aggregates),
+        schema_names=_SCHEMA_NAMES,
         why_no_kernel=_too_many_states,
     )
 
 
 SCAN_BACKWARD = Operation(
     "selective_scan_backward",
-    calls.ScanGradients,
-    plan=lambda call, _: changed(call, _with_checkpoints, scan.plan_backward),
+    calls.ScanBackwardCall,
+    plan=lambda call, _: map_arguments(call, _with_checkpoints, scan.plan_backward),
     portable=lambda call: portable.scan_backward(_with_checkpoints(call)),
-    allocate=listed(calls.gradients),
+    allocate=as_list(calls.gradients),
     why_no_kernel=_too_many_states,
+    schema_names=_SCHEMA_NAMES,
 )
-KEEPING_SCAN: Operation = _scan("keeping_selective_scan", calls.KeepingScanCall)
-SCAN = _scan("selective_scan", ScanCall, trained_by=lambda _: KEEPING_SCAN, has_portable_backward=True)
-SCAN_SUMMARIES = _summaries("selective_scan_summaries", ScanCall)
-SCAN_REVERSE_SUMMARIES = _summaries("selective_scan_reverse_summaries", calls.ScanGradients)
+TRAINING_SCAN: Operation = _scan("keeping_selective_scan", calls.TrainingScanCall)
+SCAN = _scan("selective_scan", ScanCall, training_forward=lambda _: TRAINING_SCAN, has_portable_backward=True)
+SCAN_AGGREGATES = _aggregates("selective_scan_summaries", ScanCall)
+SCAN_REVERSE_AGGREGATES = _aggregates("selective_scan_reverse_summaries", calls.ScanBackwardCall)
 CONV_BACKWARD = Operation(
     "causal_conv1d_backward",
-    calls.ConvGradients,
+    calls.ConvBackwardCall,
     plan=lambda call, _: conv.plan_backward(call) or wide_conv.backward,
     portable=partial(autograd.recompute, ConvCall, portable.conv),
-    allocate=listed(calls.gradients),
+    allocate=as_list(calls.gradients),
 )
 CONV = Operation(
     "causal_conv1d",
     ConvCall,
     plan=lambda call, _: conv.plan_forward(call) or wide_conv.forward,
     portable=portable.conv,
-    allocate=listed(calls.conv_results),
+    allocate=as_list(calls.conv_results),
     backward=CONV_BACKWARD,
     has_portable_backward=True,
 )
@@ -85,14 +89,14 @@ SCAN_STEP = Operation(
     ScanCall,
     plan=steps.plan_scan,
     portable=portable.scan_step,
-    allocate=listed(calls.step_results),
+    allocate=as_list(calls.step_results),
 )
 CONV_STEP = Operation(
     "causal_conv1d_step",
     ConvCall,
     plan=steps.plan_conv,
     portable=portable.conv_step,
-    allocate=listed(calls.step_results),
+    allocate=as_list(calls.step_results),
 )
 
 

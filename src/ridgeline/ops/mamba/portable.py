@@ -1,6 +1,6 @@
 """The Mamba operations in differentiable PyTorch, for any device.
 
-The scan walks time in pieces whose states fit the caches. Inside a piece, time is the first axis and channels the
+The scan takes time in blocks whose states fit the caches. Inside a block, time is the first axis and channels the
 last, so that every broadcast runs along a long contiguous axis. Its backward pass differentiates one interval at a
 time, from that interval's checkpoint, so no more than one interval's states ever exist.
 """
@@ -25,8 +25,8 @@ from ridgeline.runtime.layouts import is_channel_last, working_dtype
 from ridgeline.runtime.packing import Packing
 from ridgeline.runtime.rates import finite_rates
 
-_CPU_PIECE = 2**18  # states; about what the caches hold
-_GPU_PIECE = 2**24  # large enough to hide the launches
+_CPU_BLOCK = 2**18  # states; about what the caches hold
+_GPU_BLOCK = 2**24  # large enough to hide the launches
 _LINEAR_SOFTPLUS = 40  # from here on, softplus(x) is x even in float64
 
 
@@ -48,15 +48,15 @@ def _time_first(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.movedim(-1, 0).to(dtype).contiguous()
 
 
-def _matrix_pieces(matrix: Tensor, steps: int, dtype: torch.dtype) -> Iterable[Tensor]:
-    """Return B or C as (time, batch, N, groups) pieces. A constant one has a group for each channel."""
+def _matrix_blocks(matrix: Tensor, steps: int, dtype: torch.dtype) -> Iterable[Tensor]:
+    """Return B or C as (time, batch, N, groups) blocks. A constant one has a group for each channel."""
     if matrix.dim() == 2:
         return repeat(matrix.T.to(dtype).contiguous()[None, None])
     return _time_first(matrix[:, None] if matrix.dim() == 3 else matrix, dtype).mT.split(steps)
 
 
 def _times(values: Tensor, matrix: Tensor) -> Tensor:
-    """Multiply (time, batch, N or 1, channels) by a piece of B or C."""
+    """Multiply (time, batch, N or 1, channels) by a block of B or C."""
     groups = matrix.shape[-1]
     if groups in (1, values.shape[-1]):
         return values * matrix
@@ -64,7 +64,7 @@ def _times(values: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _recur(call: ScanCall, decays: Tensor, inputs: Tensor, h: Tensor, packing: Packing | None, time: int) -> Tensor:
-    """Return the states of a piece that starts at `time`. It may overwrite `inputs`."""
+    """Return the states of a block that starts at `time`. It may overwrite `inputs`."""
     in_place, history = packing is None and not needs_gradients((decays, inputs, h)) and not is_transformed(), []
     for step, (decay, value) in enumerate(zip(decays, inputs, strict=True), time):
         if packing is not None:
@@ -84,13 +84,13 @@ def _steps(call: ScanCall, dtype: torch.dtype) -> Tensor:
 
 def _interval(call: ScanCall, h: Tensor, final: Tensor, packing: Packing | None, time: int) -> list[Tensor]:
     """Scan from `time` on. States are (rows, N, channels); `final` is updated only if sequences are packed."""
-    dtype, steps = h.dtype, max((_CPU_PIECE if h.is_cpu else _GPU_PIECE) // max(h.numel(), 1), 1)
+    dtype, steps = h.dtype, max((_CPU_BLOCK if h.is_cpu else _GPU_BLOCK) // max(h.numel(), 1), 1)
     u, dt, A = _time_first(call.u, dtype), _steps(call, dtype), finite_rates(call.A.T.to(dtype)).contiguous()
 
     ys = []
-    pieces = (dt[:, :, None].split(steps), (dt * u)[:, :, None].split(steps))
+    blocks = (dt[:, :, None].split(steps), (dt * u)[:, :, None].split(steps))
     for elapsed, drive, B, C in zip(
-        *pieces, *(_matrix_pieces(m, steps, dtype) for m in (call.B, call.C)), strict=False
+        *blocks, *(_matrix_blocks(m, steps, dtype) for m in (call.B, call.C)), strict=False
     ):
         states = _recur(call, (elapsed * A).exp_(), _times(drive, B), h, packing, time)
         ys.append((C.mT @ states)[:, :, 0] if C.shape[-1] == 1 else _times(states, C).sum(2))
@@ -121,19 +121,19 @@ def scan(call: ScanCall) -> list[Tensor]:
     packing, steps = _packing(call), calls.checkpoint_interval(call.u.dtype)
     final = _initial_states(call, packing)
     h, ys = final[: len(call.u)], []
-    kept = final.new_empty(calls.checkpoint_shape(call)) if isinstance(call, calls.KeepingScanCall) else None
+    checkpoints = final.new_empty(calls.checkpoint_shape(call)) if isinstance(call, calls.TrainingScanCall) else None
     for i, part in enumerate(_split(call, steps)):
-        if kept is not None:
-            kept[:, i : i + 1] = h.detach().mT.flatten(1)[:, None]
+        if checkpoints is not None:
+            checkpoints[:, i : i + 1] = h.detach().mT.flatten(1)[:, None]
         y, h, final = _interval(part, h, final, packing, i * steps)
         ys.append(y)
     results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 1 + call.want_state]
-    return results if kept is None else [*results, kept.flatten()]
+    return results if checkpoints is None else [*results, checkpoints.flatten()]
 
 
-def scan_summaries(call: Any) -> list[Tensor]:
+def scan_aggregates(call: Any) -> list[Tensor]:
     """The first part is the whole sequence, and the others are empty."""
-    found, h = calls.summaries(call)["summaries"].zero_(), _initial_states(call, None)
+    found, h = calls.aggregates(call)["aggregates"].zero_(), _initial_states(call, None)
     steps, zeros = calls.checkpoint_interval(call.u.dtype), h
     parts = _split(call, steps)
     if not calls.is_backward(call):
@@ -156,7 +156,7 @@ def scan_backward(call: Any) -> list[Tensor]:
     totals = {}
     for name, empty in zip(names, calls.gradients(call).values(), strict=True):
         totals[name] = empty if _has_time(name, empty) else torch.zeros_like(empty, dtype=working_dtype(call.u))
-    initial, kept = _initial_states(call, packing), call.kept.view(calls.checkpoint_shape(call))
+    initial, checkpoints = _initial_states(call, packing), call.checkpoints.view(calls.checkpoint_shape(call))
     first = initial[: len(call.u)]
     dfinal = torch.zeros_like(initial) if call.dfinal is None else call.dfinal.mT
     dh = dfinal if packing is None else torch.zeros_like(first)
@@ -168,7 +168,7 @@ def scan_backward(call: Any) -> list[Tensor]:
             return _interval(part._replace(**dict(zip(names, values, strict=True))), h, final, packing, time)
 
         values = [
-            kept[:, i].view_as(first.mT).mT if i > 0 else first,
+            checkpoints[:, i].view_as(first.mT).mT if i > 0 else first,
             initial,
             *(getattr(part, name) for name in names),
         ]

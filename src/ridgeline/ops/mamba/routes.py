@@ -1,4 +1,4 @@
-"""Pure functions from a scan's shape, its dtypes and the card to a route.
+"""Pure functions from a scan's shape, its dtypes and the GPU to a route.
 
 Each tiling's time for a chunk was measured on an H200. A route is the tiling, and the split of time, for which
 those times and the number of waves of blocks predict the least.
@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ridgeline.ops.mamba.calls import INTERVAL_BYTES
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div, next_power_of_two
 
 MAX_STATES = 256
@@ -23,21 +23,21 @@ ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
 
 MEASURED_ARCHITECTURE = 90
 _MOST_TUNED_STATES = 64
-_SLOTS = 8  # of the general route and of every backward one
+_LANES_PER_CHANNEL = 8  # of the general route and of every backward one
 _SHORT_STEPS, _LONG_STEPS = 8, 16
-_FULL_WARPS = 12  # what a multiprocessor's registers hold
-_MAX_SEGMENTS = 128  # each block adds up the summaries before its own
+_FULL_WARPS = 12  # what an SM's registers hold
+_MAX_SEGMENTS = 128  # each block adds up the aggregates before its own
 _BOOKKEEPING_BYTES = 160  # `Work` in scan_work.cuh
 _RESERVED_BYTES = 1024  # of shared memory, that CUDA keeps for each block
 
 _LATENCY_SHARE = 0.4  # of a chunk's time, which running fewer warps does not save
 _START_CHUNKS = 0.6  # what starting a block costs
 _LAUNCH_US = 3
-_SUMMARY_SHARE = {"forward": 0.7, "backward": 0.3}  # the time of the pass that joins segments, over the scan's
-_FOLD_BYTES_A_MICROSECOND = 3.4e6
+_AGGREGATE_SHARE = {"forward": 0.7, "backward": 0.3}  # the time of the aggregates' pass, over the scan's
+_REDUCTION_BYTES_A_MICROSECOND = 3.4e6
 
-# In activations: the checkpoints and the parts of dB and dC together, and the least that the parts may have.
-_SCRATCH_SHARE, _LEAST_PARTS_SHARE = 1.7, 0.5
+# In activations: the checkpoints and the partial sums of dB and dC together, and the least that those may have.
+_SCRATCH_SHARE, _LEAST_PARTIALS_SHARE = 1.7, 0.5
 _LEAST_WINDOW_BYTES = 2**23
 
 
@@ -63,7 +63,7 @@ class ScanFeatures(NamedTuple):
 class ScanShape(NamedTuple):
     sequences: int
     channels: int
-    members: int  # channels in a run that shares both B and C
+    channels_per_group: int  # channels in a run that shares both B and C
     length: int  # of a row, which packed sequences share
     batch: int
     states: int
@@ -75,24 +75,24 @@ class ScanShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block's threads: each has `steps` steps of one channel, and `slots` lanes share a channel."""
+    """A block's threads: each has `steps` steps of one channel, and `lanes_per_channel` lanes share a channel."""
 
-    slots: int
+    lanes_per_channel: int
     steps: int
     warps: int
-    resident_blocks: int = 1
+    blocks_per_sm: int = 1
     batch: int = 1  # backward, the states between two barriers
 
     @property
     def chunk(self) -> int:
-        return self.slots * self.steps
+        return self.lanes_per_channel * self.steps
 
     @property
     def channels(self) -> int:
-        return self.warps * WARP // self.slots
+        return self.warps * WARP // self.lanes_per_channel
 
-    def bands(self, shape: ScanShape) -> int:
-        return shape.channels // shape.members * ceil_div(shape.members, self.channels)
+    def channel_tiles(self, shape: ScanShape) -> int:
+        return shape.channels // shape.channels_per_group * ceil_div(shape.channels_per_group, self.channels)
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,12 @@ class ScanRoute:
     tiling: Tiling
     segments: int = 1
     windows: int = 1
-    summary: Tiling | None = None  # of the pass that joins the segments
+    aggregate: Tiling | None = None  # of the aggregates' pass
 
 
 def _tile_bytes(tiling: Tiling, element: str, rows: int, channel_last: bool) -> int:
-    spare_pieces = tiling.slots if channel_last else rows
-    return rows * tiling.chunk * ELEMENT_BYTES[element] + spare_pieces * VECTOR_BYTES
+    spare_fragments = tiling.lanes_per_channel if channel_last else rows
+    return rows * tiling.chunk * ELEMENT_BYTES[element] + spare_fragments * VECTOR_BYTES
 
 
 def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:
@@ -139,98 +139,104 @@ def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:
 class _Candidate(NamedTuple):
     name: str
     tiling: Tiling
-    chunk_us: float  # that a multiprocessor full of such blocks takes for a chunk of each, at 16 states
+    chunk_us: float  # that an SM full of such blocks takes for a chunk of each, at 16 states
 
 
-def _general(card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, steps: int) -> Tiling:
-    """Return the largest block of up to four warps that the card holds and the groups of channels fill."""
-    widest = min(next_power_of_two(ceil_div(shape.members, QUAD)), 4)
+def _general(gpu: Gpu, features: ScanFeatures, shape: ScanShape, kernel: str, steps: int) -> Tiling:
+    """Return the largest block of up to four warps that the GPU holds and the groups of channels fill."""
+    widest = min(next_power_of_two(ceil_div(shape.channels_per_group, QUAD)), 4)
     for warps in (w for w in (4, 2, 1) if w <= widest):
-        tiling = Tiling(_SLOTS, steps, warps)
-        if fit := card.shared_bytes // (shared_bytes(kernel, tiling, features) + _RESERVED_BYTES):
-            return replace(tiling, resident_blocks=min(fit, _FULL_WARPS // warps))
-    raise ValueError(f"a block of the scan needs more than the card's {card.shared_bytes} bytes of shared memory")
+        tiling = Tiling(_LANES_PER_CHANNEL, steps, warps)
+        if fit := gpu.shared_bytes // (shared_bytes(kernel, tiling, features) + _RESERVED_BYTES):
+            return replace(tiling, blocks_per_sm=min(fit, _FULL_WARPS // warps))
+    raise ValueError(f"a block of the scan needs more than the GPU's {gpu.shared_bytes} bytes of shared memory")
 
 
-def summary_tiling(card: Card, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:
-    return _general(card, features, shape, "reverse_aggregate" if reverse else "aggregate", _LONG_STEPS)
+def aggregate_tiling(gpu: Gpu, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:
+    return _general(gpu, features, shape, "reverse_aggregate" if reverse else "aggregate", _LONG_STEPS)
 
 
 def _windows(features: ScanFeatures, shape: ScanShape, tiling: Tiling) -> tuple[int, int]:
-    """Return how many launches keep the bands' parts of dB and dC within their budget, and the bytes of all parts."""
+    """Return how many launches keep the partial sums of dB and dC within their budget, and their bytes in all."""
     per_step = sum(kind.layout != "CONSTANT" for kind in (features.B, features.C))
-    parts = 4 * per_step * shape.batch * tiling.bands(shape) * shape.states * shape.length
+    partials = 4 * per_step * shape.batch * tiling.channel_tiles(shape) * shape.states * shape.length
     activation = shape.batch * shape.channels * shape.length * ELEMENT_BYTES[features.element]
-    share = max(_SCRATCH_SHARE - 4 * shape.states / INTERVAL_BYTES, _LEAST_PARTS_SHARE)
-    windows = ceil_div(parts, max(int(share * activation), _LEAST_WINDOW_BYTES))
-    return max(min(windows, ceil_div(shape.length, tiling.chunk)), 1), parts
+    share = max(_SCRATCH_SHARE - 4 * shape.states / INTERVAL_BYTES, _LEAST_PARTIALS_SHARE)
+    windows = ceil_div(partials, max(int(share * activation), _LEAST_WINDOW_BYTES))
+    return max(min(windows, ceil_div(shape.length, tiling.chunk)), 1), partials
 
 
-def _estimate_us(card: Card, shape: ScanShape, candidate: _Candidate, segments: int, windows: int) -> float:
-    tiling, pieces = candidate.tiling, shape.batch * (segments - 1) + shape.sequences
-    chunks = ceil_div(ceil_div(shape.batch * shape.length, max(pieces * windows, 1)), tiling.chunk)
-    waves = ceil_div(pieces * tiling.bands(shape), card.multiprocessors) / tiling.resident_blocks
+def _estimate_us(gpu: Gpu, shape: ScanShape, candidate: _Candidate, segments: int, windows: int) -> float:
+    tiling, ranges = candidate.tiling, shape.batch * (segments - 1) + shape.sequences
+    chunks = ceil_div(ceil_div(shape.batch * shape.length, max(ranges * windows, 1)), tiling.chunk)
+    waves = ceil_div(ranges * tiling.channel_tiles(shape), gpu.sm_count) / tiling.blocks_per_sm
     work = _LATENCY_SHARE * math.ceil(waves) + (1 - _LATENCY_SHARE) * waves
     return windows * work * candidate.chunk_us * (chunks * max(shape.states / GROUP, 0.5) + _START_CHUNKS)
 
 
 def _fastest(
-    card: Card, features: ScanFeatures, shape: ScanShape, kernel: str, candidates: list[_Candidate]
+    gpu: Gpu, features: ScanFeatures, shape: ScanShape, kernel: str, candidates: list[_Candidate]
 ) -> ScanRoute:
-    """The last candidate is the general one. Each is tried whole, and split in time so as to fill the card."""
-    backward, is_measured = kernel == "backward", card.architecture == MEASURED_ARCHITECTURE
-    summary = summary_tiling(card, features, shape, backward)
+    """The last candidate is the general one. Each is tried whole, and split in time so as to fill the GPU."""
+    backward, is_measured = kernel == "backward", gpu.architecture == MEASURED_ARCHITECTURE
+    aggregate = aggregate_tiling(gpu, features, shape, backward)
     estimates: dict[ScanRoute, float] = {}
     for candidate in candidates if is_measured and features.max_states <= _MOST_TUNED_STATES else candidates[-1:]:
         tiling = candidate.tiling
-        if shared_bytes(kernel, tiling, features) * tiling.resident_blocks > card.shared_bytes:
+        if shared_bytes(kernel, tiling, features) * tiling.blocks_per_sm > gpu.shared_bytes:
             continue
-        windows, part_bytes = _windows(features, shape, tiling) if backward else (1, 0)
-        extra_us = part_bytes / _FOLD_BYTES_A_MICROSECOND + windows * _LAUNCH_US
+        windows, partial_bytes = _windows(features, shape, tiling) if backward else (1, 0)
+        extra_us = partial_bytes / _REDUCTION_BYTES_A_MICROSECOND + windows * _LAUNCH_US
         whole = ScanRoute(candidate.name, tiling, 1, windows)
-        estimates[whole] = _estimate_us(card, shape, candidate, 1, windows) + extra_us
-        if tiling.slots != _SLOTS or candidate.name == "short":
+        estimates[whole] = _estimate_us(gpu, shape, candidate, 1, windows) + extra_us
+        if tiling.lanes_per_channel != _LANES_PER_CHANNEL or candidate.name == "short":
             continue
-        room = card.multiprocessors * tiling.resident_blocks / max(shape.batch * tiling.bands(shape), 1)
+        room = gpu.sm_count * tiling.blocks_per_sm / max(shape.batch * tiling.channel_tiles(shape), 1)
         for waves in (1, 2, 3):
-            segments = min(int(waves * room), ceil_div(shape.length, windows * summary.chunk), _MAX_SEGMENTS)
+            segments = min(int(waves * room), ceil_div(shape.length, windows * aggregate.chunk), _MAX_SEGMENTS)
             if segments > max(shape.sequences // max(shape.batch, 1), 1):
-                route = ScanRoute("split" if is_measured else "general", tiling, segments, windows, summary)
-                scan_us = _estimate_us(card, shape, candidate, segments, windows)
-                estimates[route] = scan_us * (1 + _SUMMARY_SHARE[kernel]) + windows * _LAUNCH_US + extra_us
+                route = ScanRoute("split" if is_measured else "general", tiling, segments, windows, aggregate)
+                scan_us = _estimate_us(gpu, shape, candidate, segments, windows)
+                estimates[route] = scan_us * (1 + _AGGREGATE_SHARE[kernel]) + windows * _LAUNCH_US + extra_us
     return min(estimates, key=estimates.__getitem__)
 
 
-def forward_candidates(card: Card, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
+def forward_candidates(gpu: Gpu, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
     narrow_penalty = 1.4 if features.u_last else 1  # twelve channels are less than a sector of memory
-    short = [_Candidate("short", Tiling(_SLOTS, _SHORT_STEPS, 4, 3), 4.3)] if shape.mean_length <= SHORT_ROW else []
+    short = (
+        [_Candidate("short", Tiling(_LANES_PER_CHANNEL, _SHORT_STEPS, 4, 3), 4.3)]
+        if shape.mean_length <= SHORT_ROW
+        else []
+    )
     return [
         *short,
         _Candidate("staged", Tiling(4, _LONG_STEPS, 4, 3), 6.4),
         _Candidate("staged", Tiling(8, _LONG_STEPS, _FULL_WARPS), 6.8),
         _Candidate("staged", Tiling(16, _LONG_STEPS, _FULL_WARPS), 7.5),
         _Candidate("staged", Tiling(32, _LONG_STEPS, _FULL_WARPS), 8.3 * narrow_penalty),
-        _Candidate("general", _general(card, features, shape, "forward", _LONG_STEPS), 7.1),
+        _Candidate("general", _general(gpu, features, shape, "forward", _LONG_STEPS), 7.1),
     ]
 
 
-def backward_candidates(card: Card, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
-    steps = INTERVAL_BYTES // ELEMENT_BYTES[features.element] // _SLOTS  # a chunk is the checkpoints' interval
+def backward_candidates(gpu: Gpu, features: ScanFeatures, shape: ScanShape) -> list[_Candidate]:
+    steps = (
+        INTERVAL_BYTES // ELEMENT_BYTES[features.element] // _LANES_PER_CHANNEL
+    )  # a chunk is the checkpoints' interval
     scale, batch = (1.0, 2) if steps == _LONG_STEPS else (0.62, 4)
-    short = _Candidate("short", Tiling(_SLOTS, _SHORT_STEPS, _FULL_WARPS, batch=4), 13)
+    short = _Candidate("short", Tiling(_LANES_PER_CHANNEL, _SHORT_STEPS, _FULL_WARPS, batch=4), 13)
     return [
         *([short] if shape.length <= short.tiling.chunk else []),
-        _Candidate("staged", Tiling(_SLOTS, steps, _FULL_WARPS, batch=batch), 21 * scale),
-        _Candidate("staged", Tiling(_SLOTS, steps, 8, batch=batch), 17.3 * scale),
-        _Candidate("general", _general(card, features, shape, "backward", steps), 24 * scale),
+        _Candidate("staged", Tiling(_LANES_PER_CHANNEL, steps, _FULL_WARPS, batch=batch), 21 * scale),
+        _Candidate("staged", Tiling(_LANES_PER_CHANNEL, steps, 8, batch=batch), 17.3 * scale),
+        _Candidate("general", _general(gpu, features, shape, "backward", steps), 24 * scale),
     ]
 
 
 @lru_cache(maxsize=4096)
-def choose_forward(card: Card, features: ScanFeatures, shape: ScanShape) -> ScanRoute:
-    return _fastest(card, features, shape, "forward", forward_candidates(card, features, shape))
+def choose_forward(gpu: Gpu, features: ScanFeatures, shape: ScanShape) -> ScanRoute:
+    return _fastest(gpu, features, shape, "forward", forward_candidates(gpu, features, shape))
 
 
 @lru_cache(maxsize=4096)
-def choose_backward(card: Card, features: ScanFeatures, shape: ScanShape) -> ScanRoute:
-    return _fastest(card, features, shape, "backward", backward_candidates(card, features, shape))
+def choose_backward(gpu: Gpu, features: ScanFeatures, shape: ScanShape) -> ScanRoute:
+    return _fastest(gpu, features, shape, "backward", backward_candidates(gpu, features, shape))

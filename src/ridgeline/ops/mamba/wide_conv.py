@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ridgeline.ops.hyena.calls import FilterCall, FilterGradients
+from ridgeline.ops.hyena.calls import FilterBackwardCall, FilterCall
 from ridgeline.ops.hyena.operations import FILTER
 from ridgeline.ops.mamba.calls import ConvCall
 from ridgeline.runtime.dispatch import Operation, unchecked
@@ -29,5 +29,5 @@ def backward(call: Any) -> list[Tensor]:
     if call.silu:
         sums = FILTER(_as_filter(call._replace(want_state=False)), unchecked)[0]
         dy = torch.ops.aten.silu_backward(dy, sums, grad_input=sums)
-    dx, dweight, *rest = cast(Operation, gradients)(FilterGradients(*_as_filter(call), dy, call.dfinal), unchecked)
+    dx, dweight, *rest = cast(Operation, gradients)(FilterBackwardCall(*_as_filter(call), dy, call.dfinal), unchecked)
     return [dx, dweight, *reversed(rest)]  # the bias comes before the state here

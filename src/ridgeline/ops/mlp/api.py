@@ -29,14 +29,14 @@ def gated_mlp(
     """Return `(act(x @ w_gate.T + b_gate) * (x @ w_up.T + b_up)) @ w_down.T + b_down`.
 
     Args:
-        x: `(..., hidden)`.
-        w_gate, w_up: `(intermediate, hidden)`. Each weight has the dtype of `x`, or is a frozen `NVFP4Tensor`.
+        x: `(..., intermediate)`.
+        w_gate, w_up: `(intermediate, intermediate)`. Each weight has the dtype of `x`, or is a frozen `NVFP4Tensor`.
         w_down: `(outputs, intermediate)`.
         activation: `"silu"`, `"gelu"` (exact), `"gelu_tanh"`, `"relu2"` or `"identity"`.
         b_gate, b_up, b_down: One value for each row of their weight. They may be float32 beside 16-bit input.
-        recompute: Keep no hidden values for the backward pass, which then computes them again, chunk by chunk.
-        chunk_rows: The most rows whose hidden values exist at once, without gradients or with `recompute`. By default
-            it depends on the shape.
+        recompute: Save no intermediate activations for the backward pass, which recomputes them chunk by chunk.
+        chunk_rows: The most rows whose intermediate activations exist at once, without gradients or with `recompute`.
+            By default it depends on the shape.
     """
     matrices = (as_matrix(w_gate, b_gate), as_matrix(w_up, b_up), as_matrix(w_down, b_down))
     return run(x, *matrices, checks.activation_code(activation), recompute, chunk_rows)

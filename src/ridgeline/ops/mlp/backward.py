@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.ops.mlp import calls, chunks, library_gemm, steps
-from ridgeline.ops.mlp.calls import GradientCall, MLPCall
+from ridgeline.ops.mlp.calls import GateUpBackwardCall, MLPCall
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows, working_dtype
@@ -24,7 +24,7 @@ def _can_widen(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `torch.addmm` takes `out_dtype` for such operands."""
     if not _HAS_OUT_DTYPE or not devices.is_nvidia(device):
         return False
-    return dtype != torch.bfloat16 or devices.card(device).architecture >= _OLDEST_FOR_BF16
+    return dtype != torch.bfloat16 or devices.gpu(device).architecture >= _OLDEST_FOR_BF16
 
 
 class _Layer:
@@ -56,29 +56,31 @@ class _Layer:
 
 
 def gradients(call: MLPCall, wanted: list[int], given: Any) -> list[Tensor]:
-    """`given` is a list of the output's gradient and the kept gate and up values, which this empties."""
+    """`given` is a list of the output's gradient and the saved gate and up values, which this empties."""
     names = [call._fields[i] for i in wanted]
     x, dy = flat_rows(call.x), flat_rows(given[0])
-    parts = chunks.halves(*x.shape) if call.kept_parts else calls.parts_of(call, alone=False)
-    if call.kept_parts == 1 and len(parts) > 1:
+    parts = chunks.halves(*x.shape) if call.saved_parts else calls.parts_of(call, alone=False)
+    if call.saved_parts == 1 and len(parts) > 1:
         given[1:] = [whole[part] for part in parts for whole in given[1:]]
     sums: dict[str, Tensor] = {}
     gate, up, down = (_Layer(name, names, sums, len(parts)) for name in ("gate", "up", "down"))
 
     for part in parts:
         own_x, own_dy = x[part], dy[part].contiguous()
-        if call.kept_parts:
-            kept = [given.pop(1), given.pop(1)]
+        if call.saved_parts:
+            saved = [given.pop(1), given.pop(1)]
         else:
-            hidden, *kept = steps.HIDDEN(calls.hidden_call(call, own_x, True), unchecked)
-            down.add(own_dy, hidden)
-            del hidden
-        want_hidden = call.kept_parts > 0 and "w_down" in names
-        step = GradientCall(own_dy, call.activation, *calls.down_of(call), kept.pop(0), kept.pop(), want_hidden)
-        found = steps.GRADIENT(step, unchecked)
+            intermediate, *saved = steps.GATE_UP(calls.gate_up_call(call, own_x, True), unchecked)
+            down.add(own_dy, intermediate)
+            del intermediate
+        want_intermediate = call.saved_parts > 0 and "w_down" in names
+        step = GateUpBackwardCall(
+            own_dy, call.activation, *calls.down_of(call), saved.pop(0), saved.pop(), want_intermediate
+        )
+        found = steps.BACKWARD(step, unchecked)
         del step
-        if call.kept_parts:
-            down.add(own_dy, found.pop() if want_hidden else None)
+        if call.saved_parts:
+            down.add(own_dy, found.pop() if want_intermediate else None)
         if "x" in names:
             if "x" not in sums:
                 sums["x"] = x.new_empty(call.x.shape)

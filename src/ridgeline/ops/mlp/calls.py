@@ -41,11 +41,11 @@ class MLPCall(NamedTuple):
     down_global_scale: Tensor | None
     b_down: Tensor | None
     chunk_rows: int  # or 0 for the default
-    kept_parts: int  # the most pairs of gate and up values that are returned for the backward pass
+    saved_parts: int  # the most pairs of gate and up values that are returned for the backward pass
 
 
-class HiddenCall(NamedTuple):
-    """From the input to the hidden values."""
+class GateUpCall(NamedTuple):
+    """From the input to the intermediate activations."""
 
     x: Tensor
     activation: int
@@ -57,11 +57,11 @@ class HiddenCall(NamedTuple):
     up_scales: Tensor | None
     up_global_scale: Tensor | None
     b_up: Tensor | None
-    want_kept: bool
+    want_saved: bool
 
 
 class DownCall(NamedTuple):
-    """From the hidden values to the output."""
+    """From the intermediate activations to the output."""
 
     x: Tensor
     w_down: Tensor
@@ -70,7 +70,7 @@ class DownCall(NamedTuple):
     b_down: Tensor | None
 
 
-class GradientCall(NamedTuple):
+class GateUpBackwardCall(NamedTuple):
     """From the output's gradient, `x`, to those of the gate and up values."""
 
     x: Tensor
@@ -81,53 +81,53 @@ class GradientCall(NamedTuple):
     b_down: Tensor | None
     gate: Tensor
     up: Tensor
-    want_hidden: bool
+    want_intermediate: bool
 
 
-def gate_of(call: MLPCall | HiddenCall) -> Matrix:
+def gate_of(call: MLPCall | GateUpCall) -> Matrix:
     return Matrix(call.w_gate, call.gate_scales, call.gate_global_scale, call.b_gate)
 
 
-def up_of(call: MLPCall | HiddenCall) -> Matrix:
+def up_of(call: MLPCall | GateUpCall) -> Matrix:
     return Matrix(call.w_up, call.up_scales, call.up_global_scale, call.b_up)
 
 
-def down_of(call: MLPCall | DownCall | GradientCall) -> Matrix:
+def down_of(call: MLPCall | DownCall | GateUpBackwardCall) -> Matrix:
     return Matrix(call.w_down, call.down_scales, call.down_global_scale, call.b_down)
 
 
-def hidden_call(call: MLPCall, x: Tensor, want_kept: bool) -> HiddenCall:
-    return HiddenCall(x, *call[1:10], want_kept)  # type: ignore[call-arg]
+def gate_up_call(call: MLPCall, x: Tensor, want_saved: bool) -> GateUpCall:
+    return GateUpCall(x, *call[1:10], want_saved)  # type: ignore[call-arg]
 
 
-def kept_rows(call: MLPCall) -> list[slice]:
-    """Return the rows of each pair of gate and up values that the forward pass keeps."""
+def saved_rows(call: MLPCall) -> list[slice]:
+    """Return the rows of each pair of gate and up values that the forward pass saves."""
     rows = math.prod(call.x.shape[:-1])
-    return chunks.halves(rows, call.x.shape[-1]) if call.kept_parts > 1 else [slice(0, rows)] * call.kept_parts
+    return chunks.halves(rows, call.x.shape[-1]) if call.saved_parts > 1 else [slice(0, rows)] * call.saved_parts
 
 
 def parts_of(call: MLPCall, alone: bool) -> list[slice]:
     """Return the rows that a pass takes at a time. `alone` is as in `chunks.default_rows`."""
     rows = math.prod(call.x.shape[:-1])
-    return kept_rows(call) or chunks.split(rows, call.chunk_rows or chunks.default_rows(rows, len(call.w_gate), alone))
+    return saved_rows(call) or chunks.split(rows, call.chunk_rows or chunks.default_rows(rows, len(call.w_gate), alone))
 
 
 def mlp_results(call: MLPCall) -> list[Tensor]:
     x, width = call.x, call.w_gate.shape[0]
-    kept = [x.new_empty((part.stop - part.start, width)) for part in kept_rows(call) for _ in range(2)]
-    return [x.new_empty((*x.shape[:-1], call.w_down.shape[0])), *kept]
+    saved = [x.new_empty((part.stop - part.start, width)) for part in saved_rows(call) for _ in range(2)]
+    return [x.new_empty((*x.shape[:-1], call.w_down.shape[0])), *saved]
 
 
-def hidden_results(call: HiddenCall) -> dict[str, Tensor]:
+def gate_up_results(call: GateUpCall) -> dict[str, Tensor]:
     leading, width = call.x.shape[:-1], call.w_gate.shape[0]
-    kept = {name: call.x.new_empty((math.prod(leading), width)) for name in ("gate", "up") if call.want_kept}
-    return {"result": call.x.new_empty((*leading, width))} | kept
+    saved = {name: call.x.new_empty((math.prod(leading), width)) for name in ("gate", "up") if call.want_saved}
+    return {"result": call.x.new_empty((*leading, width))} | saved
 
 
 def down_results(call: DownCall) -> dict[str, Tensor]:
     return {"result": call.x.new_empty((*call.x.shape[:-1], call.w_down.shape[0]))}
 
 
-def gradient_results(call: GradientCall) -> dict[str, Tensor]:
-    names = ("dgate", "dup", "result") if call.want_hidden else ("dgate", "dup")
+def backward_results(call: GateUpBackwardCall) -> dict[str, Tensor]:
+    names = ("dgate", "dup", "result") if call.want_intermediate else ("dgate", "dup")
     return {name: call.gate.new_empty(call.gate.shape) for name in names}

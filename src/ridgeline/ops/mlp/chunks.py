@@ -1,11 +1,11 @@
-"""Divide rows into chunks, which bound the memory of the hidden values."""
+"""Divide rows into chunks, which bound the memory of the intermediate activations."""
 
 from __future__ import annotations
 
 from ridgeline.runtime.launch import ceil_div
 
 _ROW_MULTIPLE = 256  # whole tiles, for these kernels and for cuBLAS
-_FEWEST_ROWS = 2048  # products with fewer leave the card partly idle
+_FEWEST_ROWS = 2048  # GEMMs with fewer leave the GPU partly idle
 _ALONE_VALUES, _SEVERAL_VALUES = 2**27, 2**25
 _SEVERAL = 4
 _LARGE_VALUES, _WIDE_OUTPUT = 2**24, 0.35
@@ -22,7 +22,7 @@ def split(rows: int, most: int) -> list[slice]:
 
 
 def default_rows(rows: int, width: int, alone: bool) -> int:
-    """Return a chunk's most rows. It has `width` hidden values in each, `alone` or beside several tensors like them."""
+    """Return a chunk's most rows. Its intermediate is `width` wide, and `alone` or beside several tensors like it."""
     width = max(width, 1)
     most = _ALONE_VALUES // width if alone else min(_SEVERAL_VALUES // width, ceil_div(rows, _SEVERAL))
     return max(ceil_div(most, _ROW_MULTIPLE) * _ROW_MULTIPLE, _FEWEST_ROWS)
@@ -33,7 +33,7 @@ def in_two(rows: int) -> list[slice]:
 
 
 def is_crowded(rows: int, width: int, outputs: int) -> bool:
-    """Whether large hidden values and the output exceed 45% of eager PyTorch's peak. Halving them costs about 1%."""
+    """Whether large intermediates and the output exceed 45% of eager PyTorch's peak. Halving them costs about 1%."""
     return rows >= _FEWEST_ROWS and rows * width >= _LARGE_VALUES and outputs > _WIDE_OUTPUT * width
 
 

@@ -1,4 +1,4 @@
-"""A layer's products through PyTorch, or through `nvfp4.linear` if its weights have 4 bits."""
+"""A layer's GEMMs through PyTorch, or through `nvfp4.linear` if its weights have 4 bits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ridgeline.ops.nvfp4.operations import LINEAR
 from ridgeline.runtime.dispatch import unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows
 
-# cuBLAS is several times slower on lines that are not aligned. From so many rows on, padding both operands costs less.
+# cuBLAS is several times slower on rows that are not aligned. From so many rows on, padding both operands costs less.
 _ALIGNED_VALUES, _PADDED_ROWS = 8, 512
 
 

@@ -17,29 +17,29 @@ from ridgeline.runtime.plans import Implementation
 def _by_chunks(parts: list[slice], call: MLPCall) -> list[Tensor]:
     x, results = flat_rows(call.x), [call.x.new_empty((*call.x.shape[:-1], len(call.w_down)))]
     for part in parts:
-        hidden, *kept = steps.HIDDEN(calls.hidden_call(call, x[part], call.kept_parts > 0), unchecked)
-        library_gemm.linear(hidden, calls.down_of(call), as_rows(results[0])[part])
-        results += kept
-        del hidden
+        intermediate, *saved = steps.GATE_UP(calls.gate_up_call(call, x[part], call.saved_parts > 0), unchecked)
+        library_gemm.linear(intermediate, calls.down_of(call), as_rows(results[0])[part])
+        results += saved
+        del intermediate
     return results
 
 
 def _plan(call: MLPCall, _: tuple[str, ...]) -> Implementation:
-    width, want_kept = len(call.w_gate), call.kept_parts > 0
-    first_half = calls.hidden_call(call, call.x, want_kept)
+    width, want_saved = len(call.w_gate), call.saved_parts > 0
+    first_half = calls.gate_up_call(call, call.x, want_saved)
     is_fused, rows = gemm.route_of(first_half) is not None, call.x.shape[:-1].numel()
     # Small chunks would expand 4-bit weights too often.
     parts = calls.parts_of(call, alone=is_fused or calls.gate_of(call).is_packed)
-    if is_fused and len(parts) == 1 and not want_kept and chunks.is_crowded(rows, width, len(call.w_down)):
+    if is_fused and len(parts) == 1 and not want_saved and chunks.is_crowded(rows, width, len(call.w_down)):
         parts = chunks.in_two(rows)
     if len(parts) > 1:
         return partial(_by_chunks, parts)
-    to_hidden = steps.plan_hidden(first_half)
+    to_intermediate = steps.plan_gate_up(first_half)
     to_output = steps.plan_down(DownCall(call.x.new_empty((*call.x.shape[:-1], width)), *calls.down_of(call)))
 
     def run(call: MLPCall) -> list[Tensor]:
-        hidden, *kept = to_hidden(calls.hidden_call(call, call.x, want_kept))
-        return to_output(DownCall(hidden, *calls.down_of(call))) + kept
+        intermediate, *saved = to_intermediate(calls.gate_up_call(call, call.x, want_saved))
+        return to_output(DownCall(intermediate, *calls.down_of(call))) + saved
 
     return run
 
@@ -52,4 +52,5 @@ MLP = Operation(
     allocate=calls.mlp_results,
     backward_pass=backward.gradients,
     plans_portable=True,
+    schema_names={"saved_parts": "kept_parts"},
 )

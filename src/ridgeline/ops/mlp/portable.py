@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ridgeline.ops.mlp import calls, library_gemm
-from ridgeline.ops.mlp.calls import ACTIVATIONS, GradientCall, HiddenCall, Matrix, MLPCall
+from ridgeline.ops.mlp.calls import ACTIVATIONS, GateUpBackwardCall, GateUpCall, Matrix, MLPCall
 from ridgeline.ops.nvfp4 import portable as nvfp4
 from ridgeline.ops.nvfp4.calls import LinearCall
 from ridgeline.runtime import autograd
@@ -34,18 +34,18 @@ def _linear(x: Tensor, matrix: Matrix) -> Tensor:
     return with_leading_axes(functional.linear(flat_rows(x), matrix.weight, matrix.bias.to(x.dtype)), x)
 
 
-def hidden(call: HiddenCall) -> list[Tensor]:
+def gate_up(call: GateUpCall) -> list[Tensor]:
     activate, gate, up = FUNCTIONS[ACTIVATIONS[call.activation]], calls.gate_of(call), calls.up_of(call)
-    if call.want_kept:
-        kept = [_linear(flat_rows(call.x), matrix) for matrix in (gate, up)]
-        return [with_leading_axes(activate(kept[0]) * kept[1], call.x), *kept]
+    if call.want_saved:
+        saved = [_linear(flat_rows(call.x), matrix) for matrix in (gate, up)]
+        return [with_leading_axes(activate(saved[0]) * saved[1], call.x), *saved]
     activated = activate(_linear(call.x, gate))
     if activated.requires_grad or is_transformed():
         return [activated * _linear(call.x, up)]
     return [activated.mul_(_linear(call.x, up))]
 
 
-def gradient(call: GradientCall) -> list[Tensor]:
+def gate_up_backward(call: GateUpBackwardCall) -> list[Tensor]:
     activate, activated = FUNCTIONS[ACTIVATIONS[call.activation]], []
 
     def remembering(gate: Tensor) -> list[Tensor]:
@@ -55,12 +55,12 @@ def gradient(call: GradientCall) -> list[Tensor]:
     dhidden = library_gemm.pull_back(call.x, calls.down_of(call), call.gate.new_empty(call.gate.shape))
     (dgate,) = autograd.pull_back(remembering, [call.gate], [dhidden * call.up])
     results = [dgate, dhidden.mul_(activated[0])]
-    return [*results, activated[0] * call.up] if call.want_hidden else results
+    return [*results, activated[0] * call.up] if call.want_intermediate else results
 
 
 def _rows(call: MLPCall, x: Tensor) -> list[Tensor]:
-    values, *kept = hidden(calls.hidden_call(call, x, call.kept_parts > 0))
-    return [_linear(values, calls.down_of(call)), *kept]
+    values, *saved = gate_up(calls.gate_up_call(call, x, call.saved_parts > 0))
+    return [_linear(values, calls.down_of(call)), *saved]
 
 
 def mlp(call: MLPCall) -> list[Tensor]:

@@ -35,7 +35,7 @@ def quantize(
         global_scale: A positive multiplier to use, one value or one for each row. This saves a pass over `w`, and
             values beyond 2688 times it saturate. By default it is `max|w| / 2688`, or `max|w| / 1536` with `search`.
         rotation: Quantise `hadamard(w.float(), block_size=rotation, signs=signs)` instead. For 16, 32, 64 and 128
-            that takes no further pass. The result does not record it: rotate the other factor of a product alike.
+            that takes no further pass. The result does not record it: rotate the other factor of a GEMM alike.
         signs: For the rotation, `(rotation,)`. With `(K,)` it takes a pass of its own.
     """
     w = require_tensor("w", w).detach()

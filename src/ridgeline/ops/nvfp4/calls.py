@@ -26,7 +26,7 @@ class LinearCall(NamedTuple):
 
 
 class GatedCall(NamedTuple):
-    """The first half of a gated MLP: an activation of one product, times another."""
+    """The first half of a gated MLP: act(gate) * up."""
 
     x: Tensor
     activation: int

@@ -1,4 +1,4 @@
-"""Products with many rows: expand a slab of the weights at a time, and let PyTorch multiply."""
+"""GEMMs with many rows: expand a chunk of the weights at a time, and let PyTorch multiply."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from torch import Tensor
 from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, LinearCall, scale_of_rows
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
-_OUTPUT_MULTIPLE = 256  # keeps slabs aligned for tensor cores
+_OUTPUT_MULTIPLE = 256  # keeps chunks aligned for tensor cores
 
 
-def linear(call: LinearCall, expand: Callable[[DequantizeCall], list[Tensor]], slab_values: int) -> list[Tensor]:
+def linear(call: LinearCall, expand: Callable[[DequantizeCall], list[Tensor]], chunk_values: int) -> list[Tensor]:
     x, codes, scales, global_scale, bias, transposed = call
     outputs = 2 * codes.shape[1] if transposed else codes.shape[0]
-    step = max(slab_values // max(x.shape[-1], 1) // _OUTPUT_MULTIPLE, 1) * _OUTPUT_MULTIPLE
+    step = max(chunk_values // max(x.shape[-1], 1) // _OUTPUT_MULTIPLE, 1) * _OUTPUT_MULTIPLE
     bias = None if bias is None else bias.to(x.dtype)
 
     def product(part: DequantizeCall, part_bias: Tensor | None) -> Tensor:
         w = expand(part)[0]
         return with_leading_axes(torch.nn.functional.linear(flat_rows(x), w.T if transposed else w, part_bias), x)
 
-    def slab(first: int) -> Tensor:
+    def chunk(first: int) -> Tensor:
         if transposed:
             blocks = slice(first // BLOCK, (first + step) // BLOCK)
             columns = slice(blocks.start * BLOCK_BYTES, blocks.stop * BLOCK_BYTES)
@@ -36,5 +36,5 @@ def linear(call: LinearCall, expand: Callable[[DequantizeCall], list[Tensor]], s
         return [product(DequantizeCall(codes, scales, global_scale, x.dtype), bias)]
     y = x.new_empty((*x.shape[:-1], outputs))
     for first in range(0, outputs, step):
-        y[..., first : first + step] = slab(first)
+        y[..., first : first + step] = chunk(first)
     return [y]

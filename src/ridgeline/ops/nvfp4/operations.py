@@ -1,4 +1,4 @@
-"""The family's operations: each joins its kernels to its portable path."""
+"""The family's operations: each joins its kernels to its PyTorch fallback."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from ridgeline.ops.hadamard.operations import HADAMARD
 from ridgeline.ops.nvfp4 import calls, expanded, portable
 from ridgeline.ops.nvfp4.calls import DequantizeCall, GemvCall, LinearCall, QuantizeCall, RotateCall
 from ridgeline.ops.nvfp4.kernels import conversions, gemm
-from ridgeline.runtime.dispatch import NO_FLOAT64, Operation, listed, unchecked
+from ridgeline.runtime.dispatch import NO_FLOAT64, Operation, as_list, unchecked
 from ridgeline.runtime.layouts import flat_rows, working_dtype
 from ridgeline.runtime.plans import Implementation
 
-_SLAB_VALUES = 2**28  # bounds the memory of expanded weights
+_CHUNK_VALUES = 2**28  # bounds the memory of expanded weights
 
 
 def _plan_linear(call: LinearCall, _: tuple[str, ...]) -> Implementation:
     expand = partial(DEQUANTIZE, check=unchecked)
-    by_slabs = partial(expanded.linear, expand=expand, slab_values=_SLAB_VALUES)
-    return gemm.plan_linear(call) or by_slabs
+    by_chunks = partial(expanded.linear, expand=expand, chunk_values=_CHUNK_VALUES)
+    return gemm.plan_linear(call) or by_chunks
 
 
-def _linear_gradients(call: LinearCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
+def _linear_backward(call: LinearCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
     """Both are made of differentiable calls, so there are derivatives of every order."""
     if (dy := gradients[0]) is None:
         return [None] * len(wanted)
@@ -58,7 +58,7 @@ DEQUANTIZE = Operation(
     DequantizeCall,
     plan=lambda call, _: conversions.plan_dequantize(call),
     portable=portable.dequantize,
-    allocate=listed(calls.dequantize_results),
+    allocate=as_list(calls.dequantize_results),
     why_no_kernel=lambda call: NO_FLOAT64 if call.dtype is torch.float64 else None,
 )
 QUANTIZE = Operation(
@@ -66,27 +66,27 @@ QUANTIZE = Operation(
     QuantizeCall,
     plan=lambda call, _: conversions.plan_quantize(call),
     portable=portable.quantize,
-    allocate=listed(calls.quantize_results),
+    allocate=as_list(calls.quantize_results),
 )
 ROTATE = Operation(
     "nvfp4_rotate_and_quantize",
     RotateCall,
     plan=_plan_rotate,
     portable=_rotate_first,
-    allocate=listed(calls.quantize_results),
+    allocate=as_list(calls.quantize_results),
 )
 LINEAR = Operation(
     "nvfp4_linear",
     LinearCall,
     plan=_plan_linear,
     portable=portable.linear,
-    allocate=listed(calls.linear_results),
-    gradients=_linear_gradients,
+    allocate=as_list(calls.linear_results),
+    gradients=_linear_backward,
 )
 GEMV = Operation(
     "nvfp4_gemv",
     GemvCall,
     plan=gemm.plan_gemv,
     portable=portable.gemv,
-    allocate=listed(calls.gemv_results),
+    allocate=as_list(calls.gemv_results),
 )

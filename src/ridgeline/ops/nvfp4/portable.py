@@ -1,4 +1,4 @@
-"""The family in vectorised PyTorch, a slab of rows at a time. Scales are handled as bytes, which every device has."""
+"""The family in vectorised PyTorch, a chunk of rows at a time. Scales are handled as bytes, which every device has."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from ridgeline.ops.nvfp4.calls import (
 )
 from ridgeline.runtime.layouts import flat_rows
 
-_SLAB_VALUES = 2**20
-_PRODUCT_SLAB_VALUES = 2**22
+_CHUNK_VALUES = 2**20
+_GEMM_CHUNK_VALUES = 2**22
 # These mirror quantize.cu.
 _LARGEST_VALUE, _LARGEST_SCALE, _LEAST_GLOBAL_SCALE, _SEARCH_RANGE = 6, 448, 2.0**-110, 1536
 _LEAST_SCALE_BYTE, _LARGEST_SCALE_BYTE = 1, 0x7E
@@ -52,8 +52,8 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
     return table.index_select(0, indices.flatten().int()).view(indices.shape)
 
 
-def _row_slabs(rows: int, width: int) -> Iterator[slice]:
-    step = max(_SLAB_VALUES // max(width, 1), 1)
+def _row_chunks(rows: int, width: int) -> Iterator[slice]:
+    step = max(_CHUNK_VALUES // max(width, 1), 1)
     return (slice(first, first + step) for first in range(0, rows if width else 0, step))
 
 
@@ -61,7 +61,7 @@ def dequantize(call: DequantizeCall) -> list[Tensor]:
     codes, scales = flat_rows(call.codes), flat_rows(call.scales.view(torch.uint8))
     tables, wide = _Tables(codes.device), torch.promote_types(call.dtype, torch.float32)
     global_scale, w = scale_of_rows(call.global_scale, len(codes)), calls.dequantize_results(call)["w"]
-    for rows in _row_slabs(len(codes), w.shape[-1]):
+    for rows in _row_chunks(len(codes), w.shape[-1]):
         units = _look_up(tables.scales, scales[rows]).to(wide) * global_scale[rows, None]
         values = _look_up(tables.pairs, codes[rows]).view(torch.float32).unflatten(1, (-1, BLOCK))
         torch.mul(values, units[..., None], out=flat_rows(w)[rows].unflatten(1, (-1, BLOCK)))
@@ -107,7 +107,7 @@ def quantize(call: QuantizeCall) -> list[Tensor]:
     chosen = call.global_scale
     if chosen is None:
         chosen = results["found_scale"] = _choose_global_scale(w, call.search)
-    for rows in _row_slabs(*w.shape):
+    for rows in _row_chunks(*w.shape):
         values, global_scale = w[rows].float().unflatten(1, (-1, BLOCK)), scale_of_rows(chosen, len(w))[rows, None]
         sizes = values.abs()
         peaks = sizes.amax(-1)
@@ -123,7 +123,7 @@ def quantize(call: QuantizeCall) -> list[Tensor]:
 
 
 def linear(call: LinearCall) -> list[Tensor]:
-    return expanded.linear(call._replace(scales=call.scales.view(torch.uint8)), dequantize, _PRODUCT_SLAB_VALUES)
+    return expanded.linear(call._replace(scales=call.scales.view(torch.uint8)), dequantize, _GEMM_CHUNK_VALUES)
 
 
 def gemv(call: GemvCall) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""The definitions, in float64. Nothing here is shared with the kernels or the portable path."""
+"""The definitions, in float64. Nothing here is shared with the kernels or the PyTorch fallback."""
 
 from __future__ import annotations
 

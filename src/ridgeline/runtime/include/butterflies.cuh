@@ -29,7 +29,7 @@ DEVICE void mix_lanes(float (&values)[N]) {
   }
 }
 
-// Widens eight 16-bit values, scales them by a power of two and mixes four bits, in two matrix products instead of
+// Widens eight 16-bit values, scales them by a power of two and mixes four bits, in two MMAs instead of
 // 48 instructions and 16 shuffles. Only a first step can do so, since later ones would have to round their operands.
 template <class T>
 struct QuadMixer {

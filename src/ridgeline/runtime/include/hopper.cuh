@@ -1,15 +1,15 @@
-// Hopper's barriers and warpgroup products, which need sm_90a. Like ptx.cuh, it has a C++ twin in the test suite.
+// Hopper's mbarrier and WGMMA, which need sm_90a. Like ptx.cuh, it has a C++ emulation in the test suite.
 #pragma once
 #include "ptx.cuh"
 
-// A barrier in shared memory that passes through phases 0, 1, 2 and so on.
-struct alignas(16) Phases {
+// An mbarrier, which passes through phases 0, 1, 2 and so on.
+struct alignas(16) Mbarrier {
   unsigned long long state;
 
   DEVICE u32 address() const { return __cvta_generic_to_shared(this); }
 
   // One thread calls this, and the block synchronises afterwards.
-  DEVICE void set_up(int arrivals) {
+  DEVICE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
@@ -17,7 +17,7 @@ struct alignas(16) Phases {
   DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
   // Arrives at this barrier's counterpart in the cluster's block `rank`.
-  DEVICE void arrive_in(u32 rank) {
+  DEVICE void arrive_cluster(u32 rank) {
     asm volatile(
         "{.reg .b32 other; mapa.shared::cluster.u32 other, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [other];}" ::
             "r"(address()),
@@ -26,14 +26,14 @@ struct alignas(16) Phases {
   }
 
   // Arrives once copies that name this barrier have brought so many bytes.
-  DEVICE void arrive_after(u32 bytes) {
+  DEVICE void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   // Copies a multiple of 16 aligned bytes in the background, and arrives when they are there.
-  DEVICE void arrive_after_copy(void* shared, const void* global, u32 bytes) {
+  DEVICE void bulk_copy(void* shared, const void* global, u32 bytes) {
     const u32 target = __cvta_generic_to_shared(shared);
-    arrive_after(bytes);
+    arrive_expect_tx(bytes);
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
         "l"(global), "r"(bytes), "r"(address())
@@ -41,7 +41,7 @@ struct alignas(16) Phases {
   }
 
   // Waits for the end of a phase, which must be the current one or the one before.
-  DEVICE void await(int phase) const {
+  DEVICE void wait(int phase) const {
     asm volatile(
         "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
             address()),
@@ -50,26 +50,26 @@ struct alignas(16) Phases {
   }
 };
 
-// A warpgroup's products run in the background. Each batch stands between `begin_products` and `commit_products`.
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// WGMMAs run asynchronously. Each group stands between `wgmma_fence` and `wgmma_commit`.
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING>
-DEVICE void await_products() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from moving a register's other uses across those calls.
-DEVICE void settle(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void settle(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+// Operand fence: keeps the compiler from moving a register's other uses across those calls.
+DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// An address in shared memory, in units of 16 bytes.
-DEVICE u32 place_of(const void* shared) { return u32(__cvta_generic_to_shared(shared)) >> 4 & 0x3fff; }
+// The address field of a shared-memory matrix descriptor, in units of 16 bytes.
+DEVICE u32 smem_descriptor_address(const void* shared) { return u32(__cvta_generic_to_shared(shared)) >> 4 & 0x3fff; }
 
-// c += a (64x16) * b (16x64). Each warp holds 16 rows of a and c as mma.m16n8k16 does. From the place `b` on, each
-// column has one unit with its first eight values of K. The other eight lie HALF units further.
+// c += a (64x16) * b (16x64). Each warp holds 16 rows of a and c as mma.m16n8k16 does. From the address `b` on, each
+// column has 16 bytes with its first eight values of K. The other eight lie 16 * HALF bytes further.
 template <bool IS_F16, int HALF>
-DEVICE void group_mma(float* c, const u32* a, u32 b) {
+DEVICE void wgmma_rs(float* c, const u32* a, u32 b) {
   constexpr u32 EIGHT_COLUMNS = 8;
   i64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(b + (HALF << 16)), "n"(EIGHT_COLUMNS));

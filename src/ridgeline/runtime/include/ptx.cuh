@@ -1,5 +1,5 @@
 // Every inline PTX instruction that the kernels use, for sm_80 and newer.
-// The test suite swaps this one file for a C++ twin to run the kernels on a CPU.
+// The test suite swaps this one file for a C++ emulation to run the kernels on a CPU.
 #pragma once
 
 using u8 = unsigned char;
@@ -8,8 +8,8 @@ using u32 = unsigned int;
 using i64 = long long;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads, resident_blocks, Params, ...)                    \
-  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
+#define KERNEL(threads, blocks_per_sm, Params, ...)                    \
+  extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) \
       __VA_ARGS__ kernel(const __grid_constant__ Params p)
 
 template <class Layout>
@@ -21,12 +21,12 @@ DEVICE Layout& shared_memory() {
 
 // Hides a value's origin, so that work which depends on it stays in its rare branch. The compiler would
 // otherwise lift that work out of the loop and hold the results in registers.
-DEVICE int opaque(int value) {
+DEVICE int optimization_barrier(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
-DEVICE i64 opaque(i64 value) {
+DEVICE i64 optimization_barrier(i64 value) {
   asm volatile("" : "+l"(value));
   return value;
 }
@@ -171,7 +171,7 @@ DEVICE void mma_f16(float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, 
 
 // Loads four 8x8 matrices of 16-bit values from shared memory as fragments. Lane 8j + i names row i of matrix j.
 template <bool TRANSPOSE>
-DEVICE void load_matrices(u32* words, const void* row) {
+DEVICE void ldmatrix(u32* words, const void* row) {
 #define LOAD(options)                                                                     \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" options ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
@@ -183,7 +183,7 @@ DEVICE void load_matrices(u32* words, const void* row) {
 }
 
 // Transposes the 8x8 matrix of which `pair` is the lane's fragment.
-DEVICE u32 transpose_matrix(u32 pair) {
+DEVICE u32 movmatrix(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
@@ -209,7 +209,7 @@ DEVICE void load_or_zeros(u32* words, const void* global, bool exists) {
 }
 
 // Starts to bring 128 bytes into L2.
-DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+DEVICE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // Writes 1, 2 or 4 aligned words in one instruction. The compiler may split the copy of a struct into single words.
 template <int COUNT>
@@ -222,15 +222,16 @@ DEVICE void store_words(void* global, const u32* words) {
                  "r"(words[3]));
 }
 
-// For kernels with EARLY_START: returns when the kernels before this one have ended and their results are visible.
-DEVICE void await_earlier_kernels() {
+// Programmatic dependent launch (PDL): returns when the kernels before this one have ended and their results are
+// visible.
+DEVICE void griddepcontrol_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel start, if it has EARLY_START, once every block has come here.
-DEVICE void admit_next_kernel() {
+// Lets the next kernel start, if it has PDL, once every block has come here.
+DEVICE void griddepcontrol_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -239,7 +240,7 @@ DEVICE void admit_next_kernel() {
 // Starts to fill SIZE (4, 8 or 16) aligned bytes of shared memory: from global memory if `exists`, else with zeros.
 // L2 fetches the whole line, which a neighbouring block is about to need.
 template <int SIZE = 16>
-DEVICE void copy_async(void* shared, const void* global, bool exists = true) {
+DEVICE void cp_async(void* shared, const void* global, bool exists = true) {
   const u32 target = static_cast<u32>(__cvta_generic_to_shared(shared)), bytes = exists ? SIZE : 0;
   if constexpr (SIZE == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(bytes)
@@ -250,10 +251,10 @@ DEVICE void copy_async(void* shared, const void* global, bool exists = true) {
                  : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's committed groups are unfinished.
 template <int PENDING>
-DEVICE void await_copies() {
+DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }

@@ -1,26 +1,27 @@
-// The transform by kron(core, H), where the core has ORDER rows (1, 12, 20 or 28) and H has 2^POWER.
+// Fast Walsh-Hadamard transform: y = scale * kron(core, H) x, where the core has ORDER rows (1, 12, 20 or 28) and H has
+// 2^POWER.
 //
-// H is one butterfly for each bit of a value's index, in any order. A block takes a tile of whole transforms through
-// up to three phases. In each, a thread holds up to 128 values in fp32 and mixes the bits in which their indices
-// differ. The first phase also mixes the lanes that share a cache line, so it finishes up to ten bits, and most sizes
-// need one trip through shared memory or none. A power of two is applied first and the rest of the scale last, so that
-// nothing overflows early and nothing is rounded for it.
+// H is one butterfly for each bit of a value's index, in any order. A CTA takes a tile of whole transforms through up
+// to three phases. In each, a thread holds up to 128 values in fp32 and mixes the bits in which their indices differ.
+// The first phase also mixes the lanes that share a cache line, so it covers up to ten bits, and most sizes need one
+// trip through shared memory or none. A power of two is applied first and the rest of the scale last, so that nothing
+// overflows early and nothing is rounded for it.
 //
-// Parameters: INPUT, OUTPUT, ORDER, POWER, CORE_ROWS (a set bit is -1), TILE, THREADS, RESIDENT, AHEAD; for each phase
-// HELD_BITS (of the index in the tile) and MIXED_BITS (of the index in the thread); MIXED_LANES, CORE_PHASE,
-// ROW_PADDING; GAPS (between the input's lines); SIGN_BYTES, SIGNS_LAST.
+// Parameters: INPUT, OUTPUT, ORDER, POWER, CORE_ROWS (a set bit is -1), TILE, THREADS, BLOCKS_PER_SM, PREFETCH; for
+// each phase HELD_BITS (of the index in the tile) and MIXED_BITS (of the index in the thread); MIXED_LANES, CORE_PHASE,
+// ROW_PADDING; GAPS (between the input's rows); SIGN_BYTES, SIGNS_LAST.
 #include "butterflies.cuh"
 #include "core.cuh"
 #include "rows.cuh"
 #include "packets.cuh"
 
-// Where a multiprocessor holds few blocks, they read a later tile while they finish their own: into L2 for the block
+// Where an SM holds few blocks, they read a later tile while they finish their own: into L2 for the block
 // that follows, or into registers, to go on with it themselves.
-enum Ahead { NOTHING, REGISTERS, CACHE };
+enum Prefetch { NOTHING, REGISTERS, CACHE };
 
 struct Params {
-  Lines x, y, signs;
-  i64 x_start, y_start, count, wave;  // a wave is the blocks that the card holds at once
+  Rows x, y, signs;
+  i64 x_start, y_start, count, wave;  // a wave is the blocks that the GPU holds at once
   float first_scale, last_scale;
 };
 
@@ -34,13 +35,13 @@ static_assert(TURNS == 1 || (First::GROUPS % THREADS == 0 && (THREADS & (THREADS
 using Inputs = Packet<INPUT, LOADED>[ROUNDS][First::VALUES / LOADED];
 
 // What a block works on at a time.
-struct Work {
+struct WorkRange {
   i64 first;
   u32 group;
   int count;  // of the tile's values that exist
   Signs signs;
 
-  DEVICE Work(const Params& p, i64 number)
+  DEVICE WorkRange(const Params& p, i64 number)
       : first(number / PARTS * TILE),
         group(number % PARTS * THREADS + threadIdx.x),
         count(min(p.count - first, i64(TILE))),
@@ -70,7 +71,7 @@ DEVICE void each_input(Inputs& inputs, Visit visit) {
   }
 }
 
-DEVICE void read(const Params& p, const Work& work, Inputs& inputs) {
+DEVICE void read(const Params& p, const WorkRange& work, Inputs& inputs) {
   const Share<const INPUT, !GAPS> x(p.x, p.x_start + work.first);
   const u32 start = First::start(work.group);
   each_input(inputs, [&](auto& packet, u32 offset) {
@@ -79,7 +80,7 @@ DEVICE void read(const Params& p, const Work& work, Inputs& inputs) {
   });
 }
 
-DEVICE void write_results(const Params& p, const Work& work, u32 start, const float* values) {
+DEVICE void write_results(const Params& p, const WorkRange& work, u32 start, const float* values) {
   constexpr bool FLIPS = SIGN_BYTES && SIGNS_LAST;
   const Share<OUTPUT, true> y(p.y, p.y_start + work.first);
   Packet<OUTPUT, STORED> packets[Last::VALUES / STORED];
@@ -88,7 +89,7 @@ DEVICE void write_results(const Params& p, const Work& work, u32 start, const fl
 #pragma unroll
     for (int i = 0; i < Last::VALUES; i += STORED) {
       packets[i / STORED].set(values + i, p.last_scale);
-      // A core's group lies within one transform, and so within one line.
+      // A core's group lies within one transform, and so within one row.
       packets[i / STORED].flip(Last::HAS_CORE ? signs.at(start, 0) + Last::offset(i)
                                               : signs.at(start, Last::offset(i)));
     }
@@ -102,7 +103,7 @@ DEVICE void write_results(const Params& p, const Work& work, u32 start, const fl
 
 // The group begins at `start + further`. The compiler knows the second, which is 0 in the last phase.
 template <class P>
-DEVICE void write(const Params& p, const Work& work, u32 start, u32 further, const float* values) {
+DEVICE void write(const Params& p, const WorkRange& work, u32 start, u32 further, const float* values) {
   if constexpr (SAME<P, Last>) {
     write_results(p, work, start, values);
   } else {
@@ -113,9 +114,9 @@ DEVICE void write(const Params& p, const Work& work, u32 start, u32 further, con
   }
 }
 
-DEVICE void first_phase(const Params& p, const Work& work, Inputs& inputs) {
+DEVICE void first_phase(const Params& p, const WorkRange& work, Inputs& inputs) {
   using Mixer = QuadMixer<INPUT>;
-  constexpr bool BY_PRODUCTS = LOADED == 8 && (MIXED_LANES & Mixer::LANE_BITS) == Mixer::LANE_BITS;
+  constexpr bool BY_MMA = LOADED == 8 && (MIXED_LANES & Mixer::LANE_BITS) == Mixer::LANE_BITS;
   const u32 start = First::start(work.group);
   if constexpr (SIGN_BYTES && !SIGNS_LAST)
     each_input(inputs, [&](auto& packet, u32 offset) { packet.flip(work.signs.at(start, offset)); });
@@ -126,29 +127,29 @@ DEVICE void first_phase(const Params& p, const Work& work, Inputs& inputs) {
 #pragma unroll
     for (int i = 0; i < First::VALUES; i += LOADED) {
       auto& packet = inputs[round][i / LOADED];
-      if constexpr (BY_PRODUCTS) {
+      if constexpr (BY_MMA) {
         Mixer(p.first_scale)(values + i, packet.bits.word);
       } else {
 #pragma unroll
         for (int j = 0; j < LOADED; ++j) values[i + j] = packet[j] * p.first_scale;
       }
     }
-    mix_lanes<MIXED_LANES & ~(BY_PRODUCTS * Mixer::LANE_BITS)>(values);
-    mix<First, BY_PRODUCTS * Mixer::REGISTER_BITS>(values);
+    mix_lanes<MIXED_LANES & ~(BY_MMA * Mixer::LANE_BITS)>(values);
+    mix<First, BY_MMA * Mixer::REGISTER_BITS>(values);
     write<First>(p, work, start, further, values);
   }
 }
 
-DEVICE void prefetch(const Params& p, const Work& work) {
-  constexpr int LINE = 128 / sizeof(INPUT);
+DEVICE void prefetch(const Params& p, const WorkRange& work) {
+  constexpr int CACHE_LINE = 128 / sizeof(INPUT);
   const Share<const INPUT, !GAPS> x(p.x, p.x_start + work.first);
 #pragma unroll
-  for (int offset = 0; offset < TILE; offset += THREADS * LINE)
-    if (offset + int(threadIdx.x * LINE) < work.count) prefetch_line(x.at(threadIdx.x * LINE, offset));
+  for (int offset = 0; offset < TILE; offset += THREADS * CACHE_LINE)
+    if (offset + int(threadIdx.x * CACHE_LINE) < work.count) prefetch_l2(x.at(threadIdx.x * CACHE_LINE, offset));
 }
 
 template <int NUMBER>
-DEVICE void later_phases(const Params& p, const Work& work) {
+DEVICE void later_phases(const Params& p, const WorkRange& work) {
   if constexpr (NUMBER <= LAST_PHASE) {
     using P = Phase<NUMBER>;
     constexpr int STEP = P::template VECTOR<f32>;
@@ -167,20 +168,20 @@ DEVICE void later_phases(const Params& p, const Work& work) {
   }
 }
 
-KERNEL(THREADS, RESIDENT, Params) {
-  await_earlier_kernels();
-  admit_next_kernel();
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   Inputs inputs;
-  Work work(p, blockIdx.x);
+  WorkRange work(p, blockIdx.x);
   if (work.is_in_first_phase()) read(p, work, inputs);
   for (i64 number = blockIdx.x;;) {
-    const Work next(p, number += p.wave);
-    const bool goes_on = AHEAD == REGISTERS && next.count > 0;
+    const WorkRange next(p, number += p.wave);
+    const bool goes_on = PREFETCH == REGISTERS && next.count > 0;
     if (work.is_in_first_phase()) {
       first_phase(p, work, inputs);
       if (goes_on) read(p, next, inputs);
     }
-    if constexpr (AHEAD == CACHE) prefetch(p, next);
+    if constexpr (PREFETCH == CACHE) prefetch(p, next);
     later_phases<1>(p, work);
     if (!goes_on) break;
     work = next;

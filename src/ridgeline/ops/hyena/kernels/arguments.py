@@ -21,17 +21,17 @@ _ARRAYS = (
 )
 
 
-def takes_columns(call: Any) -> bool:
+def takes_channel_last(call: Any) -> bool:
     return is_block(call) or is_channel_last(call.x1)
 
 
 def features_of(call: Any) -> Features:
     features, (channels, length) = _options_of(call), extents(call)
-    if not takes_columns(call) or length == 1:
+    if not takes_channel_last(call) or length == 1:
         return features
-    steps, card = (call[0].stride(1 if is_block(call) else 2), channels), devices.card(call[0].device)
+    steps, gpu = (call[0].stride(1 if is_block(call) else 2), channels), devices.gpu(call[0].device)
     is_shifted = any(count * call[0].element_size() % VECTOR_BYTES for count in steps)
-    return features._replace(shifted=is_shifted and has_room_for_shifts(card, features, call.weights.shape[1]))
+    return features._replace(shifted=is_shifted and has_room_for_shifts(gpu, features, call.weights.shape[1]))
 
 
 def _options_of(call: Any) -> Features:
@@ -70,7 +70,9 @@ def _time_last(sequence: Tensor) -> Tensor:
     return sequence.movedim(-1, 1)
 
 
-def params(planner: Planner, call: Any, aliases: Mapping[str, str], segments: int, summarise: bool) -> list[Field]:
+def params(
+    planner: Planner, call: Any, aliases: Mapping[str, str], segments: int, aggregates_only: bool
+) -> list[Field]:
     """Return `Params`. An array is the operand of its own name, or of the one in `aliases`."""
     (channels, length), (groups, size) = extents(call), call.weights.shape
     layout = (0, channels, False, False)
@@ -78,4 +80,4 @@ def params(planner: Planner, call: Any, aliases: Mapping[str, str], segments: in
         layout = (call.short_weight.shape[1], call.head_size, call.interleaved, call.flipped)
     sizes = (count_sequences(call[0], call.cu_seqlens), channels, length, channels // groups, size)
     arrays = [array(planner, call, aliases.get(name, name)) for name in _ARRAYS]
-    return [*arrays, integers(*sizes, *layout, segments, summarise)]
+    return [*arrays, integers(*sizes, *layout, segments, aggregates_only)]

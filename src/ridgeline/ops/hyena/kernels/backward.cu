@@ -1,9 +1,10 @@
-// The backward pass of the gated filters and of the whole block, in one walk from the last step to the first.
+// Fused backward pass of the gated convolutions and of the Hyena block: all gradients in one sweep from the last step
+// to the first, with the forward values recomputed. CTAs are persistent, and tile_scheduler.cuh gives them their tiles.
 //
 // A warp has one channel. From the staged tile it computes the streams and the filter's output again, and replaces the
-// tile by its gradient. The weights' gradients stay in registers until the walk ends, and reduction.cu adds up the workers'
-// parts. The filter's output is GATED by x2, and its input is x1 times v if it is VALUED. With STATES_ONLY a modal
-// filter gives only its initial state's gradient, or what each worker hands to those before it.
+// tile by its gradient. The weights' gradients stay in registers until the end, and reduction.cu adds the CTAs' partial
+// sums. The filter's output is GATED by x2, and its input is x1 times v if it is VALUED. With STATES_ONLY a modal
+// filter gives only its initial state's gradient, or the aggregate that each CTA hands to those before it.
 #include "tile_load_store.cuh"
 #include "short_filter_backward.cuh"
 #if MODAL
@@ -12,38 +13,38 @@
 #include "fir_backward.cuh"
 #endif
 
-constexpr int SCHEDULERS = 4;
+constexpr int WARP_SCHEDULERS = 4;
 
 struct Shared {
-  Mover::Scratch mover;
-  Stops stops;
-  u32 worker;  // registers are scarce
+  TileLoadStore::Scratch load_store;
+  TileInfoRing infos;
+  u32 cta;  // registers are scarce
   struct Warp {
-    Adjoint::Scratch inner;
-    ShortAdjoint::Scratch streams;
+    FilterBackward::Scratch inner;
+    ShortFilterBackward::Scratch streams;
     u32 offsets[INPUTS];  // of its tiles in a stage
   } warps[WARPS];
 };
 
-struct Worker {
-  const Gradients& p;
-  const Mover& mover;
+struct WarpBackward {
+  const BackwardParams& p;
+  const TileLoadStore& load_store;
   Shared::Warp* own;
   const int channel;
-  Adjoint inner{p, channel, &own->inner};
-  ShortAdjoint streams{p, channel, &own->streams};
+  FilterBackward inner{p, channel, &own->inner};
+  ShortFilterBackward streams{p, channel, &own->streams};
 
   DEVICE T* tile(int index, int slot) const {
-    return mover.stage(index) + (CHANNEL_LAST ? own->offsets[slot] : Mover::offset(0, slot));
+    return load_store.stage(index) + (CHANNEL_LAST ? own->offsets[slot] : TileLoadStore::offset(0, slot));
   }
 
   // Returns a bit for each held step that is padding or lies outside the sequence.
-  DEVICE u32 dropped_steps(const Stop& stop) const {
+  DEVICE u32 dropped_steps(const TileInfo& info) const {
     u32 dropped = 0;
-    const int first = opaque(held_step(0));
-    const i64 batch = stop.batch, time = stop.time;
+    const int first = optimization_barrier(held_step(0));
+    const i64 batch = info.batch, time = info.time;
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) dropped |= u32(!stop.place().holds(first + held_offset(i))) << i;
+    for (int i = 0; i < HELD; ++i) dropped |= u32(!info.bounds().holds(first + held_offset(i))) << i;
     if (!p.mask) return dropped;
 #pragma unroll
     for (int i = 0; i < HELD; ++i)
@@ -73,103 +74,105 @@ struct Worker {
   }
 
   // Makes a tile zero outside its sequence, which is all that a plain one needs.
-  DEVICE void approach(int index, const Stop& stop) {
-    if (stop.role != NONE && stop.is_edge) mover.trim(index, stop);
-    if (stop.role == NONE || !(MASKS_INPUT || (HALO > 0 && stop.start < 0))) return;
+  DEVICE void approach(int index, const TileInfo& info) {
+    if (info.role != NONE && info.is_edge) load_store.trim(index, info);
+    if (info.role == NONE || !(MASKS_INPUT || (HALO > 0 && info.start < 0))) return;
 #pragma unroll
-    for (int slot = 0; slot < STREAMS; ++slot) streams.mend(stop, slot, tile(index, slot));
+    for (int slot = 0; slot < STREAMS; ++slot) streams.mend(info, slot, tile(index, slot));
     __syncwarp();
   }
 
   // The first steps of the tile before lack their own halo, which is still being moved, but the filter does not reach
   // back that far.
-  DEVICE void remember(int index, const Stop& stop) {
+  DEVICE void remember(int index, const TileInfo& info) {
 #if !MODAL
     float x1[HELD], v[HELD], u[HELD];
     form(x1, index, KEY_SLOT, false, index), form(v, index, VALUE_SLOT, false, index);
     multiply(u, x1, v);
-    if (stop.is_edge) drop(u, dropped_steps(stop));
-    inner.remember(stop, u);
+    if (info.is_edge) drop(u, dropped_steps(info));
+    inner.remember(info, u);
 #endif
   }
 
-  DEVICE void differentiate(int index, const Stop& stop, const Stop& before) {
+  DEVICE void differentiate(int index, const TileInfo& info, const TileInfo& before) {
 #if !MODAL
-    if (stop.opens) inner.forget();
+    if (info.opens) inner.forget();
     else remember(index + 1, before);
 #endif
     float x1[HELD], v[HELD], x2[HELD], dy[HELD], u[HELD], g[HELD], y[HELD], du[HELD];
-    form(x1, index, KEY_SLOT, !stop.opens), form(v, index, VALUE_SLOT, !stop.opens);
-    form(x2, index, GATE_SLOT, !stop.opens);
+    form(x1, index, KEY_SLOT, !info.opens), form(v, index, VALUE_SLOT, !info.opens);
+    form(x2, index, GATE_SLOT, !info.opens);
     load_held(dy, tile(index, OUTPUT_SLOT));
-    const u32 dropped = stop.is_edge ? dropped_steps(stop) : 0;
+    const u32 dropped = info.is_edge ? dropped_steps(info) : 0;
     multiply(u, x1, v), multiply(g, dy, x2);
-    if (stop.is_edge) drop(u, dropped), drop(g, dropped);
-    inner.apply(index, stop, u, g, y, du);
+    if (info.is_edge) drop(u, dropped), drop(g, dropped);
+    inner.apply(index, info, u, g, y, du);
     if (STATES_ONLY) return;
 
     // What is cheap to get again, or has no room, holds no registers while the filter runs.
     load_held(dy, tile(index, OUTPUT_SLOT));
-    if (SHORT_TAPS == 0 || IS_CROWDED) form(x1, index, KEY_SLOT, !stop.opens);
-    if (SHORT_TAPS == 0 || (IS_CROWDED && MODAL)) form(v, index, VALUE_SLOT, !stop.opens);
+    if (SHORT_TAPS == 0 || IS_CROWDED) form(x1, index, KEY_SLOT, !info.opens);
+    if (SHORT_TAPS == 0 || (IS_CROWDED && MODAL)) form(v, index, VALUE_SLOT, !info.opens);
     multiply(x2, dy, y), multiply(g, du, v), multiply(u, du, x1);
-    if (stop.is_edge) drop(x2, dropped), drop(g, dropped), drop(u, dropped);
-    if (GATED) streams.pull_back(stop, dropped, x2, GATE_SLOT, tile(index, GATE_SLOT));
-    streams.pull_back(stop, dropped, g, KEY_SLOT, tile(index, KEY_SLOT));
-    if (VALUED) streams.pull_back(stop, dropped, u, VALUE_SLOT, tile(index, VALUE_SLOT));
+    if (info.is_edge) drop(x2, dropped), drop(g, dropped), drop(u, dropped);
+    if (GATED) streams.backward(info, dropped, x2, GATE_SLOT, tile(index, GATE_SLOT));
+    streams.backward(info, dropped, g, KEY_SLOT, tile(index, KEY_SLOT));
+    if (VALUED) streams.backward(info, dropped, u, VALUE_SLOT, tile(index, VALUE_SLOT));
   }
 
-  DEVICE void take(int index, Stops& stops) {
+  DEVICE void take(int index, TileInfoRing& infos) {
     // Pinned anew for each tile, or every address that comes from it would hold a register for good.
     if (WARPS > 1) own = pinned_shared(own), inner.scratch = &own->inner, streams.scratch = &own->streams;
-    if (index >= -1) approach(index + 1, stops[index + 1]);
+    if (index >= -1) approach(index + 1, infos[index + 1]);
     if (index < 0) return;
     // Plain tiles are compiled without the checks.
-    if (stops[index].is_plain) differentiate(index, stops[index].as_plain(), Stop{2 * TILE});
-    else if (stops[index].role < HISTORY) differentiate(index, stops[index], stops[index + 1]);
+    if (infos[index].is_plain) differentiate(index, infos[index].as_plain(), TileInfo{2 * TILE});
+    else if (infos[index].role < HISTORY) differentiate(index, infos[index], infos[index + 1]);
   }
 };
 
-KERNEL(THREADS, RESIDENT_BLOCKS, Gradients) {
-  // Bands vary fastest, so that the blocks in flight read whole rows of channel-last input between them.
-  const u32 bands = ceil_div(p.channels, BAND);
-  const int band = blockIdx.x % bands * BAND;
-  if (p.summarise && blockIdx.x < bands) return;
+KERNEL(THREADS, BLOCKS_PER_SM, BackwardParams) {
+  // Channel tiles vary fastest, so that the blocks in flight read whole rows of channel-last input between them.
+  const u32 channel_tiles = ceil_div(p.channels, TILE_CHANNELS);
+  const int first_channel = blockIdx.x % channel_tiles * TILE_CHANNELS;
+  if (p.aggregates_only && blockIdx.x < channel_tiles) return;
 
   Shared& shared = shared_memory<Shared>();
-  Stops& stops = shared.stops;
+  TileInfoRing& infos = shared.infos;
   // After a shuffle the compiler knows that it is the same in all lanes.
-  const int member = WARPS == 1 ? 0 : __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP, 0);
-  const int channel = band + member;
+  const int local_channel = WARPS == 1 ? 0 : __shfl_sync(ALL_LANES, int(threadIdx.x) / WARP, 0);
+  const int channel = first_channel + local_channel;
   const bool exists = channel < int(p.channels);
-  Mover mover{p, band, shared.mover};
-  Worker worker{p, mover, shared.warps + member, channel};
-  const auto walk = [&] { return Walk{p, band, shared.worker}; };
-  mover.prepare();
-  if (lane_id() < INPUTS) worker.own->offsets[lane_id()] = Mover::offset(member, lane_id());
-  if (threadIdx.x == 0) shared.worker = blockIdx.x / bands, stops[0] = walk().first();
+  TileLoadStore load_store{p, first_channel, shared.load_store};
+  WarpBackward warp{p, load_store, shared.warps + local_channel, channel};
+  const auto scheduler = [&] { return TileScheduler{p, first_channel, shared.cta}; };
+  load_store.prepare();
+  if (lane_id() < INPUTS) warp.own->offsets[lane_id()] = TileLoadStore::offset(local_channel, lane_id());
+  if (threadIdx.x == 0) shared.cta = blockIdx.x / channel_tiles, infos[0] = scheduler().first();
   __syncthreads();
-  if (exists) worker.inner.prepare(walk(), stops[0]), worker.streams.prepare();
+  if (exists) warp.inner.prepare(scheduler(), infos[0]), warp.streams.prepare();
 
   // Where moving and computing touch different tiles, half of each scheduler's warps move last, so the two overlap.
-  const int moving_phase = Mover::IS_INDEPENDENT ? (member & SCHEDULERS) != 0 : 0;
+  const int moving_phase = TileLoadStore::IS_INDEPENDENT ? (local_channel & WARP_SCHEDULERS) != 0 : 0;
 #pragma unroll 1
-  for (int turn = -2 * Mover::AHEAD;; ++turn) {
+  for (int turn = -2 * TileLoadStore::PREFETCH_DISTANCE;; ++turn) {
     const int index = turn >> 1, phase = turn & 1;
     if (phase == moving_phase) {
-      mover.advance(index, stops);
-      const int coming = index + Mover::AHEAD;
-      if (exists && stops.is_fetched(coming)) worker.inner.fetch(coming, stops[coming]);
-      commit_copies();
-      await_copies<Mover::AHEAD - 1>();
+      load_store.advance(index, infos);
+      const int coming = index + TileLoadStore::PREFETCH_DISTANCE;
+      if (exists && infos.is_fetched(coming)) warp.inner.fetch(coming, infos[coming]);
+      cp_async_commit();
+      cp_async_wait<TileLoadStore::PREFETCH_DISTANCE - 1>();
     } else {
-      if (threadIdx.x == 0) stops[index + Mover::AHEAD + 1] = walk().next(stops[index + Mover::AHEAD]);
-      if (exists) worker.take(index, stops);
+      if (threadIdx.x == 0)
+        infos[index + TileLoadStore::PREFETCH_DISTANCE + 1] =
+            scheduler().next(infos[index + TileLoadStore::PREFETCH_DISTANCE]);
+      if (exists) warp.take(index, infos);
     }
-    if (phase == 0 && Mover::IS_INDEPENDENT) continue;
+    if (phase == 0 && TileLoadStore::IS_INDEPENDENT) continue;
     __syncthreads();
-    if (phase == 1 && index >= 0 && stops[index].role >= HISTORY) break;
+    if (phase == 1 && index >= 0 && infos[index].role >= HISTORY) break;
   }
-  await_copies<0>();
-  if (exists) worker.inner.finish(walk()), worker.streams.finish(walk());
+  cp_async_wait<0>();
+  if (exists) warp.inner.finish(scheduler()), warp.streams.finish(scheduler());
 }

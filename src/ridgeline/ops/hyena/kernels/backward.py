@@ -19,10 +19,10 @@ from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import WARP, Kernel, Planner, integers
 from ridgeline.runtime.layouts import is_channel_last
-from ridgeline.runtime.operands import changed
+from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
 
-_ALIASES = {"y": "dy", "new_state": "dfinal", "new_short_state": "dshort_final", "carries": "adjoints"}
+_ALIASES = {"y": "dy", "new_state": "dfinal", "new_short_state": "dshort_final", "carries": "state_gradients"}
 _WEIGHTS = ("weights", "log_poles", "skip", "bias", "short_weight", "short_bias")
 
 
@@ -41,7 +41,7 @@ def kernel_for(route: BackwardRoute, features: Features, states_only: bool = Fal
         WARPS=route.warps,
         WARP_CHANNELS=1,
         STAGES=route.stages,
-        RESIDENT_BLOCKS=route.resident_blocks,
+        BLOCKS_PER_SM=route.blocks_per_sm,
         STATES_ONLY=states_only,
         **arguments.stream_parameters(features),
     )
@@ -53,17 +53,17 @@ def route_of(call: Any) -> BackwardRoute | None:
         return None
     channels, length = calls.extents(call)
     shape = backward_routes.Shape(len(call[0]), channels, length, call.weights.shape[1], call.cu_seqlens is not None)
-    card = devices.card(call[0].device)
-    return backward_routes.choose(card, arguments.features_of(call), arguments.takes_columns(call), shape)
+    gpu = devices.gpu(call[0].device)
+    return backward_routes.choose(gpu, arguments.features_of(call), arguments.takes_channel_last(call), shape)
 
 
 def _floats(call: Any, *shape: int) -> Tensor:
     return call[0].new_empty(shape, dtype=torch.float32)
 
 
-def _adjoints(call: Any, route: BackwardRoute) -> dict[str, Tensor]:
-    shape = (calls.extents(call)[0], route.workers, call.weights.shape[1])
-    return {"adjoints": _floats(call, *shape)} if route.summarises else {}
+def _state_gradients(call: Any, route: BackwardRoute) -> dict[str, Tensor]:
+    shape = (calls.extents(call)[0], route.ctas, call.weights.shape[1])
+    return {"state_gradients": _floats(call, *shape)} if route.has_aggregates else {}
 
 
 def _fills_one_tile(call: Any) -> bool:
@@ -72,15 +72,15 @@ def _fills_one_tile(call: Any) -> bool:
 
 
 def _launch(planner: Planner, call: Any, route: BackwardRoute, states_only: bool) -> None:
-    names = ("dx2", "dx1", "dv", "dstate", "dshort_state", *(f"{name}_parts" for name in _WEIGHTS))
+    names = ("dx2", "dx1", "dv", "dstate", "dshort_state", *(f"{name}_partials" for name in _WEIGHTS))
     own = [
         *(arguments.array(planner, call, name) for name in names),
-        integers(route.steps, not arguments.takes_columns(call) and not _fills_one_tile(call)),
+        integers(route.steps, not arguments.takes_channel_last(call) and not _fills_one_tile(call)),
     ]
-    compiled = replace(route, workers=1, steps=0, summarises=False)
-    for summarise in (True, False) if route.summarises else (False,):
-        kernel = kernel_for(compiled, arguments.features_of(call), states_only or summarise)
-        fields = arguments.params(planner, call, _ALIASES, route.workers, summarise)
+    compiled = replace(route, ctas=1, steps=0, has_aggregates=False)
+    for aggregates_only in (True, False) if route.has_aggregates else (False,):
+        kernel = kernel_for(compiled, arguments.features_of(call), states_only or aggregates_only)
+        fields = arguments.params(planner, call, _ALIASES, route.ctas, aggregates_only)
         planner.launch(kernel, route.grid(calls.extents(call)[0]), *fields, *own)
 
 
@@ -100,25 +100,25 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
     if route is None:
         return None
     if _runs_across_the_grain(call):  # a copy costs less than loading it an element at a time
-        return changed(call, _with_gradient_like_output, partial(plan, states_only=states_only))
+        return map_arguments(call, _with_gradient_like_output, partial(plan, states_only=states_only))
     if states_only:
-        planner = Planner(call, {"dstate": calls.summary(call)[0]}, _adjoints(call, route))
+        planner = Planner(call, {"dstate": calls.aggregate(call)[0]}, _state_gradients(call, route))
         _launch(planner, call, route, states_only)
         return planner.plan()
 
-    (channels, length), scratch = calls.extents(call), _adjoints(call, route)
-    # Each weight as (rows, columns). All workers of all the channels that share a row have a part in it.
+    (channels, length), scratch = calls.extents(call), _state_gradients(call, route)
+    # Each weight as (rows, columns). All CTAs of all the channels that share a row have a part in it.
     weights = {
         name: w.view(len(w), -1) if w.dim() == 1 else w
         for name in _WEIGHTS
         if (w := getattr(call, name, None)) is not None
     }
     for name, weight in weights.items():
-        parts = route.workers * max(channels, len(weight))
-        scratch[f"{name}_parts"] = _floats(call, parts, 1, reduction.padded(weight.shape[1]))
-    is_kept = getattr(call, "checkpoints", None) is not None
+        parts = route.ctas * max(channels, len(weight))
+        scratch[f"{name}_partials"] = _floats(call, parts, 1, reduction.padded(weight.shape[1]))
+    is_saved = getattr(call, "checkpoints", None) is not None
     needs_checkpoints = (
-        call.log_poles is not None and length > CHECKPOINT_STEPS and not (is_kept or _fills_one_tile(call))
+        call.log_poles is not None and length > CHECKPOINT_STEPS and not (is_saved or _fills_one_tile(call))
     )
     forward = filters.checkpoint_route(call) if needs_checkpoints else None
     if forward is not None:
@@ -127,12 +127,12 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
 
     planner = Planner(call, calls.gradients(call), scratch)
     if forward is not None:
-        filters.launch(planner, call, forward, {}, states_only=True, keeps=True)
+        filters.launch(planner, call, forward, {}, states_only=True, saves_checkpoints=True)
     _launch(planner, call, route, states_only)
     jobs = []
     for name, weight in weights.items():
         target = planner.array(f"d{name}", lambda w: w.view(len(w), 1, -1), reverse=name == "weights" and call.reverse)
-        parts = len(scratch[f"{name}_parts"]) // len(weight)
-        jobs.append(reduction.Job(planner.array(f"{name}_parts"), target, parts, len(weight), 1, weight.shape[1]))
+        parts = len(scratch[f"{name}_partials"]) // len(weight)
+        jobs.append(reduction.Job(planner.array(f"{name}_partials"), target, parts, len(weight), 1, weight.shape[1]))
     reduction.launch(planner, jobs)
     return planner.plan()

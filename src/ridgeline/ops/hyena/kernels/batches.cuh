@@ -1,19 +1,19 @@
 // One channel's short sequences pass through the ring as one stream of tiles, with no start for each.
 //
-// A tile begins with its row, where time_contiguous.cu would begin before it and often need one more. So unless all rows are
-// ALIGNED vectors, each keeps its misalignment in shared memory, and is read there an element at a time.
+// A tile begins with its row, where time_contiguous.cu would begin before it and often need one more. So unless all
+// rows are ALIGNED vectors, each keeps its misalignment in shared memory, and is read there an element at a time.
 #pragma once
 #include "ring.cuh"
 
 template <bool ALIGNED>
-struct BatchWalker {
+struct BatchMainloop {
   const Params& p;
   const i64 channel;
   Shared& shared;
 
   static DEVICE bool takes(const Params& p) {
     // Checkpoints are for the backward kernel, whose tiles begin with a cache line.
-    constexpr int BYTES = KEEPS ? LINE_BYTES : VECTOR_BYTES;
+    constexpr int BYTES = SAVES_CHECKPOINTS ? CACHE_LINE_BYTES : VECTOR_BYTES;
     const auto fits = [](const Array& array) {
       const i64 rows = reinterpret_cast<i64>(array.data) | (array.stride[0] | array.stride[1]) * sizeof(T);
       const bool are_apart = array.stride[0] >= VECTOR && array.stride[1] >= VECTOR;
@@ -21,35 +21,36 @@ struct BatchWalker {
     };
     const bool is_whole = !ALIGNED || (!p.mask && p.length % VECTOR == 0);
     constexpr bool HAS_REGISTERS = MODAL || BLOCKS * DATA_TERMS < 32;
-    return (ALIGNED || (!KEEPS && HAS_REGISTERS)) && is_whole && fits(p.x1) && fits(p.v) && fits(p.x2) && fits(p.y);
+    return (ALIGNED || (!SAVES_CHECKPOINTS && HAS_REGISTERS)) && is_whole && fits(p.x1) && fits(p.v) && fits(p.x2) &&
+           fits(p.y);
   }
 
-  DEVICE void walk(u32 first, u32 end, Filter& filter) const {
+  DEVICE void run(u32 first, u32 end, Filter& filter) const {
     if (steps() <= 0) return;
     Cursor ahead{first};
 #pragma unroll 1
     for (int slot = 0; slot < RING - 1; ++slot) fetch(ahead, end, shared.ring[slot]);
-    Span span(p, first, 0);
-    span.lay_tiles(p, 0, false);
-    filter.prepare(0, p, span, channel, shared.scratch);
+    WorkRange work(p, first, 0);
+    work.lay_tiles(p, 0, false);
+    filter.prepare(0, p, work, channel, shared.scratch);
 
     int slot = 0, freed = RING - 1;
 #pragma unroll 1
     for (Cursor at{first}; at.sequence < end; advance(at), freed = slot, slot = slot + 1 < RING ? slot + 1 : 0) {
       Staged& staged = shared.ring[slot];
       fetch(ahead, end, shared.ring[freed]);
-      await_copies<RING - 1>();
+      cp_async_wait<RING - 1>();
       __syncwarp();
       if (at.time == 0) filter.restart(0, shared.scratch);
       float u[HELD], y[HELD];
       const u32 dropped = ALIGNED ? 0 : dropped_steps(at);
       if (ALIGNED) load_input(u, staged);
       else load_shifted_input(u, staged, at, dropped);
-      filter.apply(0, p, span, channel, shared.scratch, Place::far(), u, y);
-#if KEEPS
+      filter.apply(0, p, work, channel, shared.scratch, TileBounds::interior(), u, y);
+#if SAVES_CHECKPOINTS
       __syncwarp();
-      span.batch = at.sequence;
-      Filter::keep(p, span, at.time / TILE + 1, channel, 1, &shared.scratch);
+      work.batch = at.sequence;
+      Filter::save_checkpoints(p, work, at.time / TILE + 1, channel, 1, &shared.scratch);
 #else
       if (ALIGNED) store_output(staged, y, 0);
       else store_shifted_output(staged, y, at, dropped);
@@ -64,7 +65,9 @@ struct BatchWalker {
     int time = 0;
   };
 
-  DEVICE int steps() const { return int(p.length) - (KEEPS ? TILE : 0); }  // no checkpoint follows the last tile
+  DEVICE int steps() const {
+    return int(p.length) - (SAVES_CHECKPOINTS ? TILE : 0);
+  }  // no checkpoint follows the last tile
   DEVICE int count(Cursor at) const { return min(int(p.length) - at.time, TILE); }
   DEVICE T* origin(const Array& array, Cursor at) const { return array.at<T>(at.sequence, channel) + at.time; }
   static DEVICE int cell(int step) { return ALIGNED ? swizzle<T>(step) : step; }
@@ -91,7 +94,7 @@ struct BatchWalker {
 #pragma unroll
     for (int base = 0; base < (ALIGNED ? TILE : STAGED); base += WARP * VECTOR) {
       const int step = base + lane_id() * VECTOR;
-      if (ALIGNED || step < end) copy_async(staged + cell(step), source + step, step < end);
+      if (ALIGNED || step < end) cp_async(staged + cell(step), source + step, step < end);
     }
   }
 
@@ -99,9 +102,9 @@ struct BatchWalker {
     if (at.sequence < end) {
       fetch(p.x1, at, staged.x1);
       if (GATED) fetch(p.v, at, staged.v);
-      if (GATED && !KEEPS) fetch(p.x2, at, staged.gate);
+      if (GATED && !SAVES_CHECKPOINTS) fetch(p.x2, at, staged.gate);
     }
-    commit_copies();
+    cp_async_commit();
     advance(at);
   }
 

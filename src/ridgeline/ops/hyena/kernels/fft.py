@@ -14,65 +14,63 @@ from ridgeline.ops.hyena import calls, fft_routes
 from ridgeline.ops.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
-from ridgeline.runtime.device import Card
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import is_channel_last
 from ridgeline.runtime.plans import Implementation
 
 _FOLDER = Path(__file__).parent
 _THREADS = 256
-_BAND = 32  # as in fft_edge.cu
+_TILE_CHANNELS = 32  # as in fft_edge.cu
 _STORED = 6  # as in fft_core.cu
 _CORE_FIELDS = ("filter", "u", "y", "g", "du", "own_u", "dh")
 _RESULTS = ("y", "du", "dh")
 
 MIDDLE = [
-    Kernel(_FOLDER / "fft_middle.cu", _THREADS, THREADS=_THREADS, RADIX=MIDDLE_RADIX, INVERSE=way, EARLY_START=True)
+    Kernel(_FOLDER / "fft_middle.cu", _THREADS, THREADS=_THREADS, RADIX=MIDDLE_RADIX, INVERSE=way, PDL=True)
     for way in (False, True)
 ]
 
 
-def _needs_more_registers(card: Card) -> bool:
-    return card.architecture > devices.HOPPER
+def _needs_more_registers(gpu: Gpu) -> bool:
+    return gpu.architecture > devices.HOPPER
 
 
 @cache
-def core_kernel(card: Card, points: int, gradients: bool, elements: tuple[str, str] | None) -> Kernel:
+def core_kernel(gpu: Gpu, points: int, backward: bool, elements: tuple[str, str] | None) -> Kernel:
     """With the `elements` of the sequences and of the filter, it is the fused kernel."""
     threads, (element, filter_element) = points // THREAD_POINTS, elements or ("f32", "f32")
     return Kernel(
         _FOLDER / "fft_core.cu",
         threads,
-        8 * (2 * points + threads + _STORED * threads * gradients) + 64 * (threads + THREAD_POINTS + 1),
+        8 * (2 * points + threads + _STORED * threads * backward) + 64 * (threads + THREAD_POINTS + 1),
         THREADS=threads,
-        RESIDENT_BLOCKS=fft_routes.RESIDENT_THREADS
-        // threads
-        // (2 if gradients and _needs_more_registers(card) else 1),
-        GRADIENTS=gradients,
+        BLOCKS_PER_SM=fft_routes.THREADS_PER_SM // threads // (2 if backward and _needs_more_registers(gpu) else 1),
+        BACKWARD=backward,
         FUSED=elements is not None,
         ELEMENT=element,
         FILTER_ELEMENT=filter_element,
-        EARLY_START=True,
+        PDL=True,
     )
 
 
 @cache
 def edge_kernel(
-    card: Card, radix: int, element: str, channel_last: bool, inverse: bool, points: int, half: bool
+    gpu: Gpu, radix: int, element: str, channel_last: bool, inverse: bool, points: int, half: bool
 ) -> Kernel:
-    is_light = half and points and not channel_last and not _needs_more_registers(card)
+    is_light = half and points and not channel_last and not _needs_more_registers(gpu)
     return Kernel(
         _FOLDER / "fft_edge.cu",
         _THREADS,
         THREADS=_THREADS,
-        RESIDENT_BLOCKS=(1 if radix > MIDDLE_RADIX else 2) * (2 if is_light else 1),
+        BLOCKS_PER_SM=(1 if radix > MIDDLE_RADIX else 2) * (2 if is_light else 1),
         POINTS=points,
         HALF=half,
         RADIX=radix,
         ELEMENT=element,
         CHANNEL_LAST=channel_last,
         INVERSE=inverse,
-        EARLY_START=True,
+        PDL=True,
     )
 
 
@@ -89,7 +87,7 @@ class _Signal(NamedTuple):
 
 
 def route_of(call: Any) -> FftRoute:
-    return fft_routes.choose(devices.card(call.u.device), _shape_of(call))
+    return fft_routes.choose(devices.gpu(call.u.device), _shape_of(call))
 
 
 def _shape_of(call: Any) -> fft_routes.Shape:
@@ -105,12 +103,12 @@ def _signals(call: Any, route: FftRoute, shape: fft_routes.Shape) -> dict[str, _
     h = _Signal("h", "", shape.taps, 0, 0, shape.taps, "h_plane")
     u = _Signal("u", "v", shape.length, route.overlap, 0, route.size, "u_plane")
     y = u._replace(values="y", factor="gate", first=route.overlap)
-    if not shape.gradients:
+    if not shape.backward:
         return {"filter": h, "u": u, "y": y}
     g = _Signal("dy", "gate", shape.length, 0, 0, route.size, "g_plane")
     own = g._replace(factor="", end=route.hop)
     found = {"filter": h, "g": g, "du": own._replace(values="du"), "own_u": own._replace(values="u", plane="u_plane")}
-    found["dh"] = h._replace(values="dh_parts" if route.radix == 1 and route.parts > 1 else "dh", plane="dh_plane")
+    found["dh"] = h._replace(values="dh_partials" if route.radix == 1 and route.parts > 1 else "dh", plane="dh_plane")
     if call.gate is not None:
         found["y"] = y._replace(values="dgate", factor="dy")
         if route.hop < shape.length:
@@ -123,12 +121,15 @@ def _scratch(call: Any, route: FftRoute, shape: fft_routes.Shape, signals: dict[
     if route.radix > 1:
         rows = {"h_plane": 1, "dh_plane": route.parts}
         for signal in signals.values():
-            shapes[signal.plane] = (route.groups * rows.get(signal.plane, route.members * route.windows), route.size)
-    elif shape.gradients and route.parts > 1:
-        shapes["dh_parts"] = (shape.groups * route.parts, reduction.padded(shape.taps))
-    if shape.gradients and call.skip is not None:
+            shapes[signal.plane] = (
+                route.groups * rows.get(signal.plane, route.channels_per_group * route.windows),
+                route.size,
+            )
+    elif shape.backward and route.parts > 1:
+        shapes["dh_partials"] = (shape.groups * route.parts, reduction.padded(shape.taps))
+    if shape.backward and call.skip is not None:
         windows = shape.batch * ceil_div(shape.length, route.hop)
-        shapes["dskip_parts"] = (
+        shapes["dskip_partials"] = (
             windows * route.size // (2 * THREAD_POINTS * WARP),
             1,
             reduction.padded(shape.channels),
@@ -146,7 +147,7 @@ def _as_sequence(tensor: Tensor) -> Tensor:
 
 class _Launches:
     def __init__(self, call: Any, results: dict[str, Tensor]) -> None:
-        self.card, self.route, self.shape = devices.card(call.u.device), route_of(call), _shape_of(call)
+        self.gpu, self.route, self.shape = devices.gpu(call.u.device), route_of(call), _shape_of(call)
         self.signals = _signals(call, self.route, self.shape)
         self.scratch = _scratch(call, self.route, self.shape, self.signals)
         self.planner, self.tensors = Planner(call, results, self.scratch), call._asdict() | results
@@ -155,7 +156,7 @@ class _Launches:
     def _signal(self, signal: _Signal) -> list[Field]:
         return [*(self.planner.array(name, _as_sequence) for name in signal[:2]), integers(*signal[2:6])]
 
-    def _slab(self, windows: range, channels: range) -> bytes:
+    def _chunk(self, windows: range, channels: range) -> bytes:
         bounds = (windows.start, len(windows), channels.start, len(channels))
         return integers(*bounds, self.route.hop) + divisor(self.sequence_windows)
 
@@ -176,28 +177,34 @@ class _Launches:
             return
         route, signal, inverse = self.route, self.signals[field], field in _RESULTS
         tensor, plane = _as_sequence(self.tensors[signal.values]), self.planner.array(signal.plane)
-        band, parts = _BAND if is_channel_last(tensor) else 1, route.parts if field == "dh" else 1
+        tile_channels, parts = _TILE_CHANNELS if is_channel_last(tensor) else 1, route.parts if field == "dh" else 1
         points = route.size // (2 * route.radix)
-        bands, runs = ceil_div(len(channels), band), points * band // _THREADS
+        channel_tiles, runs = ceil_div(len(channels), tile_channels), points * tile_channels // _THREADS
         # The kernel that is compiled for contiguous time reads the factor so too.
         is_dense = all(x is None or x.stride(-1) == 1 for x in (tensor, self.tensors.get(signal.factor)))
-        is_usual = points == fft_routes.CORE_POINTS[-1] and (band > 1 or is_dense)
+        is_usual = points == fft_routes.CORE_POINTS[-1] and (tile_channels > 1 or is_dense)
         is_half = min(signal.end, signal.lead + signal.length) <= route.size // 2
         if inverse:
             self._middle(plane, len(windows) * len(channels) * parts, inverse)
         self.planner.launch(
             edge_kernel(
-                self.card, route.radix, ELEMENT_NAMES[tensor.dtype], band > 1, inverse, points * is_usual, is_half
+                self.gpu,
+                route.radix,
+                ELEMENT_NAMES[tensor.dtype],
+                tile_channels > 1,
+                inverse,
+                points * is_usual,
+                is_half,
             ),
-            len(windows) * bands * runs,
-            *(*self._signal(signal), plane, self._slab(windows, channels)),
-            integers(points, parts) + divisor(bands) + divisor(runs),
+            len(windows) * channel_tiles * runs,
+            *(*self._signal(signal), plane, self._chunk(windows, channels)),
+            integers(points, parts) + divisor(channel_tiles) + divisor(runs),
         )
         if not inverse:
             self._middle(plane, len(windows) * len(channels), inverse)
 
     def core(self, groups: range, windows: range, channels: range, continues: bool) -> None:
-        route, members = self.route, len(channels) // len(groups)
+        route, channels_per_group = self.route, len(channels) // len(groups)
         signals = [self.signals.get(field, _Signal()) for field in _CORE_FIELDS]
         if route.radix == 1:
             elements = (ELEMENT_NAMES[self.tensors["u"].dtype], ELEMENT_NAMES[self.tensors["h"].dtype])
@@ -206,56 +213,63 @@ class _Launches:
             elements, blank = None, self._signal(_Signal())[1:]
             fields = [field for signal in signals for field in (self.planner.array(signal.plane), *blank)]
         self.planner.launch(
-            core_kernel(self.card, route.points, self.shape.gradients, elements),
+            core_kernel(self.gpu, route.points, self.shape.backward, elements),
             ceil_div(len(groups) * route.parts, route.jobs) * route.segments,
-            *(*fields, self.planner.array("skip"), self.planner.array("dskip_parts")),
-            self._slab(windows, channels) + self._level(route.middle_passes) + divisor(members) + divisor(route.parts),
-            integers(groups.start, ceil_div(members * len(windows), route.parts), continues),
+            *(*fields, self.planner.array("skip"), self.planner.array("dskip_partials")),
+            self._chunk(windows, channels)
+            + self._level(route.middle_passes)
+            + divisor(channels_per_group)
+            + divisor(route.parts),
+            integers(groups.start, ceil_div(channels_per_group * len(windows), route.parts), continues),
             integers(len(groups) * route.parts, route.jobs),
         )
 
     def sweep(self, groups: range) -> None:
-        route, members = self.route, self.shape.channels // self.shape.groups
+        route, channels_per_group = self.route, self.shape.channels // self.shape.groups
         self.edge("filter", range(1), groups)
-        slabs = [
+        chunks = [
             (windows, channels)
-            for channels in _runs(groups.start * members, len(groups) * members, len(groups) * route.members)
+            for channels in _runs(
+                groups.start * channels_per_group,
+                len(groups) * channels_per_group,
+                len(groups) * route.channels_per_group,
+            )
             for windows in _runs(0, self.shape.batch * self.sequence_windows, route.windows)
         ]
-        for i, slab in enumerate(slabs):
+        for i, chunk in enumerate(chunks):
             for field in ("u", "own_u", "g"):
-                self.edge(field, *slab)
-            self.core(groups, *slab, continues=i > 0)
+                self.edge(field, *chunk)
+            self.core(groups, *chunk, continues=i > 0)
             for field in ("y", "du"):
-                self.edge(field, *slab)
+                self.edge(field, *chunk)
         self.edge("dh", range(1), groups)
 
-    def add_up_parts(self) -> None:
+    def reduce_partials(self) -> None:
         array, shape, jobs = self.planner.array, self.shape, []
-        if "dh_parts" in self.scratch:
-            ends = (array(name, lambda rows: rows[:, None]) for name in ("dh_parts", "dh"))
+        if "dh_partials" in self.scratch:
+            ends = (array(name, lambda rows: rows[:, None]) for name in ("dh_partials", "dh"))
             jobs.append(reduction.Job._make((*ends, self.route.parts, shape.groups, 1, shape.taps)))
-        if "dskip_parts" in self.scratch:
-            target, parts = array("dskip", lambda row: row[None, None]), len(self.scratch["dskip_parts"])
-            jobs.append(reduction.Job(array("dskip_parts"), target, parts, 1, 1, shape.channels))
+        if "dskip_partials" in self.scratch:
+            target, parts = array("dskip", lambda row: row[None, None]), len(self.scratch["dskip_partials"])
+            jobs.append(reduction.Job(array("dskip_partials"), target, parts, 1, 1, shape.channels))
         reduction.launch(self.planner, jobs)
 
 
 def plan(call: Any) -> Implementation:
     """Plan an `FftCall`, its gradients, or a `ValuedFftCall`."""
-    has_gradients = isinstance(call, calls.FftGradients)
+    is_backward = isinstance(call, calls.FftBackwardCall)
 
     def allocate(call: Any) -> dict[str, Tensor]:
-        return calls.gradients(call) if has_gradients else {"y": calls.fft_results(call)[0]}
+        return calls.gradients(call) if is_backward else {"y": calls.fft_results(call)[0]}
 
     if call.u.numel() == 0:
         return lambda call: [result.zero_() for result in allocate(call).values()]
     launches = _Launches(call, allocate(call))
     for groups in _runs(0, launches.shape.groups, launches.route.groups):
         launches.sweep(groups)
-    launches.add_up_parts()
+    launches.reduce_partials()
     run, length = launches.planner.plan(), call.u.shape[2]
-    if not has_gradients or call.h.shape[1] <= length:
+    if not is_backward or call.h.shape[1] <= length:
         return run
 
     def with_unused_taps(call: Any) -> list[Tensor]:

@@ -1,5 +1,6 @@
-// Splits windows that are too long for a thread block into RADIX segments in a plane of fp32 pairs, or if INVERSE
-// merges them back into the tensor. A thread has one point of every segment, so nothing is exchanged.
+// The outermost pass of a multi-pass (Cooley-Tukey) FFT. It splits windows that are too long for a thread block into
+// RADIX segments in a workspace plane of fp32 pairs, or if INVERSE merges them back into the tensor. A thread has one
+// point of every segment, so nothing is exchanged.
 //
 // POINTS, unless 0, is that of `Params`, and promises contiguous time or CHANNEL_LAST. With HALF, the second half of
 // every window is empty.
@@ -8,15 +9,15 @@
 constexpr int THIRDS = RADIX % 3 ? 1 : 3;
 constexpr int HALVINGS = RADIX / THIRDS;
 // Adjacent channels of a block, and of a warp. With 8, its 4 adjacent points still fill a sector of the plane.
-constexpr int BAND = CHANNEL_LAST ? 32 : 1, WARP_BAND = CHANNEL_LAST ? 8 : 1;
+constexpr int TILE_CHANNELS = CHANNEL_LAST ? 32 : 1, WARP_TILE_CHANNELS = CHANNEL_LAST ? 8 : 1;
 
 struct Params {
   Signal signal;
   Array plane;  // (row and part, segment and point)
-  Slab slab;
+  Chunk chunk;
   i64 points;  // of a segment
   i64 parts;   // rows of the plane that are added up for each window
-  Divisor bands, runs;
+  Divisor channel_tiles, runs;
 };
 
 DEVICE void transform_thirds(Complex* x) {
@@ -36,18 +37,20 @@ DEVICE void transform_thirds(Complex* x) {
   }
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
-  constexpr int WARP_POINTS = WARP / WARP_BAND, SIDE_BY_SIDE = BAND / WARP_BAND;
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
+  constexpr int WARP_POINTS = WARP / WARP_TILE_CHANNELS, SIDE_BY_SIDE = TILE_CHANNELS / WARP_TILE_CHANNELS;
   u32 index = blockIdx.x;
-  const u32 warp = threadIdx.x / WARP, band = CHANNEL_LAST ? p.bands.take(index) : 0;
-  const u32 point = p.runs.take(index) * (THREADS / BAND) + warp / SIDE_BY_SIDE * WARP_POINTS + lane_id() % WARP_POINTS;
+  const u32 warp = threadIdx.x / WARP, channel_tile = CHANNEL_LAST ? p.channel_tiles.take(index) : 0;
+  const u32 point =
+      p.runs.take(index) * (THREADS / TILE_CHANNELS) + warp / SIDE_BY_SIDE * WARP_POINTS + lane_id() % WARP_POINTS;
   const u32 channel =
-      CHANNEL_LAST ? band * BAND + warp % SIDE_BY_SIDE * WARP_BAND + lane_id() / WARP_POINTS : p.bands.take(index);
-  await_earlier_kernels();
-  admit_next_kernel();
-  if (channel >= p.slab.channels) return;
+      CHANNEL_LAST ? channel_tile * TILE_CHANNELS + warp % SIDE_BY_SIDE * WARP_TILE_CHANNELS + lane_id() / WARP_POINTS
+                   : p.channel_tiles.take(index);
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
+  if (channel >= p.chunk.channels) return;
 
-  const Window window = p.slab.at(index, channel);
+  const Window window = p.chunk.at(index, channel);
   const i64 points = POINTS ? POINTS : p.points;
   const Steps<ELEMENT, RADIX, POINTS && !CHANNEL_LAST, HALF> steps{p.signal, window, point, u32(points)};
   const auto cell = [&](int part, int segment) -> Complex& {

@@ -1,5 +1,5 @@
-// Splits each segment of a plane into RADIX in place, or if INVERSE merges them, where fft_edge.cu alone leaves them
-// too long for a thread block.
+// A further pass of the multi-pass FFT, where fft_edge.cu alone leaves segments too long for a thread block. It splits
+// each segment of a plane into RADIX in place, or if INVERSE merges them.
 #include "fourier.cuh"
 
 struct Params {
@@ -13,8 +13,8 @@ KERNEL(THREADS, 1, Params) {
   Complex* own = reinterpret_cast<Complex*>(p.plane.data) + i64(segment) * RADIX * p.points;
   own += blockIdx.x % runs * THREADS + threadIdx.x;
   const auto splitter = Splitter<RADIX>::at(p.level.angle(segment % p.level.count()));
-  await_earlier_kernels();
-  admit_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   Complex x[RADIX];
 #pragma unroll

@@ -22,7 +22,7 @@ _PACKED_WAVES = 4
 
 
 @cache
-def kernel_for(route: Route, features: Features, states_only: bool = False, keeps: bool = False) -> Kernel:
+def kernel_for(route: Route, features: Features, states_only: bool = False, saves_checkpoints: bool = False) -> Kernel:
     source = Path(__file__).with_name(f"{route.name}.cu")
     if route.name == "step":
         step = {"LANES": route.lanes, "OWN": route.blocks, "MODAL": features.modal, "MASKS_INPUT": features.masks_input}
@@ -35,10 +35,10 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, keep
         "WARPS": route.warps,
         "WARP_CHANNELS": route.warp_channels,
         "STAGES": route.stages,
-        "RESIDENT_BLOCKS": route.resident_blocks,
-        "JOINED": route.joined,
+        "BLOCKS_PER_SM": route.blocks_per_sm,
+        "VARLEN": route.varlen,
         "STATES_ONLY": states_only,
-        "KEEPS": keeps,
+        "SAVES_CHECKPOINTS": saves_checkpoints,
     }
     if route.name == "time_contiguous":
         parameters.update(BURST=route.burst, BATCH=route.batch)
@@ -54,22 +54,22 @@ def route_of(call: Any) -> Route | None:
     if calls.extents(call)[1] == 1 and call.cu_seqlens is None:
         return routes.choose_step(call.weights.shape[1])
     if _is_stateless(call) and call.cu_seqlens is not None:
-        return _joined_route(call) or tiled_route(call)
+        return _varlen_route(call) or tiled_route(call)
     route = tiled_route(call)
     if route is None or not _is_stateless(call):
         return route
-    return routes.batched(route, devices.card(call[0].device), arguments.shape_of(call))
+    return routes.batched(route, devices.gpu(call[0].device), arguments.shape_of(call))
 
 
 def _is_stateless(call: Any) -> bool:
     """The backward kernel lays its tiles from each sequence's start, so its checkpoints count as states."""
     has_state = call.want_state or call.state is not None or getattr(call, "short_state", None) is not None
-    return not has_state and not isinstance(call, calls.KeepingBlockCall)
+    return not has_state and not isinstance(call, calls.TrainingBlockCall)
 
 
-def _joined_route(call: Any) -> Route | None:
+def _varlen_route(call: Any) -> Route | None:
     route = tiled_route(call._replace(cu_seqlens=None))
-    return route and routes.joined(route, devices.card(call[0].device), arguments.features_of(call))
+    return route and routes.varlen(route, devices.gpu(call[0].device), arguments.features_of(call))
 
 
 def _as_packed(call: Any) -> Any:
@@ -84,25 +84,25 @@ def _as_packed(call: Any) -> Any:
 
 
 def _plan_as_packed(call: Any, route: Route) -> Implementation | None:
-    """Short sequences are quicker joined than with a thread block each, unless those are few."""
-    shape, card = arguments.shape_of(call), devices.card(call[0].device)
+    """Short sequences are quicker as one packed row than with a thread block each, unless those are few."""
+    shape, gpu = arguments.shape_of(call), devices.gpu(call[0].device)
     is_short = route.name == "channel_last" and shape.sequences > 1 and shape.length <= routes.SHORT_SEQUENCE
     is_plain = _is_stateless(call) and call.cu_seqlens is None and call.mask is None
-    if not (is_short and is_plain) or route.grid(*shape[:2]) <= _PACKED_WAVES * card.multiprocessors:
+    if not (is_short and is_plain) or route.grid(*shape[:2]) <= _PACKED_WAVES * gpu.sm_count:
         return None
     try:
         packed = _as_packed(call)
     except RuntimeError:
         return None
-    run: Any = _joined_route(packed) and plan(packed, ())
+    run: Any = _varlen_route(packed) and plan(packed, ())
     y = (calls.block_results if calls.is_block(call) else calls.filter_results)(call)[0]
     layout = (y.shape, y.stride())
     return run and (lambda call: [run(_as_packed(call))[0].as_strided_(*layout)])
 
 
 def tiled_route(call: Any) -> Route | None:
-    card, features = devices.card(call[0].device), arguments.features_of(call)
-    return routes.choose(card, features, arguments.takes_columns(call), arguments.shape_of(call))
+    gpu, features = devices.gpu(call[0].device), arguments.features_of(call)
+    return routes.choose(gpu, features, arguments.takes_channel_last(call), arguments.shape_of(call))
 
 
 def checkpoint_route(call: Any) -> Route | None:
@@ -110,7 +110,7 @@ def checkpoint_route(call: Any) -> Route | None:
     route = tiled_route(call)
     if route is None or call.state is not None or call.cu_seqlens is not None:
         return route
-    return routes.batched(route, devices.card(call[0].device), arguments.shape_of(call))
+    return routes.batched(route, devices.gpu(call[0].device), arguments.shape_of(call))
 
 
 def scratch_for(call: Any, route: Route) -> dict[str, Tensor]:
@@ -126,12 +126,17 @@ def launch(
     route: Route,
     aliases: Mapping[str, str],
     states_only: bool = False,
-    keeps: bool = False,
+    saves_checkpoints: bool = False,
 ) -> None:
     features, shape = arguments.features_of(call), arguments.shape_of(call)
-    for summarise in (True, False) if features.modal and route.segments > 1 else (False,):
-        kernel = kernel_for(replace(route, segments=1), features, states_only or summarise, keeps and not summarise)
-        fields = arguments.params(planner, call, aliases, route.segments, summarise)
+    for aggregates_only in (True, False) if features.modal and route.segments > 1 else (False,):
+        kernel = kernel_for(
+            replace(route, segments=1),
+            features,
+            states_only or aggregates_only,
+            saves_checkpoints and not aggregates_only,
+        )
+        fields = arguments.params(planner, call, aliases, route.segments, aggregates_only)
         planner.launch(kernel, route.grid(shape.sequences, shape.channels), *fields)
 
 
@@ -145,20 +150,22 @@ def plan(call: Any, updates: tuple[str, ...]) -> Implementation | None:
         allocated = dict(zip(("y", "new_short_state", "new_state"), calls.block_results(call), strict=False))
     else:
         allocated = dict(zip(("y", "new_state"), calls.filter_results(call), strict=False))
-    if isinstance(call, calls.KeepingBlockCall):
+    if isinstance(call, calls.TrainingBlockCall):
         allocated["checkpoints"] = calls.checkpoints(call)
     for field in updates:
         del allocated[f"new_{field}"]
     planner = Planner(call, allocated, scratch_for(call, route))
-    launch(planner, call, route, {f"new_{field}": field for field in updates}, keeps="checkpoints" in allocated)
+    launch(
+        planner, call, route, {f"new_{field}": field for field in updates}, saves_checkpoints="checkpoints" in allocated
+    )
     return planner.plan()
 
 
-def plan_summary(call: Any) -> Implementation | None:
+def plan_aggregate(call: Any) -> Implementation | None:
     """Plan a modal filter's final state alone."""
     route = tiled_route(call) if call[0].numel() else None
     if route is None:
         return None
-    planner = Planner(call, {"new_state": calls.summary(call)[0]}, scratch_for(call, route))
+    planner = Planner(call, {"new_state": calls.aggregate(call)[0]}, scratch_for(call, route))
     launch(planner, call, route, {}, states_only=True)
     return planner.plan()

@@ -1,6 +1,8 @@
-// h[t] = sum_s residue[s] * pole[s]^t, bound by its stores. With t = base + offset the power factorises:
-// a thread keeps pole^offset for its own few offsets in registers, and the block shares residue * pole^base
-// for each of its passes. That leaves one multiply-add for each mode and step, and no rounding builds up.
+// Materialises a modal filter, h[t] = sum_s residue[s] * pole[s]^t: a Vandermonde product, bound by its stores.
+//
+// With t = base + offset the power factorises: a thread holds pole^offset for its own few offsets in registers, and the
+// block shares residue * pole^base for each of its passes. That leaves one multiply-add for each mode and step, and no
+// rounding builds up.
 #include "arrays.cuh"
 #include "rates.cuh"
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ridgeline.ops.hyena.calls import ModalFilterCall, gradients, modal_filter_results
 from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import Kernel, Planner, ceil_div, integers
-from ridgeline.runtime.operands import changed
+from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
 from ridgeline.runtime.rates import finite_rates
 
@@ -38,7 +38,7 @@ BACKWARD = Kernel(
     PASSES=_BACKWARD_PASSES,
     OWN=_BACKWARD_OWN,
     BATCH=8,
-    RESIDENT_BLOCKS=3,
+    BLOCKS_PER_SM=3,
 )
 
 
@@ -59,17 +59,17 @@ def _times_gradient(call: Any) -> Tensor:
 
 def plan_backward(call: Any) -> Implementation:
     if call.length > 1 and call.dy.stride(1) != 1:
-        return changed(call, lambda call: call._replace(dy=call.dy.contiguous()), plan_backward)
+        return map_arguments(call, lambda call: call._replace(dy=call.dy.contiguous()), plan_backward)
     (groups, modes), names = call.residues.shape, ("residues", "log_poles")
     parts = ceil_div(call.length, _BACKWARD_PASSES * _THREADS * _BACKWARD_OWN)
     shape = (groups * parts, 1, reduction.padded(modes))
-    scratch = {f"{name}_parts": call.dy.new_empty(shape, dtype=torch.float32) for name in names}
+    scratch = {f"{name}_partials": call.dy.new_empty(shape, dtype=torch.float32) for name in names}
     planner = Planner(call, gradients(call._replace(times=None)), scratch)
     arrays = map(planner.array, (*names, "times", "dy", *scratch))
     planner.launch(BACKWARD, groups * parts, *arrays, integers(modes, call.length))
     targets = {name: planner.array(f"d{name}", lambda whole: whole[:, None]) for name in names}
     reduction.launch(
-        planner, [reduction.Job(planner.array(f"{n}_parts"), targets[n], parts, groups, 1, modes) for n in names]
+        planner, [reduction.Job(planner.array(f"{n}_partials"), targets[n], parts, groups, 1, modes) for n in names]
     )
     run = planner.plan()
     return run if call.times is None else lambda call: [*run(call), _times_gradient(call)]

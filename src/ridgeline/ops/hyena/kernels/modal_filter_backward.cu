@@ -1,13 +1,14 @@
-// The gradients of modal_filter.cu: for each mode, the sums of dh[t] * pole^t and of t * dh[t] * pole^t. The power
-// factorises as there. A thread sums its own few offsets over the passes, and applies pole^offset at the end.
+// Backward pass of modal_filter.cu, a transposed Vandermonde product: for each mode, the sums of dh[t] * pole^t and of
+// t * dh[t] * pole^t. The power factorises as there. A thread sums its own few offsets over the passes, and applies
+// pole^offset at the end.
 #include "arrays.cuh"
 #include "rates.cuh"
 
 struct Params {
-  Array residues, log_poles;        // (group, mode)
-  Array times;                      // (step), or none for 0, 1, 2, ...
-  Array dh;                         // (group, step), fp32
-  Array residue_parts, pole_parts;  // (group and part, 1, mode)
+  Array residues, log_poles;              // (group, mode)
+  Array times;                            // (step), or none for 0, 1, 2, ...
+  Array dh;                               // (group, step), fp32
+  Array residue_partials, pole_partials;  // (group and part, 1, mode)
   i64 modes, length;
 };
 
@@ -35,7 +36,7 @@ DEVICE float spread_sums(float (&values)[WARP]) {
   return values[0];
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const u32 parts = ceil_div(p.length, PASSES * PASS);
   const i64 group = blockIdx.x / parts, start = i64(blockIdx.x % parts) * PASSES * PASS;
   const int steps = clamp(p.length - start, 0, PASSES * PASS), passes = (steps + PASS - 1) / PASS;
@@ -104,7 +105,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
     float total = 0.f;
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) total += shared.sums[warp][lane_id()];
-    if (lane_id() < MODE_BLOCK) *p.residue_parts.at<f32>(blockIdx.x, 0, mode) = total;
-    else *p.pole_parts.at<f32>(blockIdx.x, 0, mode) = total * p.residues.load(group, mode);
+    if (lane_id() < MODE_BLOCK) *p.residue_partials.at<f32>(blockIdx.x, 0, mode) = total;
+    else *p.pole_partials.at<f32>(blockIdx.x, 0, mode) = total * p.residues.load(group, mode);
   }
 }

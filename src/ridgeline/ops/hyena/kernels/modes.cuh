@@ -47,20 +47,20 @@ struct alignas(VECTOR_BYTES) Modes {
   // holds the state that enters the tile, and if it ADVANCES, afterwards the state that leaves it.
   template <bool REVERSE, bool ADVANCES = true>
   DEVICE void scan(float* carries, int block, float (&states)[HELD]) const {
-    constexpr int FIRST = REVERSE ? PIECE : 0, SECOND = PIECE - FIRST;
-    const int mode = block * CHUNK + piece_start(), rank = REVERSE ? QUADS - 1 - quad_id() : quad_id();
+    constexpr int FIRST = REVERSE ? FRAGMENT : 0, SECOND = FRAGMENT - FIRST;
+    const int mode = block * CHUNK + fragment_start(), rank = REVERSE ? QUADS - 1 - quad_id() : quad_id();
     const auto from_earlier = [=](int quads, float value) {
       const float moved =
           REVERSE ? __shfl_down_sync(ALL_LANES, value, quads * QUAD) : __shfl_up_sync(ALL_LANES, value, quads * QUAD);
       return rank >= quads ? moved : 0.f;
     };
-    float over_chunk[PIECE], over_quads[PIECE], change[PIECE], carry[PIECE];
-    load_vector<PIECE>(over_chunk, chunk_decay + mode);
-    load_vector<PIECE>(over_quads, quad_decay[rank] + mode);
-    load_vector<PIECE>(change, tile_change + mode);
-    load_vector<PIECE>(carry, carries + mode);
+    float over_chunk[FRAGMENT], over_quads[FRAGMENT], change[FRAGMENT], carry[FRAGMENT];
+    load_vector<FRAGMENT>(over_chunk, chunk_decay + mode);
+    load_vector<FRAGMENT>(over_quads, quad_decay[rank] + mode);
+    load_vector<FRAGMENT>(change, tile_change + mode);
+    load_vector<FRAGMENT>(carry, carries + mode);
 #pragma unroll
-    for (int i = 0; i < PIECE; ++i) {
+    for (int i = 0; i < FRAGMENT; ++i) {
       const float decay = over_chunk[i] * over_chunk[i];
       const float first = states[FIRST + i], own = first * over_chunk[i] + states[SECOND + i];
       // `before` covers 1, 3, then 7 earlier quads; `own + decay * before` includes this one.
@@ -73,6 +73,6 @@ struct alignas(VECTOR_BYTES) Modes {
     }
     if (!ADVANCES) return;
     __syncwarp();
-    if (rank == QUADS - 1) store_vector<PIECE>(carries + mode, carry);
+    if (rank == QUADS - 1) store_vector<FRAGMENT>(carries + mode, carry);
   }
 };

@@ -17,8 +17,8 @@ struct Params {
   i64 size;        // taps or modes
   i64 short_taps;  // 0 outside a block
   i64 head_size, interleaved, flipped;
-  i64 segments;   // parts that each sequence is cut into
-  i64 summarise;  // fill `carries` and write nothing else
+  i64 segments;         // parts that each sequence is cut into
+  i64 aggregates_only;  // fill `carries` and write nothing else
 
   // The three streams are stored in the order x2, x1, v; `flipped` swaps the roles of the first two.
   DEVICE const Array& stream(int slot) const { return slot == 0 ? x2 : slot == 1 ? x1 : v; }

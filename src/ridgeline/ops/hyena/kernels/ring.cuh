@@ -15,7 +15,7 @@ struct Staged {
 };
 
 struct Shared {
-  alignas(LINE_BYTES) Staged ring[RING];
+  alignas(CACHE_LINE_BYTES) Staged ring[RING];
   Filter::Scratch scratch;
 };
 

@@ -5,7 +5,7 @@
 
 constexpr bool IS_CROWDED = WARPS > 8 && (MODAL || BLOCKS > 5);  // the inner filter leaves few registers
 
-struct ShortAdjoint {
+struct ShortFilterBackward {
   static constexpr int TAPS = HALO + 1;
   static constexpr int REACH = HALO <= 2 ? 2 : 4;  // the halo as a whole vector
 
@@ -15,13 +15,13 @@ struct ShortAdjoint {
   static constexpr int STORED = SHORT_TAPS && IS_CROWDED ? STREAMS * SUMS - 1 : 0;
 
   struct alignas(VECTOR_BYTES) Scratch {
-    float weight[STREAMS][PIECE];  // the current token last
-    float later[STREAMS][PIECE];   // each stream's gradient in the first steps of the tile after
+    float weight[STREAMS][FRAGMENT];  // the current token last
+    float later[STREAMS][FRAGMENT];   // each stream's gradient in the first steps of the tile after
     float bias[STREAMS];
     float sums[STORED * WARP + 1];
   };
 
-  const Gradients& p;
+  const BackwardParams& p;
   const int channel;
   Scratch* scratch;
   float held_sums[STREAMS * SUMS + 1];
@@ -33,7 +33,7 @@ struct ShortAdjoint {
   DEVICE void prepare() {
 #pragma unroll
     for (int i = 0; i < STREAMS * SUMS; ++i) sum(0, i) = 0.f;
-    const int slot = lane_id() / PIECE, tap = lane_id() % PIECE;
+    const int slot = lane_id() / FRAGMENT, tap = lane_id() % FRAGMENT;
     if (SHORT_TAPS == 0 || slot >= STREAMS) return;
     const i64 column = column_of(p, slot, channel);
     scratch->weight[slot][tap] = tap < TAPS ? p.short_weight.load(column, tap) : 0.f;
@@ -42,14 +42,15 @@ struct ShortAdjoint {
   }
 
   // Makes a staged tile what the short filter should see: zero at padding, and its state before the sequence.
-  DEVICE void mend(const Stop& stop, int slot, T* tile) const {
+  DEVICE void mend(const TileInfo& info, int slot, T* tile) const {
     if (MASKS_INPUT) {
 #pragma unroll 1
       for (int step = lane_id(); step < TILE; step += WARP)
-        if (stop.place().holds(step) && !p.is_token(stop.batch, stop.time + step)) tile[swizzle<T>(step)] = T{};
+        if (info.bounds().holds(step) && !p.is_token(info.batch, info.time + step)) tile[swizzle<T>(step)] = T{};
     }
-    if (HALO > 0 && stop.start < 0 && lane_id() < HALO) {
-      const float value = p.short_in.load_or(0.f, stop.sequence, column_of(p, slot, opaque(channel)), lane_id());
+    if (HALO > 0 && info.start < 0 && lane_id() < HALO) {
+      const float value =
+          p.short_in.load_or(0.f, info.sequence, column_of(p, slot, optimization_barrier(channel)), lane_id());
       tile[swizzle<T>(TILE - HALO + lane_id())] = narrow<T>(value);
     }
   }
@@ -57,47 +58,48 @@ struct ShortAdjoint {
   // `before` is the tile before `tile`, and counts as zero unless the sequence `continues` from it.
   DEVICE void apply(float (&stream)[HELD], int slot, const T* tile, const T* before, bool continues) const {
     if (SHORT_TAPS == 0) return load_held(stream, tile);
-    float weight[PIECE];
-    load_vector<PIECE>(weight, scratch->weight[slot]);
+    float weight[FRAGMENT];
+    load_vector<FRAGMENT>(weight, scratch->weight[slot]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int step = held_step(half * PIECE);
+      const int step = held_step(half * FRAGMENT);
       const bool is_first = half == 0 && lane_id() == 0;
       const T* source = is_first ? before + swizzle<T>(TILE - REACH) : tile + swizzle<T>(step - REACH);
       Vector<T, REACH> halo = *reinterpret_cast<const Vector<T, REACH>*>(source);
-      const u32 kept = half == 0 ? opaque(is_first && !continues ? 0 : -1) : ~0u;  // or the compiler would branch
+      const u32 kept =
+          half == 0 ? optimization_barrier(is_first && !continues ? 0 : -1) : ~0u;  // or the compiler would branch
 #pragma unroll
       for (u32& word : halo.word) word &= kept;
-      float window[REACH + PIECE];
+      float window[REACH + FRAGMENT];
 #pragma unroll
       for (int i = 0; i < REACH; ++i) window[i] = halo[i];
-      load_vector<PIECE>(window + REACH, tile + (swizzle<T>(held_step(0)) ^ half * CHUNK));
+      load_vector<FRAGMENT>(window + REACH, tile + (swizzle<T>(held_step(0)) ^ half * CHUNK));
 #pragma unroll
-      for (int i = 0; i < PIECE; ++i) {
+      for (int i = 0; i < FRAGMENT; ++i) {
         const float* taken = window + REACH - HALO + i;
         float value = SHORT_BIAS ? scratch->bias[slot] + weight[0] * taken[0] : weight[0] * taken[0];
 #pragma unroll
         for (int tap = 1; tap < TAPS; ++tap) value += weight[tap] * taken[tap];
-        stream[half * PIECE + i] = value;
+        stream[half * FRAGMENT + i] = value;
       }
     }
   }
 
   // Turns a stream's gradient into that of its column, which replaces the column in `tile`.
-  DEVICE void pull_back(const Stop& stop, u32 dropped, float (&gradient)[HELD], int slot, T* tile) {
+  DEVICE void backward(const TileInfo& info, u32 dropped, float (&gradient)[HELD], int slot, T* tile) {
     if (SHORT_TAPS == 0) return store_held(tile, gradient);
-    float window[2][PIECE + REACH], weight[PIECE];
-    gather(stop, gradient, slot, window);
-    if (stop.role != OWN) return;
+    float window[2][FRAGMENT + REACH], weight[FRAGMENT];
+    gather(info, gradient, slot, window);
+    if (info.role != OWN) return;
 
     float column[HELD], sums[SUMS + 1];
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) sums[i] = sum(slot, i);
     load_held(column, tile);
-    load_vector<PIECE>(weight, scratch->weight[slot]);
+    load_vector<FRAGMENT>(weight, scratch->weight[slot]);
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const float* given = window[i / PIECE] + i % PIECE;
+      const float* given = window[i / FRAGMENT] + i % FRAGMENT;
       if (SHORT_BIAS) sums[TAPS] += given[0];
       gradient[i] = weight[HALO] * given[0];
 #pragma unroll
@@ -108,54 +110,56 @@ struct ShortAdjoint {
     }
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) sum(slot, i) = sums[i];
-    if (HALO > 0 && (p.short_in || p.short_out) && (stop.start < 0 || stop.remaining < 2 * TILE))
-      pass_states(stop, slot, gradient);
+    if (HALO > 0 && (p.short_in || p.short_out) && (info.start < 0 || info.remaining < 2 * TILE))
+      pass_states(info, slot, gradient);
 #pragma unroll
     for (int i = 0; i < (MASKS_INPUT ? HELD : 0); ++i) gradient[i] = dropped >> i & 1 ? 0.f : gradient[i];
     store_held(tile, gradient);
   }
 
-  DEVICE void finish(const Walk& walk) {
+  DEVICE void finish(const TileScheduler& scheduler) {
 #pragma unroll
     for (int slot = 0; slot < (SHORT_TAPS && !STATES_ONLY ? STREAMS : 0); ++slot) {
-      const i64 part = column_of(p, slot, channel) * p.segments + walk.worker;
+      const i64 partial = column_of(p, slot, channel) * p.segments + scheduler.cta;
 #pragma unroll
       for (int tap = 0; tap < SUMS; ++tap) {
         const float total = sum_over_warp(sum(slot, tap));
-        float* target = tap < TAPS ? p.short_weight_parts.at<f32>(part, 0, tap) : p.short_bias_parts.at<f32>(part);
+        float* target =
+            tap < TAPS ? p.short_weight_partials.at<f32>(partial, 0, tap) : p.short_bias_partials.at<f32>(partial);
         if (lane_id() == 0) *target = total;
       }
     }
   }
 
  private:
-  // Gives each piece the first steps of the one after it. Lane 0 stands in for the tile after.
-  DEVICE void gather(const Stop& stop, const float (&gradient)[HELD], int slot, float (&window)[2][PIECE + REACH]) {
+  // Gives each fragment the first steps of the one after it. Lane 0 stands in for the tile after.
+  DEVICE void gather(const TileInfo& info, const float (&gradient)[HELD], int slot,
+                     float (&window)[2][FRAGMENT + REACH]) {
     float later[REACH] = {};
-    if (lane_id() == 0 && !stop.closes) load_vector<REACH>(later, scratch->later[slot]);
+    if (lane_id() == 0 && !info.closes) load_vector<REACH>(later, scratch->later[slot]);
     if (lane_id() == 0) store_vector<REACH>(scratch->later[slot], gradient);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) window[i / PIECE][i % PIECE] = gradient[i];
-    const bool starts_chunks = piece_start() == 0;
+    for (int i = 0; i < HELD; ++i) window[i / FRAGMENT][i % FRAGMENT] = gradient[i];
+    const bool starts_chunks = fragment_start() == 0;
     const int next_in_quad = quad_id() * QUAD + (lane_id() + 1) % QUAD;
 #pragma unroll
     for (int i = 0; i < HALO; ++i) {
-      const float for_even = starts_chunks ? gradient[PIECE + i] : gradient[i];
-      const float for_odd = lane_id() == 0 ? later[i] : starts_chunks ? gradient[i] : gradient[PIECE + i];
-      window[0][PIECE + i] = __shfl_sync(ALL_LANES, for_even, next_in_quad);
-      window[1][PIECE + i] = __shfl_sync(ALL_LANES, for_odd, lane_id() + 1);
+      const float for_even = starts_chunks ? gradient[FRAGMENT + i] : gradient[i];
+      const float for_odd = lane_id() == 0 ? later[i] : starts_chunks ? gradient[i] : gradient[FRAGMENT + i];
+      window[0][FRAGMENT + i] = __shfl_sync(ALL_LANES, for_even, next_in_quad);
+      window[1][FRAGMENT + i] = __shfl_sync(ALL_LANES, for_odd, lane_id() + 1);
     }
   }
 
-  DEVICE void pass_states(const Stop& stop, int slot, float (&gradient)[HELD]) const {
-    const i64 column = column_of(p, slot, opaque(channel));
+  DEVICE void pass_states(const TileInfo& info, int slot, float (&gradient)[HELD]) const {
+    const i64 column = column_of(p, slot, optimization_barrier(channel));
 #pragma unroll 1
     for (int i = 0; i < HELD; ++i) {
-      const int in_final = HALO - stop.remaining + held_step(i), in_initial = HALO + stop.start + held_step(i);
+      const int in_final = HALO - info.remaining + held_step(i), in_initial = HALO + info.start + held_step(i);
       float value = get_held(gradient, i);
-      if (p.short_out && in_final >= 0 && in_final < HALO) value += p.short_out.load(stop.sequence, column, in_final);
+      if (p.short_out && in_final >= 0 && in_final < HALO) value += p.short_out.load(info.sequence, column, in_final);
       if (p.dshort_state && in_initial >= 0 && in_initial < HALO)
-        p.dshort_state.store(value, stop.sequence, column, in_initial);
+        p.dshort_state.store(value, info.sequence, column, in_initial);
       set_held(gradient, i, value);
     }
   }

@@ -1,14 +1,15 @@
-// One token through a gated filter or a whole block, in one launch. LANES lanes share a channel: three of
-// them run the short filters, then all split the history or the modes. The new states may be the old ones.
+// Decoding step: one token through a gated filter or a whole Hyena block, as a recurrence, in one launch. LANES lanes
+// share a channel: three of them run the short filters, then all split the history or the modes. The new states may be
+// the old ones.
 //
 // The time is a few trips to memory, so loads are issued together and ahead of the stores that may alias them.
 #include "params.cuh"
 
-constexpr int BAND = THREADS / LANES;
-constexpr int RESIDENT_BLOCKS = MODAL ? 4 : 8;  // so that Evo 2's channels are one wave
+constexpr int TILE_CHANNELS = THREADS / LANES;
+constexpr int BLOCKS_PER_SM = MODAL ? 4 : 8;  // so that Evo 2's channels are one wave
 
 // A lane's share of LANES * OWN taps or modes. For taps, slot 0 is the oldest step and the last is the token.
-struct Slots {
+struct Fragment {
   float state[OWN], weight[OWN], log_pole[OWN];
 
   DEVICE void load(const Params& p, int batch, int channel, int group, int first) {
@@ -41,16 +42,17 @@ DEVICE void shift_short_state(const Params& p, int batch, int column, float toke
                       slot);
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const int lane = threadIdx.x % LANES, leader = lane_id() - lane;
-  const u32 bands = ceil_div(p.channels, BAND);
-  const int batch = blockIdx.x / bands, wanted = blockIdx.x % bands * BAND + threadIdx.x / LANES;
+  const u32 channel_tiles = ceil_div(p.channels, TILE_CHANNELS);
+  const int batch = blockIdx.x / channel_tiles,
+            wanted = blockIdx.x % channel_tiles * TILE_CHANNELS + threadIdx.x / LANES;
   // Spare lanes stay for the shuffles, and repeat the last channel without storing.
   const bool active = wanted < p.channels;
   const int channel = min(wanted, int(p.channels) - 1), group = u32(channel) / u32(p.group_size), size = p.size;
 
-  Slots slots;
-  slots.load(p, batch, channel, group, lane);
+  Fragment fragment;
+  fragment.load(p, batch, channel, group, lane);
   const float skip = p.skip.load_or(0.f, channel), bias = p.bias.load_or(0.f, channel);
   const bool is_token = p.is_token(batch, 0);
   const int own_stream = min(lane, 2);
@@ -67,16 +69,16 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   float sum = 0.f;
 #pragma unroll 1
   for (int base = 0; base < size; base += LANES * OWN) {
-    if (base > 0) slots.load(p, batch, channel, group, base + lane);
+    if (base > 0) fragment.load(p, batch, channel, group, base + lane);
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
       const int slot = base + i * LANES + lane;
       if (!active || slot >= size) break;
-      float value = slots.state[i];
-      if (MODAL) value += expm1f(slots.log_pole[i]) * value + u;  // a pole next to 1, rounded to fp32, would drift
+      float value = fragment.state[i];
+      if (MODAL) value += expm1f(fragment.log_pole[i]) * value + u;  // a pole next to 1, rounded to fp32, would drift
       else if (slot == size - 1) value = u;
-      sum += slots.weight[i] * value;
+      sum += fragment.weight[i] * value;
       if (p.state_out && (MODAL || slot > 0)) p.state_out.store(value, batch, channel, MODAL ? slot : slot - 1);
     }
   }

@@ -1,11 +1,11 @@
-// A tile is 256 consecutive steps of one channel, seen as a 16x16 matrix with one chunk of 16 steps a row,
-// so that a filter is a sum of tensor-core products with constant 16x16 matrices.
+// A tile is 256 consecutive steps of one channel, seen as a 16x16 matrix with one chunk of 16 steps a row, so that a
+// filter is a sum of MMAs with constant 16x16 matrices.
 //
-// Lane 4g+q of a warp holds steps 4q..4q+3 of chunks 2g and 2g+1. The order of the rows, the inner axis and
-// the columns of an mma is free, and this one makes a product's result land in the layout of its input.
+// Lane 4g+q of a warp holds steps 4q..4q+3 of chunks 2g and 2g+1. The order of the rows, the inner axis and the columns
+// of an MMA is free, and this one makes its accumulators land in the layout of its input.
 //
-// Tensor cores multiply bf16. A wider value is split into two or three bf16 terms (16 or 24 bits), which
-// keeps fp32's range and needs no TF32.
+// Tensor cores multiply bf16. A wider value is split into two or three bf16 terms (16 or 24 bits), which keeps fp32's
+// range and needs no TF32.
 #pragma once
 #include "params.cuh"
 
@@ -13,32 +13,32 @@ using T = ELEMENT;
 
 constexpr int CHUNK = 16;
 constexpr int TILE = 256;
-constexpr int LINE_BYTES = 128;
+constexpr int CACHE_LINE_BYTES = 128;
 constexpr int VECTOR = VECTOR_BYTES / sizeof(T);
-constexpr int PIECE = 4;         // consecutive steps in a lane
-constexpr int HELD = 2 * PIECE;  // steps in a lane
-constexpr int QUAD = 4;          // lanes that share a pair of chunks
+constexpr int FRAGMENT = 4;         // consecutive steps in a lane
+constexpr int HELD = 2 * FRAGMENT;  // steps in a lane
+constexpr int QUAD = 4;             // lanes that share a pair of chunks
 constexpr int QUADS = WARP / QUAD;
 constexpr int DATA_TERMS = SAME<T, bf16> ? 1 : SAME<T, f16> ? 2 : 3;
 
 DEVICE int quad_id() { return lane_id() / QUAD; }
-DEVICE int piece_start() { return lane_id() % QUAD * PIECE; }
-DEVICE int held_offset(int i) { return i / PIECE * CHUNK + i % PIECE; }
-DEVICE int held_step(int i) { return 2 * quad_id() * CHUNK + piece_start() + held_offset(i); }
+DEVICE int fragment_start() { return lane_id() % QUAD * FRAGMENT; }
+DEVICE int held_offset(int i) { return i / FRAGMENT * CHUNK + i % FRAGMENT; }
+DEVICE int held_step(int i) { return 2 * quad_id() * CHUNK + fragment_start() + held_offset(i); }
 
 // Where a tile lies in its sequence, in 32 bits: distances of two tiles or more are not exact.
-struct Place {
+struct TileBounds {
   int start;      // time of the tile's first step; negative if it begins before the sequence
   int remaining;  // steps from the tile's first to the end of the sequence
   bool warm_up;   // the tile only gives the filter its history
 
-  static DEVICE Place far() { return {2 * TILE, 2 * TILE, false}; }
+  static DEVICE TileBounds interior() { return {2 * TILE, 2 * TILE, false}; }
   DEVICE bool holds(int step) const { return start + step >= 0 && step < remaining; }
   DEVICE bool is_inside() const { return start >= 0 && remaining >= TILE; }
 };
 
 // Of all tiles that are not their sequence's first, no two begin closer than this.
-constexpr int CHECKPOINT_STEPS = TILE - LINE_BYTES / 2;
+constexpr int CHECKPOINT_STEPS = TILE - CACHE_LINE_BYTES / 2;
 
 DEVICE float* checkpoint(const Params& p, i64 batch, i64 time, i64 channel) {
   return p.checkpoints.at<f32>(batch, u32(time / WARP) / (CHECKPOINT_STEPS / WARP)) + channel * p.size;
@@ -47,24 +47,24 @@ DEVICE float* checkpoint(const Params& p, i64 batch, i64 time, i64 channel) {
 // Where a step lies in a tile in shared memory. Swapping chunks in every other 128 bytes avoids bank conflicts.
 template <class Element>
 DEVICE int swizzle(int step) {
-  return step ^ (u32(step) * u32(sizeof(Element)) / LINE_BYTES % 2 * CHUNK);
+  return step ^ (u32(step) * u32(sizeof(Element)) / CACHE_LINE_BYTES % 2 * CHUNK);
 }
 
 template <class Element>
 DEVICE void load_held(float (&values)[HELD], const Element* tile) {
-  load_vector<PIECE>(values, tile + swizzle<Element>(held_step(0)));
-  load_vector<PIECE>(values + PIECE, tile + (swizzle<Element>(held_step(0)) ^ CHUNK));
+  load_vector<FRAGMENT>(values, tile + swizzle<Element>(held_step(0)));
+  load_vector<FRAGMENT>(values + FRAGMENT, tile + (swizzle<Element>(held_step(0)) ^ CHUNK));
 }
 
 template <class Element>
 DEVICE void store_held(Element* tile, const float (&values)[HELD]) {
-  store_vector<PIECE>(tile + swizzle<Element>(held_step(0)), values);
-  store_vector<PIECE>(tile + (swizzle<Element>(held_step(0)) ^ CHUNK), values + PIECE);
+  store_vector<FRAGMENT>(tile + swizzle<Element>(held_step(0)), values);
+  store_vector<FRAGMENT>(tile + (swizzle<Element>(held_step(0)) ^ CHUNK), values + FRAGMENT);
 }
 
 // A lane's four values of one chunk, as bf16 terms of falling size.
 template <int TERMS>
-struct Piece {
+struct Fragment {
   u32 pair[TERMS][2];
 
   DEVICE void split(const float* values) {
@@ -81,21 +81,21 @@ struct Piece {
   }
 };
 
-// A lane holds, for each half of a constant matrix, the weights of its piece in this one output.
-DEVICE int matrix_output(int half) { return quad_id() / 2 * PIECE + 2 * half + quad_id() % 2; }
+// A lane holds, for each half of a constant matrix, the weights of its fragment in this one output.
+DEVICE int matrix_output(int half) { return quad_id() / 2 * FRAGMENT + 2 * half + quad_id() % 2; }
 
 template <int TERMS>
 struct Matrix {
-  Piece<TERMS> half[2];
+  Fragment<TERMS> half[2];
 
   // `entry(in, out)` is the weight of input `in` in output `out`.
   template <class Entry>
   DEVICE void fill(Entry entry) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      float values[PIECE];
+      float values[FRAGMENT];
 #pragma unroll
-      for (int i = 0; i < PIECE; ++i) values[i] = entry(piece_start() + i, matrix_output(j));
+      for (int i = 0; i < FRAGMENT; ++i) values[i] = entry(fragment_start() + i, matrix_output(j));
       half[j].split(values);
     }
   }
@@ -103,7 +103,7 @@ struct Matrix {
 
 // sum += tile * matrix, without the products of terms too small to matter.
 template <int A, int B>
-DEVICE void multiply_add(float (&sum)[HELD], const Piece<A>& even, const Piece<A>& odd, const Matrix<B>& matrix) {
+DEVICE void multiply_add(float (&sum)[HELD], const Fragment<A>& even, const Fragment<A>& odd, const Matrix<B>& matrix) {
 #pragma unroll
   for (int a = A - 1; a >= 0; --a)
 #pragma unroll
@@ -111,7 +111,7 @@ DEVICE void multiply_add(float (&sum)[HELD], const Piece<A>& even, const Piece<A
       if (a + b < (A > B ? A : B))
 #pragma unroll
         for (int j = 0; j < 2; ++j)
-          mma_bf16(sum[2 * j], sum[2 * j + 1], sum[PIECE + 2 * j], sum[PIECE + 2 * j + 1], even.pair[a][0],
+          mma_bf16(sum[2 * j], sum[2 * j + 1], sum[FRAGMENT + 2 * j], sum[FRAGMENT + 2 * j + 1], even.pair[a][0],
                    odd.pair[a][0], even.pair[a][1], odd.pair[a][1], matrix.half[j].pair[b][0],
                    matrix.half[j].pair[b][1]);
 }

@@ -1,37 +1,39 @@
-// Gated filters on time-contiguous input. A block of one warp walks one segment of one channel, a tile at
-// a time, through a ring of asynchronous copies. Or it walks a BATCH of short sequences without initial or final
-// states, which share the work of preparing the filter.
+// Gated causal convolution on time-contiguous input: y = x2 * (filter(x1 * v) + skip * x1 * v). A finite filter runs as
+// block-Toeplitz MMAs (fir.cuh), and a modal one as a chunked scan (modal.cuh).
+//
+// A CTA of one warp takes one segment of one channel, a tile at a time, through a multistage cp.async pipeline. Or it
+// takes a BATCH of short sequences without initial or final states, which share the work of preparing the filter.
 #include "batches.cuh"
 
 // The largest modal filter leaves no register for the output's address.
 constexpr bool HOLDS_OUTPUT = !(MODAL && BLOCKS == 4 && DATA_TERMS == 3);
 
 // Most tiles are PLAIN: aligned, unmasked and far from both ends. Their code is compiled without the checks.
-struct Walker {
+struct Mainloop {
   const Params& p;
-  const Span& span;
+  const WorkRange& work;
   const i64 channel;
   Shared& shared;
   Filter& filter;
   const Row x1 = row(p.x1), v = row(p.v), x2 = row(p.x2), out = row(p.y);
-  const int first_plain = span.first_far();
+  const int first_plain = work.first_interior();
   const u32 plain_tiles =
-      x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? span.far_tiles() : 0;
-  NextJoin join{p, span.first, span.first};
+      x1.vectorises && v.vectorises && x2.vectorises && out.vectorises && !p.mask ? work.interior_tiles() : 0;
+  NextBoundary boundary{p, work.first, work.first};
 
   DEVICE Row row(const Array& array, bool afresh = false) const {
-    return {array, array.at<T>(span.batch, afresh ? opaque(channel) : channel), span.offset + span.first};
+    return {array, array.at<T>(work.batch, afresh ? optimization_barrier(channel) : channel), work.offset + work.first};
   }
   DEVICE bool is_plain(int tile) const { return u32(tile - first_plain) < plain_tiles; }
 
   template <bool PLAIN>
   DEVICE void fetch(int tile) const {
-    const Place place = PLAIN ? Place::far() : span.place(tile);
-    const bool goes_on = !PLAIN && span.offset + opaque(span.length) + VECTOR <= p.length;
+    const TileBounds bounds = PLAIN ? TileBounds::interior() : work.bounds(tile);
+    const bool goes_on = !PLAIN && work.offset + optimization_barrier(work.length) + VECTOR <= p.length;
     Staged& staged = shared.ring[u32(tile) % RING];
-    x1.fetch<PLAIN>(p.x1, tile, place, goes_on, staged.x1);
-    if (GATED) v.fetch<PLAIN>(p.v, tile, place, goes_on, staged.v);
-    if (GATED && !place.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, place, goes_on, staged.gate);
+    x1.fetch<PLAIN>(p.x1, tile, bounds, goes_on, staged.x1);
+    if (GATED) v.fetch<PLAIN>(p.v, tile, bounds, goes_on, staged.v);
+    if (GATED && !bounds.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, bounds, goes_on, staged.gate);
   }
 
   DEVICE void fetch_burst(int first) const {
@@ -40,96 +42,96 @@ struct Walker {
       for (int i = 0; i < BURST; ++i) fetch<true>(first + i);
     } else {
 #pragma unroll 1
-      for (int tile = first; tile < min(first + BURST, span.tiles); ++tile) fetch<false>(tile);
+      for (int tile = first; tile < min(first + BURST, work.tiles); ++tile) fetch<false>(tile);
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   template <bool PLAIN>
   DEVICE void process(int tile) {
-    const Place place = PLAIN ? Place::far() : span.place(tile);
+    const TileBounds bounds = PLAIN ? TileBounds::interior() : work.bounds(tile);
     Staged& staged = shared.ring[u32(tile) % RING];
     float u[HELD], y[HELD];
     load_input(u, staged);
 
     u32 dropped = 0;  // a bit for each held step that is padding or lies outside the sequence
-    if (!PLAIN && (!place.is_inside() || p.mask)) {
-      const int first = opaque(held_step(0));
+    if (!PLAIN && (!bounds.is_inside() || p.mask)) {
+      const int first = optimization_barrier(held_step(0));
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
         const int step = first + held_offset(i);
-        const bool counts = place.holds(step) && p.is_token(span.batch, span.offset + span.time(tile) + step);
+        const bool counts = bounds.holds(step) && p.is_token(work.batch, work.offset + work.time(tile) + step);
         dropped |= u32(!counts) << i;
         u[i] = counts ? u[i] : 0.f;
       }
     }
 
-#if KEEPS
-    Filter::keep(p, span, tile, channel, 1, &shared.scratch);
+#if SAVES_CHECKPOINTS
+    Filter::save_checkpoints(p, work, tile, channel, 1, &shared.scratch);
 #endif
-    if (JOINED && !PLAIN) {
+    if (VARLEN && !PLAIN) {
       const auto copy = [](float (&to)[HELD], const float (&from)[HELD]) {
 #pragma unroll
         for (int i = 0; i < HELD; ++i) to[i] = from[i];
       };
       copy(y, u);
-      filter_parts(
-          filter, 0, p, span, shared.scratch, join.index, span.time(tile), [&](auto& values) { copy(values, y); },
+      filter_each_sequence(
+          filter, 0, p, work, shared.scratch, boundary.index, work.time(tile), [&](auto& values) { copy(values, y); },
           [&](auto& values) { copy(y, values); });
-      join.pass(p, span.first, span.time(tile + 1) - 1);
+      boundary.pass(p, work.first, work.time(tile + 1) - 1);
     } else {
-      filter.apply(0, p, span, channel, shared.scratch, place, u, y);
+      filter.apply(0, p, work, channel, shared.scratch, bounds, u, y);
     }
-    if (place.warm_up || STATES_ONLY) return;
+    if (bounds.warm_up || STATES_ONLY) return;
 
     store_output(staged, y, dropped);
-    if constexpr (HOLDS_OUTPUT) out.write<PLAIN>(p.y, tile, place, staged.gate);
-    else row(p.y, true).write<PLAIN>(p.y, tile, place, staged.gate);
+    if constexpr (HOLDS_OUTPUT) out.write<PLAIN>(p.y, tile, bounds, staged.gate);
+    else row(p.y, true).write<PLAIN>(p.y, tile, bounds, staged.gate);
   }
 };
 
-DEVICE void walk(const Params& p, i64 sequence, int segment, i64 channel, Filter& filter, bool is_prepared) {
-  Span span(p, sequence, segment);
-  if (!span.lay_tiles(p, lead_of(p, span.batch, channel, span.offset), Filter::HAS_HISTORY)) return;
+DEVICE void filter_segment(const Params& p, i64 sequence, int segment, i64 channel, Filter& filter, bool is_prepared) {
+  WorkRange work(p, sequence, segment);
+  if (!work.lay_tiles(p, lead_of(p, work.batch, channel, work.offset), Filter::HAS_HISTORY)) return;
 
-  Walker walker{p, span, channel, shared_memory<Shared>(), filter};
+  Mainloop mainloop{p, work, channel, shared_memory<Shared>(), filter};
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES - 1; ++stage) walker.fetch_burst(stage * BURST);
-  if (is_prepared) filter.restart(0, walker.shared.scratch);
-  else filter.prepare(0, p, span, channel, walker.shared.scratch);
+  for (int stage = 0; stage < STAGES - 1; ++stage) mainloop.fetch_burst(stage * BURST);
+  if (is_prepared) filter.restart(0, mainloop.shared.scratch);
+  else filter.prepare(0, p, work, channel, mainloop.shared.scratch);
 
 #pragma unroll 1
-  for (int tile = 0; tile < span.tiles; ++tile) {
+  for (int tile = 0; tile < work.tiles; ++tile) {
     if (u32(tile) % BURST == 0) {
       __syncwarp();
-      walker.fetch_burst(tile + (STAGES - 1) * BURST);
-      await_copies<STAGES - 1>();
+      mainloop.fetch_burst(tile + (STAGES - 1) * BURST);
+      cp_async_wait<STAGES - 1>();
     }
     __syncwarp();
-    if (walker.is_plain(tile) && !walker.join.cuts(tile)) walker.process<true>(tile);
-    else walker.process<false>(tile);
+    if (mainloop.is_plain(tile) && !mainloop.boundary.cuts(tile)) mainloop.process<true>(tile);
+    else mainloop.process<false>(tile);
   }
-  filter.finish(0, p, span, channel, walker.shared.scratch);
+  filter.finish(0, p, work, channel, mainloop.shared.scratch);
 }
 
-KERNEL(WARP, RESIDENT_BLOCKS, Params) {
+KERNEL(WARP, BLOCKS_PER_SM, Params) {
   const u32 row = blockIdx.x / u32(p.segments);
   const i64 channel = row % u32(p.channels);
   const u32 first = row / u32(p.channels) * BATCH;
   Filter filter;
-  if (BATCH == 1) return walk(p, first, blockIdx.x % u32(p.segments), channel, filter, false);
+  if (BATCH == 1) return filter_segment(p, first, blockIdx.x % u32(p.segments), channel, filter, false);
 
   const u32 end = min(first + BATCH, u32(p.sequences));
   Shared& shared = shared_memory<Shared>();
-  if (BatchWalker<true>::takes(p)) return BatchWalker<true>{p, channel, shared}.walk(first, end, filter);
-  if (BatchWalker<false>::takes(p)) return BatchWalker<false>{p, channel, shared}.walk(first, end, filter);
+  if (BatchMainloop<true>::takes(p)) return BatchMainloop<true>{p, channel, shared}.run(first, end, filter);
+  if (BatchMainloop<false>::takes(p)) return BatchMainloop<false>{p, channel, shared}.run(first, end, filter);
 #pragma unroll 1
   for (u32 sequence = first; sequence < end; ++sequence) {
-    // A lane for each line of the next row of each stream.
-    const int slot = lane_id() % 4, step = lane_id() / 4 * (LINE_BYTES / sizeof(T));
+    // A lane for each cache line of the next row of each stream.
+    const int slot = lane_id() % 4, step = lane_id() / 4 * (CACHE_LINE_BYTES / sizeof(T));
     if (sequence + 1 < end && slot < 3 && p.stream(slot) && step < p.length)
-      prefetch_line(p.stream(slot).at<T>(sequence + 1, channel, step));
-    walk(p, sequence, 0, opaque(channel), filter, sequence > first);
+      prefetch_l2(p.stream(slot).at<T>(sequence + 1, channel, step));
+    filter_segment(p, sequence, 0, optimization_barrier(channel), filter, sequence > first);
     __syncwarp();
   }
 }

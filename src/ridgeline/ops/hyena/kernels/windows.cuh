@@ -11,12 +11,12 @@ struct Signal {
 };
 
 struct Window {
-  i64 row;  // in the slab
+  i64 row;  // in the chunk
   i64 batch, channel, time;
 };
 
 // Adjacent channels in consecutive windows, which are counted through the whole batch.
-struct Slab {
+struct Chunk {
   i64 first_window, windows, first_channel, channels;
   i64 hop;
   Divisor sequence_windows;
@@ -59,14 +59,14 @@ struct Steps {
     const i64 bytes = spacing * stride(array) * i64(sizeof(T));
 #pragma unroll
     for (int half = 0; half < (FIRST_HALF ? 1 : 2) * COUNT; half += COUNT) {
-      const auto walk = [&](auto exists) {
+      const auto visit_half = [&](auto exists) {
         char* pointer = reinterpret_cast<char*>(origin(array)) + half * bytes;
 #pragma unroll
         for (int i = half; i < half + COUNT; ++i, pointer += bytes)
           if (exists(i)) visit(i, *reinterpret_cast<Bits*>(pointer));
       };
-      if (holds(half) && holds(half + COUNT - 1)) walk([](int) { return true; });
-      else if (first + half * spacing < low + count) walk([&](int i) { return holds(i); });
+      if (holds(half) && holds(half + COUNT - 1)) visit_half([](int) { return true; });
+      else if (first + half * spacing < low + count) visit_half([&](int i) { return holds(i); });
     }
   }
 

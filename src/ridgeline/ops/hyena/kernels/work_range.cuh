@@ -1,8 +1,8 @@
-// Which tiles of which sequence a worker walks.
+// Which tiles of which sequence a CTA of the forward kernels takes.
 #pragma once
 #include "varlen.cuh"
 
-struct Span {
+struct WorkRange {
   i64 sequence, batch;
   i64 offset, length;  // the sequence's place on the time axis
   int segment;
@@ -12,8 +12,8 @@ struct Span {
   bool warms_up;
   int first_start, last_remaining;
 
-  DEVICE Span(const Params& p, i64 sequence, int segment) : sequence(sequence), segment(segment) {
-    const Sequence own = JOINED ? Sequence{0, 0, 0, p.length} : p.all_sequences()[sequence];
+  DEVICE WorkRange(const Params& p, i64 sequence, int segment) : sequence(sequence), segment(segment) {
+    const Sequence own = VARLEN ? Sequence{0, 0, 0, p.length} : p.all_sequences()[sequence];
     batch = own.batch, offset = own.start, length = own.end - own.start;
   }
 
@@ -23,7 +23,7 @@ struct Span {
     const u32 total = length + lead == 0 ? 1 : ceil_div(length + lead, TILE);
     segment_tiles = (total + u32(p.segments) - 1) / u32(p.segments);
     const i64 before = i64(segment) * segment_tiles;
-    if (before >= total || (p.summarise && before + segment_tiles >= total)) return false;
+    if (before >= total || (p.aggregates_only && before + segment_tiles >= total)) return false;
     warms_up = has_history && (segment > 0 || p.state_in || p.state_out);
     first = (before - warms_up) * TILE - lead;
     tiles = clamp(total - before, 0, segment_tiles) + warms_up;
@@ -34,13 +34,13 @@ struct Span {
 
   DEVICE i64 time(int tile) const { return first + i64(tile) * TILE; }
 
-  // The tiles that touch neither a state nor an end of the sequence, for which `Place::far` can stand.
-  DEVICE int first_far() const { return warms_up + (first_start + warms_up * TILE <= 0); }
-  DEVICE int far_tiles() const {
-    return max(tiles - first_far() - (last_remaining < TILE) - (last_remaining < 2 * TILE), 0);
+  // The tiles that touch neither a state nor an end of the sequence, for which `TileBounds::interior` can stand.
+  DEVICE int first_interior() const { return warms_up + (first_start + warms_up * TILE <= 0); }
+  DEVICE int interior_tiles() const {
+    return max(tiles - first_interior() - (last_remaining < TILE) - (last_remaining < 2 * TILE), 0);
   }
 
-  DEVICE Place place(int tile) const {
+  DEVICE TileBounds bounds(int tile) const {
     return {first_start + min(tile, 4) * TILE, last_remaining + min(tiles - 1 - tile, 2) * TILE, warms_up && tile == 0};
   }
 };

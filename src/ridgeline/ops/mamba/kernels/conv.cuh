@@ -8,11 +8,11 @@ struct Params {
   Array weight, bias, state;
   Array final_state;  // backward, its gradient
   Array dx, dstate;
-  Array dweight;  // parts: (batch * spans, taps + 1, channels), the last row for the bias
+  Array dweight;  // partial sums: (batch * ranges, taps + 1, channels), the last row for the bias
   Sequences sequences;
   i64 batch, channels, taps, silu;
-  i64 span_steps, lane_bits;  // 2^lane_bits threads share a span of a row
-  Divisor spans, row_groups;  // in a row, and in the channels
+  i64 range_steps, lane_bits;  // 2^lane_bits threads share a range of a row
+  Divisor ranges, row_groups;  // in a row, and in the channels
 };
 
 // The input, continued before the sequence by its state.

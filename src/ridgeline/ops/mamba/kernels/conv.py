@@ -15,7 +15,7 @@ from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channel_last
-from ridgeline.runtime.operands import changed
+from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
 
 _FOLDER = Path(__file__).parent
@@ -26,7 +26,7 @@ STATES = [Kernel(_FOLDER / "conv_states.cu", THREADS, THREADS=THREADS, BACKWARD=
 @cache
 def kernel_for(patch: Patch, features: ConvFeatures) -> Kernel:
     parameters: dict[str, Any] = {name.upper(): value for name, value in (vars(patch) | features._asdict()).items()}
-    return Kernel(_FOLDER / "conv.cu", THREADS, THREADS=THREADS, **parameters, EARLY_START=True)
+    return Kernel(_FOLDER / "conv.cu", THREADS, THREADS=THREADS, **parameters, PDL=True)
 
 
 def _features(call: ConvCall) -> ConvFeatures:
@@ -40,22 +40,22 @@ def _features(call: ConvCall) -> ConvFeatures:
 
 
 def route_of(call: ConvCall) -> ConvRoute | None:
-    return conv_routes.choose_conv(devices.card(call.x.device), _features(call), *call.x.shape)
+    return conv_routes.choose_conv(devices.gpu(call.x.device), _features(call), *call.x.shape)
 
 
 def _launch(planner: Planner, call: Any, route: ConvRoute) -> None:
     (batch, channels, length), taps, backward = call.x.shape, call.weight.shape[1], calls.is_backward(call)
-    sequences, spans = count_sequences(call.x, call.cu_seqlens), ceil_div(length, route.span_steps)
+    sequences, ranges = count_sequences(call.x, call.cu_seqlens), ceil_div(length, route.range_steps)
     y, final = ("dy", "dfinal") if backward else ("y", "final")
-    names = ("x", y, "weight", "bias", "state", final, "dx", "dstate", "parts", "cu_seqlens")
-    sizes = (sequences, length, batch, channels, taps, call.silu, route.span_steps, route.time_lanes.bit_length() - 1)
+    names = ("x", y, "weight", "bias", "state", final, "dx", "dstate", "partials", "cu_seqlens")
+    sizes = (sequences, length, batch, channels, taps, call.silu, route.range_steps, route.time_lanes.bit_length() - 1)
     row_groups = ceil_div(channels, route.patch.rows)
-    fields: list[Field] = [*map(planner.array, names), integers(*sizes), divisor(spans), divisor(row_groups)]
+    fields: list[Field] = [*map(planner.array, names), integers(*sizes), divisor(ranges), divisor(row_groups)]
 
     def launch(kernel: Kernel, threads: int) -> None:
         planner.launch(kernel, ceil_div(threads, THREADS), *fields)
 
-    launch(kernel_for(route.patch, _features(call)), batch * spans * row_groups * route.time_lanes)
+    launch(kernel_for(route.patch, _features(call)), batch * ranges * row_groups * route.time_lanes)
     if call.cu_seqlens is not None and not backward:  # it has run over the boundaries, at full speed
         launch(STARTS, sequences * channels * (taps - 1))
     if (call.state is not None or call.dfinal is not None) if backward else call.want_state:
@@ -78,16 +78,16 @@ def plan_backward(call: Any) -> Implementation | None:
     if (route := route_of(call)) is None:
         return None
     if is_channel_last(call.dy) != is_channel_last(call.x):  # a copy costs less than loading it across its grain
-        return changed(call, _with_gradient_like_input, plan_backward)
+        return map_arguments(call, _with_gradient_like_input, plan_backward)
 
     (batch, channels, length), taps = call.x.shape, call.weight.shape[1]
-    parts = batch * ceil_div(length, route.span_steps)
-    scratch = {"parts": call.x.new_empty((parts, taps + 1, reduction.padded(channels)), dtype=torch.float32)}
+    partials = batch * ceil_div(length, route.range_steps)
+    scratch = {"partials": call.x.new_empty((partials, taps + 1, reduction.padded(channels)), dtype=torch.float32)}
     planner = Planner(call, calls.gradients(call), scratch)
     _launch(planner, call, route)
-    weight = planner.array("parts"), planner.array("dweight", lambda whole: whole.T[None])
-    bias = planner.array("parts", lambda whole: whole[:, taps:]), planner.array("dbias", lambda row: row[None, None])
+    weight = planner.array("partials"), planner.array("dweight", lambda whole: whole.T[None])
+    bias = planner.array("partials", lambda whole: whole[:, taps:]), planner.array("dbias", lambda row: row[None, None])
     reduction.launch(
-        planner, [reduction.Job(*weight, parts, 1, taps, channels), reduction.Job(*bias, parts, 1, 1, channels)]
+        planner, [reduction.Job(*weight, partials, 1, taps, channels), reduction.Job(*bias, partials, 1, 1, channels)]
     )
     return planner.plan()

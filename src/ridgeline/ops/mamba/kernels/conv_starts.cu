@@ -1,4 +1,5 @@
-// Redoes the outputs of packed sequences that would reach back before their start, an element a thread.
+// Fix-up for the causal conv1d of packed sequences, which conv.cu runs as if they were one. It computes again the
+// outputs that reached back before their sequence's start, an element a thread.
 #include "conv.cuh"
 
 KERNEL(THREADS, 1, Params) {

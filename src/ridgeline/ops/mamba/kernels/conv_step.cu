@@ -1,4 +1,5 @@
-// One token of the convolution, a channel a thread. The state, which may be longer than the taps need, shifts in place.
+// Decoding step of the causal conv1d (causal_conv1d_update): one token, a channel a thread. The state, which may be
+// longer than the taps need, shifts in place.
 #include "activations.cuh"
 
 struct Params {

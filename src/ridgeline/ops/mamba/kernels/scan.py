@@ -19,12 +19,12 @@ from ridgeline.runtime.layouts import count_sequences, is_channel_last
 from ridgeline.runtime.plans import Implementation
 
 _FEWEST_STATES = 8
-_PARTS = ("A_parts", "D_parts", "delta_bias_parts", "B_parts", "C_parts")
+_PARTIALS = ("A_partials", "D_partials", "delta_bias_partials", "B_partials", "C_partials")
 
 
 @cache
 def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
-    """`kind` is forward, backward, summary or reverse_summary."""
+    """`kind` is forward, backward, aggregate or reverse_aggregate."""
     return Kernel(
         Path(__file__).with_name(f"scan_{kind.removeprefix('reverse_')}.cu"),
         tiling.warps * WARP,
@@ -40,10 +40,10 @@ def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
         B_LAYOUT=features.B.layout,
         C_ELEMENT=features.C.element,
         C_LAYOUT=features.C.layout,
-        SLOTS=tiling.slots,
+        LANES_PER_CHANNEL=tiling.lanes_per_channel,
         STEPS=tiling.steps,
         WARPS=tiling.warps,
-        RESIDENT_BLOCKS=tiling.resident_blocks,
+        BLOCKS_PER_SM=tiling.blocks_per_sm,
         BATCH=tiling.batch,
         INTERVAL_BYTES=calls.INTERVAL_BYTES,
         REVERSE=kind in ("backward", "reverse_aggregate"),
@@ -83,13 +83,15 @@ def _features(call: ScanCall) -> ScanFeatures:
 
 def _shape(call: ScanCall) -> ScanShape:
     batch, channels, length = call.u.shape
-    members = max(math.gcd(channels // _groups(call.B), channels // _groups(call.C)), 1)
-    return ScanShape(count_sequences(call.u, call.cu_seqlens), channels, members, length, batch, call.A.shape[1])
+    channels_per_group = max(math.gcd(channels // _groups(call.B), channels // _groups(call.C)), 1)
+    return ScanShape(
+        count_sequences(call.u, call.cu_seqlens), channels, channels_per_group, length, batch, call.A.shape[1]
+    )
 
 
 def route_of(call: ScanCall) -> ScanRoute:
     choose = routes.choose_backward if calls.is_backward(call) else routes.choose_forward
-    return choose(devices.card(call.u.device), _features(call), _shape(call))
+    return choose(devices.gpu(call.u.device), _features(call), _shape(call))
 
 
 class _Launcher:
@@ -97,20 +99,20 @@ class _Launcher:
 
     def __init__(self, call: ScanCall, route: ScanRoute) -> None:
         self.call, self.route, self.features, self.shape = call, route, _features(call), _shape(call)
-        self.summarises_only = route.name == "aggregate"
-        grid = max(route.tiling.chunk, route.summary.chunk if route.summary else 1)
+        self.aggregates_only = route.name == "aggregate"
+        grid = max(route.tiling.chunk, route.aggregate.chunk if route.aggregate else 1)
         self.segment_steps = max(ceil_div(self.shape.length, grid * route.segments * route.windows), 1) * grid
         self.segments = max(min(route.segments, ceil_div(self.shape.length, self.segment_steps)), 1)
-        self.segments = route.segments if self.summarises_only else self.segments
+        self.segments = route.segments if self.aggregates_only else self.segments
         self.window_steps = self.segment_steps * self.segments
-        self.parts = self.shape.sequences * self.segments
+        self.partials = self.shape.sequences * self.segments
 
     def floats(self, *shape: int) -> Tensor:
         return self.call.u.new_empty(shape, dtype=torch.float32)
 
     def planner(self, results: dict[str, Tensor], scratch: dict[str, Tensor]) -> Planner:
         if self.segments > 1:
-            scratch["summaries"] = self.floats(self.parts, self.shape.channels, self.shape.states + 1)
+            scratch["aggregates"] = self.floats(self.partials, self.shape.channels, self.shape.states + 1)
         return Planner(self.call, results, scratch)
 
     def launch(self, planner: Planner, incoming: str, outgoing: str, start: int = 0, adds: bool = False) -> None:
@@ -120,18 +122,20 @@ class _Launcher:
             *(planner.array(name, _first_group) for name in streams),
             integers(*(_reach(getattr(call, name, None)) for name in streams)),
             *map(planner.array, ("A", "D", "delta_bias", "state", incoming, outgoing)),
-            planner.array("kept", lambda flat: flat.view(calls.checkpoint_shape(call))),
-            planner.array("summaries", lambda parts: parts.flatten(0, -3)),
-            *map(planner.array, (*_PARTS, "cu_seqlens")),
-            integers(shape.sequences, shape.length, shape.channels, shape.states, shape.members),
+            planner.array("checkpoints", lambda flat: flat.view(calls.checkpoint_shape(call))),
+            planner.array("aggregates", lambda partials: partials.flatten(0, -3)),
+            *map(planner.array, (*_PARTIALS, "cu_seqlens")),
+            integers(shape.sequences, shape.length, shape.channels, shape.states, shape.channels_per_group),
             *(integers(m.stride(1) if m.dim() == 4 else 0, shape.channels // _groups(m)) for m in (call.B, call.C)),
-            integers(start, self.segment_steps, self.segments, call.softplus, adds, self.summarises_only),
+            integers(start, self.segment_steps, self.segments, call.softplus, adds, self.aggregates_only),
         ]
-        passes = [] if self.summarises_only else [("forward" if forward else "backward", self.route.tiling)]
-        if self.route.summary and (self.segments > 1 or self.summarises_only):
-            passes.insert(0, ("aggregate" if forward else "reverse_aggregate", self.route.summary))
+        passes = [] if self.aggregates_only else [("forward" if forward else "backward", self.route.tiling)]
+        if self.route.aggregate and (self.segments > 1 or self.aggregates_only):
+            passes.insert(0, ("aggregate" if forward else "reverse_aggregate", self.route.aggregate))
         for kind, tiling in passes:
-            planner.launch(kernel_for(kind, tiling, self.features), self.parts * tiling.bands(shape), *fields)
+            planner.launch(
+                kernel_for(kind, tiling, self.features), self.partials * tiling.channel_tiles(shape), *fields
+            )
 
 
 def plan_forward(call: ScanCall) -> Implementation:
@@ -141,10 +145,10 @@ def plan_forward(call: ScanCall) -> Implementation:
     return planner.plan()
 
 
-def plan_summaries(call: ScanCall) -> Implementation:
-    tiling = routes.summary_tiling(devices.card(call.u.device), _features(call), _shape(call), calls.is_backward(call))
-    planner = Planner(call, calls.summaries(call))
-    _Launcher(call, ScanRoute("aggregate", tiling, calls.summary_parts(call), 1, tiling)).launch(
+def plan_aggregates(call: ScanCall) -> Implementation:
+    tiling = routes.aggregate_tiling(devices.gpu(call.u.device), _features(call), _shape(call), calls.is_backward(call))
+    planner = Planner(call, calls.aggregates(call))
+    _Launcher(call, ScanRoute("aggregate", tiling, calls.aggregate_segments(call), 1, tiling)).launch(
         planner, "state", "final"
     )
     return planner.plan()
@@ -152,38 +156,42 @@ def plan_summaries(call: ScanCall) -> Implementation:
 
 def plan_backward(call: ScanCall) -> Implementation:
     launcher = _Launcher(call, route_of(call))
-    shape, parts, window_steps = launcher.shape, launcher.parts, launcher.window_steps
-    bands, starts = launcher.route.tiling.bands(shape), range(0, max(shape.length, 1), window_steps)
+    shape, partials, window_steps = launcher.shape, launcher.partials, launcher.window_steps
+    channel_tiles, starts = launcher.route.tiling.channel_tiles(shape), range(0, max(shape.length, 1), window_steps)
     per_state = ["A", *(name for name in "BC" if getattr(call, name).dim() == 2)]
     per_step = [name for name in "BC" if name not in per_state]
 
     scratch = {
-        f"{name}_parts": launcher.floats(parts, shape.channels, reduction.padded(shape.states)) for name in per_state
+        f"{name}_partials": launcher.floats(partials, shape.channels, reduction.padded(shape.states))
+        for name in per_state
     }
     scratch |= {
-        f"{name}_parts": launcher.floats(parts, 1, reduction.padded(shape.channels)) for name in ("D", "delta_bias")
+        f"{name}_partials": launcher.floats(partials, 1, reduction.padded(shape.channels))
+        for name in ("D", "delta_bias")
     }
     width = reduction.padded(min(window_steps, shape.length))
-    scratch |= {f"{name}_parts": launcher.floats(shape.batch * bands, shape.states, width) for name in per_step}
+    scratch |= {
+        f"{name}_partials": launcher.floats(shape.batch * channel_tiles, shape.states, width) for name in per_step
+    }
     # A window's segments read the gradient that enters it while one of them writes the next, so two buffers take turns.
     carries = [f"carry{i % 2}" for i in range(len(starts) - 1)]
     scratch |= {name: launcher.floats(shape.sequences, shape.channels, shape.states) for name in set(carries)}
     planner = launcher.planner(calls.gradients(call), scratch)
 
-    def job(name: str, parts: int, *sizes: int, start: int = 0) -> reduction.Job:
+    def job(name: str, partials: int, *sizes: int, start: int = 0) -> reduction.Job:
         target = planner.array(
             f"d{name}", lambda whole: whole.view(*sizes[:2], -1)[..., start:] if all(sizes) else whole[:0]
         )
-        return reduction.Job(planner.array(f"{name}_parts"), target, parts, *sizes)
+        return reduction.Job(planner.array(f"{name}_partials"), target, partials, *sizes)
 
     for start, incoming, outgoing in zip(reversed(starts), ["dfinal", *carries], [*carries, "dstate"], strict=True):
         launcher.launch(planner, incoming, outgoing, start, adds=start != starts[-1])
         jobs, columns = [], min(window_steps, shape.length - start)
         for name in per_step:
             groups = _groups(getattr(call, name))
-            jobs.append(job(name, bands // groups, shape.batch * groups, shape.states, columns, start=start))
+            jobs.append(job(name, channel_tiles // groups, shape.batch * groups, shape.states, columns, start=start))
         if start == 0:
-            jobs += [job(name, parts, 1, shape.channels, shape.states) for name in per_state]
-            jobs += [job(name, parts, 1, 1, shape.channels) for name in ("D", "delta_bias")]
+            jobs += [job(name, partials, 1, shape.channels, shape.states) for name in per_state]
+            jobs += [job(name, partials, 1, 1, shape.channels) for name in ("D", "delta_bias")]
         reduction.launch(planner, jobs)
     return planner.plan()

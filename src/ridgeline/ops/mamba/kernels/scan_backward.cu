@@ -1,16 +1,17 @@
-// The gradients of the selective scan, chunk by chunk from the end.
+// Backward pass of the selective scan: a reverse parallel scan with recomputation from checkpoints, chunk by chunk.
 //
 // Threads are laid out as in scan_forward.cu. For each state, a thread recomputes its run's states from the chunk's
-// checkpoint, and a second scan over the lanes, backwards, gives the gradient that enters the run. The gradients of
-// B and C are sums over channels: they are folded over a warp's four channels in registers, then over the warps in
-// shared memory, and leave as one row for the band. reduction.cu adds the bands' rows, so every sum has a fixed order.
+// checkpoint, and a second scan over the lanes, backwards, gives the gradient that enters the run. The gradients of B
+// and C are sums over channels: they are reduced over a warp's four channels in registers, then over the warps in
+// shared memory, and leave as one partial sum for the channel tile. reduction.cu adds those, so every sum has a fixed
+// order.
 #include "scan.cuh"
 
-static_assert(WARP_CHANNELS == QUAD, "fold_channels trades between four lanes");
-constexpr int SHARE = STEPS / QUAD;  // steps of a run that a lane is left with by the fold over channels
+static_assert(WARP_CHANNELS == QUAD, "reduce_channels trades between four lanes");
+constexpr int SHARE = STEPS / QUAD;  // steps of a run that a lane is left with by the reduction over channels
 
 // Sums a * b over the warp's channels. Channel lane q gets steps [q * SHARE, (q + 1) * SHARE).
-DEVICE void fold_channels(float (&share)[SHARE], const Run& a, const Run& b) {
+DEVICE void reduce_channels(float (&share)[SHARE], const Run& a, const Run& b) {
   const auto trade = [](float low, float high, int lanes) {
     const bool keeps_high = lane_id() & lanes;
     return (keeps_high ? high : low) + __shfl_xor_sync(ALL_LANES, keeps_high ? low : high, lanes);
@@ -28,16 +29,17 @@ struct MatrixGradient {
   alignas(VECTOR_BYTES) float rows[2 * BATCH][WARPS][CHUNK];
 
   DEVICE void start() {}
-  DEVICE void finish(const Params&, const Work&, const Array&) {}
+  DEVICE void finish(const Params&, const WorkRange&, const Array&) {}
 
   DEVICE void add(int state, const Run& a, const Run& b) {
     float share[SHARE];
-    fold_channels(share, a, b);
+    reduce_channels(share, a, b);
     store_vector<SHARE>(&rows[u32(state) % (2 * BATCH)][threadIdx.x / WARP][lane_id() * SHARE], share);
   }
 
   // `thread` numbers the block's threads from any of them, so that B and C can fall to different ones.
-  DEVICE void flush(const Params& p, const Work& work, const Array& parts, int chunk, int first_state, u32 thread) {
+  DEVICE void flush(const Params& p, const WorkRange& work, const Array& partials, int chunk, int first_state,
+                    u32 thread) {
     constexpr u32 QUADS = CHUNK / QUAD;
 #pragma unroll 1
     for (u32 i = thread; i < BATCH * QUADS; i += THREADS) {
@@ -50,15 +52,15 @@ struct MatrixGradient {
 #pragma unroll
         for (int k = 0; k < QUAD; ++k) total[k] = warp ? total[k] + term[k] : term[k];
       }
-      const Extent extent = work.extent(chunk);
-      float* target =
-          parts.at<float>(work.batch * work.bands + work.band, state) + (i64(chunk) * CHUNK - p.window_start + step);
-      if (step >= extent.low && step + QUAD <= extent.high) {
+      const TileBounds bounds = work.bounds(chunk);
+      float* target = partials.at<float>(work.batch * work.channel_tiles + work.channel_tile, state) +
+                      (i64(chunk) * CHUNK - p.window_start + step);
+      if (step >= bounds.low && step + QUAD <= bounds.high) {
         store_vector<QUAD>(target, total);
       } else {
 #pragma unroll
         for (int k = 0; k < QUAD; ++k)
-          if (step + k >= extent.low && step + k < extent.high) target[k] = total[k];
+          if (step + k >= bounds.low && step + k < bounds.high) target[k] = total[k];
       }
     }
   }
@@ -72,8 +74,8 @@ struct MatrixGradient<CONSTANT> {
   DEVICE void start() { sums.clear(); }
 
   DEVICE void add(int state, float value) {
-    value = sum_over_slots(value);
-    if (own_slot() == 0) sums[state] += value;
+    value = sum_over_lanes(value);
+    if (own_time_lane() == 0) sums[state] += value;
   }
 
   DEVICE void add(int state, const Run& a, const Run& b) {
@@ -83,10 +85,10 @@ struct MatrixGradient<CONSTANT> {
     add(state, value);
   }
 
-  DEVICE void flush(const Params&, const Work&, const Array&, int, int, u32) {}
+  DEVICE void flush(const Params&, const WorkRange&, const Array&, int, int, u32) {}
 
-  DEVICE void finish(const Params& p, const Work& work, const Array& parts) {
-    sums.store(p, work, parts, work.part(p), p.adds_to_parts);
+  DEVICE void finish(const Params& p, const WorkRange& work, const Array& partials) {
+    sums.store(p, work, partials, work.partial(p), p.adds_to_partials);
   }
 };
 
@@ -99,7 +101,7 @@ struct Stage {
 };
 
 struct Shared {
-  Work work;
+  WorkRange work;
   Stage stages[2];
   Matrices matrices;
   MatrixGradient<B_LAYOUT> dB;
@@ -117,12 +119,12 @@ struct Runs {
   float elapsed;
 };
 
-DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int member) {
-  const int state = first_state + member;
+DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int state_in_group) {
+  const int state = first_state + state_in_group;
   const float rate = shared.rates[state], entering = shared.entering[state], carried = shared.gradients[state];
-  const bool is_first = own_slot() == 0, is_last = own_slot() == SLOTS - 1;
+  const bool is_first = own_time_lane() == 0, is_last = own_time_lane() == LANES_PER_CHANNEL - 1;
   Run decay, h, b, c;
-  shared.matrices.b.read(h, first_state, member);
+  shared.matrices.b.read(h, first_state, state_in_group);
   float before = is_first ? entering : 0.f, after = is_last ? carried : 0.f;
 #pragma unroll
   for (int i = 0; i < STEPS; ++i) {
@@ -130,15 +132,15 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
     h[i] *= runs.drive[i];
     before = fmaf(decay[i], before, h[i]);
   }
-  shared.matrices.c.read(c, first_state, member);
+  shared.matrices.c.read(c, first_state, state_in_group);
 #pragma unroll
   for (int i = STEPS - 1; i >= 0; --i)
     after = i + 1 < STEPS ? fmaf(decay[i + 1], after, runs.dy[i] * c[i]) : fmaf(runs.dy[i], c[i], after);
   after *= decay[0];
 
-  const float run_decay = fast_exp2(rate * runs.elapsed), leaving = scan_slots<-1>(run_decay, after);
-  before = from_previous_slot<1>(scan_slots<1>(run_decay, before), entering);
-  after = from_previous_slot<-1>(leaving, carried);
+  const float run_decay = fast_exp2(rate * runs.elapsed), leaving = scan_lanes<-1>(run_decay, after);
+  before = from_previous_lane<1>(scan_lanes<1>(run_decay, before), entering);
+  after = from_previous_lane<-1>(leaving, carried);
   __syncwarp();  // every lane has read what this replaces
   if (is_first) shared.gradients[state] = leaving;
 
@@ -147,8 +149,8 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
   shared.dC.add(state, h, runs.dy);
 
   // Long runs read B and C again rather than hold them in registers.
-  shared.matrices.b.read(b, first_state, member);
-  if (STEPS > 8) shared.matrices.c.read(c, first_state, member);
+  shared.matrices.b.read(b, first_state, state_in_group);
+  if (STEPS > 8) shared.matrices.c.read(c, first_state, state_in_group);
   Run dh;
   float dA = 0.f;
 #pragma unroll
@@ -166,14 +168,14 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
 }
 
 DEVICE void start_runs(const Params& p, Shared& shared, Stage& stage, Runs& runs, int chunk) {
-  const Work& work = shared.work;
+  const WorkRange& work = shared.work;
   Run gate;
-  stage.delta.read(runs.dt, Place(p, work, DELTA, chunk));
-  to_steps(runs.dt, p, Place(p, work, DELTA, chunk), shared.bias[own_row()]);
+  stage.delta.read(runs.dt, TileView(p, work, DELTA, chunk));
+  to_steps(runs.dt, p, TileView(p, work, DELTA, chunk), shared.bias[own_row()]);
   runs.elapsed = elapsed_time(runs.dt);
-  stage.u.read(runs.drive, Place(p, work, U, chunk));
-  stage.dy.read(runs.dy, Place(p, work, Y, chunk));
-  if (GATED) stage.z.read(gate, Place(p, work, Z, chunk));
+  stage.u.read(runs.drive, TileView(p, work, U, chunk));
+  stage.dy.read(runs.dy, TileView(p, work, Y, chunk));
+  if (GATED) stage.z.read(gate, TileView(p, work, Z, chunk));
 #pragma unroll
   for (int i = 0; i < STEPS; ++i) {
     if (GATED) runs.dy[i] *= silu(gate[i]);
@@ -185,18 +187,18 @@ DEVICE void start_runs(const Params& p, Shared& shared, Stage& stage, Runs& runs
 
 // A result's misalignment may differ from its input's, hence the warp's barrier between reading and writing a tile.
 DEVICE void finish_runs(const Params& p, Shared& shared, Stage& stage, Runs& runs, int chunk) {
-  const Work& work = shared.work;
+  const WorkRange& work = shared.work;
   Run input, result;
   if (GATED) {
-    stage.z.read(input, Place(p, work, Z, chunk));
-    stage.dy.read(result, Place(p, work, Y, chunk));
+    stage.z.read(input, TileView(p, work, Z, chunk));
+    stage.dy.read(result, TileView(p, work, Y, chunk));
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) result[i] *= runs.y[i] * silu_slope(input[i], sigmoid(input[i]));
     __syncwarp();
-    stage.z.write(result, Place(p, work, DZ, chunk));
+    stage.z.write(result, TileView(p, work, DZ, chunk));
   }
 
-  stage.u.read(input, Place(p, work, U, chunk));
+  stage.u.read(input, TileView(p, work, U, chunk));
   float dskip = 0.f;
   Run& ddelta = runs.drate;
 #pragma unroll
@@ -206,52 +208,52 @@ DEVICE void finish_runs(const Params& p, Shared& shared, Stage& stage, Runs& run
     dskip = fmaf(runs.dy[i], input[i], dskip);
   }
   __syncwarp();
-  stage.u.write(result, Place(p, work, DU, chunk));
+  stage.u.write(result, TileView(p, work, DU, chunk));
 
   if (p.softplus) {
-    stage.delta.read(input, Place(p, work, DELTA, chunk));
+    stage.delta.read(input, TileView(p, work, DELTA, chunk));
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) ddelta[i] *= sigmoid(input[i] + shared.bias[own_row()]);
   }
-  const Place place(p, work, DDELTA, chunk);
-  if (!place.is_plain) place.extent().zero_outside(ddelta, own_row(), own_slot());
+  const TileView view(p, work, DDELTA, chunk);
+  if (!view.is_plain) view.bounds().zero_outside(ddelta, own_row(), own_time_lane());
   __syncwarp();
-  stage.delta.write(ddelta, place);
+  stage.delta.write(ddelta, view);
 
-  const float dbias = sum_over_slots(sum(ddelta));
-  dskip = sum_over_slots(dskip);
-  if (own_slot() == 0) shared.dskip[own_row()] += dskip, shared.dbias[own_row()] += dbias;
+  const float dbias = sum_over_lanes(sum(ddelta));
+  dskip = sum_over_lanes(dskip);
+  if (own_time_lane() == 0) shared.dskip[own_row()] += dskip, shared.dbias[own_row()] += dbias;
 }
 
-DEVICE void fetch_entering(const Params& p, const Work& work, Table& entering, int chunk) {
+DEVICE void fetch_entering(const Params& p, const WorkRange& work, Table& entering, int chunk) {
   if (i64(chunk) * CHUNK < work.start)
     return entering.fill(p, work,
                          [&](i64 channel, int state) { return p.state.load_or(0.f, work.sequence, channel, state); });
   const float* checkpoint = p.checkpoints.at<float>(work.batch, chunk) + work.channel * p.states;
   Table::for_each([&](int row, int state) {
     const bool exists = row < work.rows && state < int(p.states);
-    copy_async<4>(&entering.values[state][row], checkpoint + (exists ? row * int(p.states) + state : 0), exists);
+    cp_async<4>(&entering.values[state][row], checkpoint + (exists ? row * int(p.states) + state : 0), exists);
   });
 }
 
 // A chunk is the interval between checkpoints, or else the whole row.
-KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
-  const Work& work = shared.work;
+  const WorkRange& work = shared.work;
   shared.work.find(p);
 
   const auto fetch = [&](int chunk) {
     Stage& stage = shared.stages[chunk & 1];
-    stage.u.fetch(Place(p, work, U, chunk));
-    stage.delta.fetch(Place(p, work, DELTA, chunk));
-    stage.dy.fetch(Place(p, work, Y, chunk));
-    if (GATED) stage.z.fetch(Place(p, work, Z, chunk));
+    stage.u.fetch(TileView(p, work, U, chunk));
+    stage.delta.fetch(TileView(p, work, DELTA, chunk));
+    stage.dy.fetch(TileView(p, work, Y, chunk));
+    if (GATED) stage.z.fetch(TileView(p, work, Z, chunk));
   };
   if (const int last = work.end_chunk - 1; last >= work.first_chunk)
     fetch(last), shared.matrices.fetch(p, work, last, 0), fetch_entering(p, work, shared.entering, last);
   const float skip = own_value(p, p.D, work), bias = own_value(p, p.bias, work);
   load_rates(p, work, shared.rates);
-  if (own_slot() == 0) {
+  if (own_time_lane() == 0) {
     shared.skip[own_row()] = skip, shared.bias[own_row()] = bias;
     shared.dskip[own_row()] = shared.dbias[own_row()] = 0.f;
   }
@@ -263,9 +265,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
     await_tiles();
     if (chunk + 1 < work.end_chunk) {
       Stage& done = shared.stages[(chunk + 1) & 1];
-      done.u.store(Place(p, work, DU, chunk + 1));
-      done.delta.store(Place(p, work, DDELTA, chunk + 1));
-      if (GATED) done.z.store(Place(p, work, DZ, chunk + 1));
+      done.u.store(TileView(p, work, DU, chunk + 1));
+      done.delta.store(TileView(p, work, DDELTA, chunk + 1));
+      if (GATED) done.z.store(TileView(p, work, DZ, chunk + 1));
     }
     if (chunk < work.first_chunk) break;
 
@@ -273,13 +275,14 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
     start_runs(p, shared, shared.stages[chunk & 1], runs, chunk);
     const auto differentiate = [&](int first_state, int count) {
 #pragma unroll 1
-      for (int member = 0; member < count; ++member) {
-        differentiate_state(shared, runs, first_state, member);
-        if (u32(member + 1) % BATCH && member + 1 < count) continue;
+      for (int state_in_group = 0; state_in_group < count; ++state_in_group) {
+        differentiate_state(shared, runs, first_state, state_in_group);
+        if (u32(state_in_group + 1) % BATCH && state_in_group + 1 < count) continue;
         __syncthreads();
-        const u32 thread = opaque(int(threadIdx.x));
-        shared.dB.flush(p, work, p.dB, chunk, first_state + (member & -BATCH), thread);
-        shared.dC.flush(p, work, p.dC, chunk, first_state + (member & -BATCH), (thread + THREADS / 2) % THREADS);
+        const u32 thread = optimization_barrier(int(threadIdx.x));
+        shared.dB.flush(p, work, p.dB, chunk, first_state + (state_in_group & -BATCH), thread);
+        shared.dC.flush(p, work, p.dC, chunk, first_state + (state_in_group & -BATCH),
+                        (thread + THREADS / 2) % THREADS);
       }
     };
     const int next = chunk > work.first_chunk ? chunk - 1 : -1;
@@ -291,9 +294,9 @@ KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
   if (p.outgoing && work.segment == 0) shared.gradients.store(p, work, p.outgoing, work.sequence);
   shared.dA.finish(p, work, p.dA), shared.dB.finish(p, work, p.dB), shared.dC.finish(p, work, p.dC);
   if (threadIdx.x < work.rows) {
-    float& dskip = *p.dD.at<float>(work.part(p), 0, work.channel + threadIdx.x);
-    float& dbias = *p.dbias.at<float>(work.part(p), 0, work.channel + threadIdx.x);
-    dskip = shared.dskip[threadIdx.x] + (p.adds_to_parts ? dskip : 0.f);
-    dbias = shared.dbias[threadIdx.x] + (p.adds_to_parts ? dbias : 0.f);
+    float& dskip = *p.dD.at<float>(work.partial(p), 0, work.channel + threadIdx.x);
+    float& dbias = *p.dbias.at<float>(work.partial(p), 0, work.channel + threadIdx.x);
+    dskip = shared.dskip[threadIdx.x] + (p.adds_to_partials ? dskip : 0.f);
+    dbias = shared.dbias[threadIdx.x] + (p.adds_to_partials ? dbias : 0.f);
   }
 }

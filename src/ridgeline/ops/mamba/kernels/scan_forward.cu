@@ -1,13 +1,14 @@
-// The selective scan, chunk by chunk.
+// Mamba's selective scan, h = exp(dt * A) * h + dt * B * u and y = (C . h + D * u) * silu(z), as a chunked parallel
+// scan (reduce, then scan).
 //
-// A thread holds STEPS consecutive steps of one channel in registers and takes the states one after another. For
-// each, it runs its steps from zero, a scan over the SLOTS lanes of its channel gives the state that enters its run,
-// and it runs them again from there. Each exponential is computed once, and they are what bounds the time.
-// The next chunk is copied while this one is scanned.
+// A thread holds STEPS consecutive steps of one channel in registers and takes the states one after another. For each,
+// it runs its steps from zero, a warp scan over the lanes of its channel gives the state that enters its run, and it
+// runs them again from there. Each exponential is computed once, and they are what bounds the time. The next chunk is
+// copied while this one is scanned.
 #include "scan.cuh"
 
 struct Shared {
-  Work work;
+  WorkRange work;
   Activations<U_LAST> u, y;
   Activations<DELTA_LAST> delta;
   Activations<Z_LAST> z;
@@ -28,12 +29,12 @@ struct Pass {
   Run decay, input;
   float carried, run_decay, from_zero;
 
-  DEVICE void begin(Shared& shared, const Runs& runs, int first_state, int member) {
-    const float rate = shared.rates[first_state + member];
-    carried = shared.states[first_state + member];
-    shared.matrices.b.read(input, first_state, member);
+  DEVICE void begin(Shared& shared, const Runs& runs, int first_state, int state_in_group) {
+    const float rate = shared.rates[first_state + state_in_group];
+    carried = shared.states[first_state + state_in_group];
+    shared.matrices.b.read(input, first_state, state_in_group);
     run_decay = fast_exp2(rate * runs.elapsed);
-    from_zero = own_slot() == 0 ? carried : 0.f;
+    from_zero = own_time_lane() == 0 ? carried : 0.f;
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) {
       decay[i] = fast_exp2(rate * runs.dt[i]);
@@ -42,18 +43,18 @@ struct Pass {
     }
   }
 
-  DEVICE void end(Shared& shared, Runs& runs, int first_state, int member, bool exists = true) {
+  DEVICE void end(Shared& shared, Runs& runs, int first_state, int state_in_group, bool exists = true) {
     Run c;
-    const float leaving = scan_slots<1>(run_decay, from_zero);
-    float h = from_previous_slot<1>(leaving, carried);
-    if (runs.checkpoint && exists) runs.checkpoint[first_state + member] = h;
-    shared.matrices.c.read(c, first_state, member);
+    const float leaving = scan_lanes<1>(run_decay, from_zero);
+    float h = from_previous_lane<1>(leaving, carried);
+    if (runs.checkpoint && exists) runs.checkpoint[first_state + state_in_group] = h;
+    shared.matrices.c.read(c, first_state, state_in_group);
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) {
       h = fmaf(decay[i], h, input[i]);
       runs.y[i] = fmaf(c[i], h, runs.y[i]);
     }
-    if (own_slot() == SLOTS - 1) shared.states[first_state + member] = leaving;
+    if (own_time_lane() == LANES_PER_CHANNEL - 1) shared.states[first_state + state_in_group] = leaving;
   }
 };
 
@@ -61,30 +62,31 @@ struct Pass {
 DEVICE void scan_group(Shared& shared, Runs& runs, int first_state, int count) {
   Pass even, odd;
   even.begin(shared, runs, first_state, 0);
-  int member = 0;
+  int state_in_group = 0;
 #pragma unroll 1
-  for (; member + 2 < count; member += 2) {
-    odd.begin(shared, runs, first_state, member + 1), even.end(shared, runs, first_state, member);
-    even.begin(shared, runs, first_state, member + 2), odd.end(shared, runs, first_state, member + 1);
+  for (; state_in_group + 2 < count; state_in_group += 2) {
+    odd.begin(shared, runs, first_state, state_in_group + 1), even.end(shared, runs, first_state, state_in_group);
+    even.begin(shared, runs, first_state, state_in_group + 2), odd.end(shared, runs, first_state, state_in_group + 1);
   }
-  member = opaque(member);  // or the compiler would merge the next line's start into the loop's end
-  odd.begin(shared, runs, first_state, member + 1), even.end(shared, runs, first_state, member);
-  odd.end(shared, runs, first_state, member + 1, member + 1 < count);
+  state_in_group =
+      optimization_barrier(state_in_group);  // or the compiler would merge the next line's start into the loop's end
+  odd.begin(shared, runs, first_state, state_in_group + 1), even.end(shared, runs, first_state, state_in_group);
+  odd.end(shared, runs, first_state, state_in_group + 1, state_in_group + 1 < count);
 }
 
-DEVICE float* checkpoint_of_run(const Params& p, const Work& work, int chunk) {
+DEVICE float* checkpoint_of_run(const Params& p, const WorkRange& work, int chunk) {
   if (!p.checkpoints) return nullptr;
-  const i64 time = i64(chunk) * CHUNK + own_slot() * STEPS;
+  const i64 time = i64(chunk) * CHUNK + own_time_lane() * STEPS;
   if (time % INTERVAL || time < work.start || time >= work.end || own_row() >= work.rows) return nullptr;
   return p.checkpoints.at<float>(work.batch, time / INTERVAL) + (work.channel + own_row()) * p.states;
 }
 
-KERNEL(THREADS, RESIDENT_BLOCKS, Params) {
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
-  const Work& work = shared.work;
+  const WorkRange& work = shared.work;
   shared.work.find(p);
 
-  const auto at = [&](Stream stream, int chunk) { return Place(p, work, stream, chunk); };
+  const auto at = [&](Stream stream, int chunk) { return TileView(p, work, stream, chunk); };
   const auto fetch = [&](int chunk) { shared.u.fetch(at(U, chunk)), shared.delta.fetch(at(DELTA, chunk)); };
   if (work.first_chunk < work.end_chunk) fetch(work.first_chunk), shared.matrices.fetch(p, work, work.first_chunk, 0);
   const float skip = own_value(p, p.D, work), bias = own_value(p, p.bias, work);

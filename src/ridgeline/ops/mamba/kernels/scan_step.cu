@@ -1,5 +1,6 @@
-// One token of the selective scan, with the state updated in place. LANES neighbours share a channel's states, four at
-// a time, which move as one vector where they can. Nothing waits for a load until all have been issued.
+// Decoding step of the selective scan (selective_state_update): one token, with the state updated in place. LANES
+// neighbours share a channel's states, four at a time, which move as one vector where they can. Nothing waits for a
+// load until all have been issued.
 #include "activations.cuh"
 #include "rates.cuh"
 
@@ -9,13 +10,13 @@ using Quad = float[QUAD];
 // B or C as (batch, groups, states).
 struct Matrix {
   Array values;
-  Divisor members;
+  Divisor channels_per_group;
 };
 
 struct Params {
   Array u, delta, z, y, A, D, bias, state, new_state;
   Matrix B, C;
-  Divisor bands;  // blocks for each row of the batch
+  Divisor channel_tiles;  // blocks for each row of the batch
   i64 channels, states, softplus;
 };
 
@@ -70,13 +71,13 @@ struct Row {
 };
 
 DEVICE Row row_of(const Matrix& matrix, u32 batch, u32 group, u32 first, int count) {
-  matrix.members.take(group);
+  matrix.channels_per_group.take(group);
   return {matrix.values, matrix.values.offset(batch, group, first), 2, count};
 }
 
 KERNEL(THREADS, 8, Params) {
   u32 batch = blockIdx.x;
-  const u32 own = p.bands.take(batch) * (THREADS / LANES) + threadIdx.x / LANES,
+  const u32 own = p.channel_tiles.take(batch) * (THREADS / LANES) + threadIdx.x / LANES,
             channel = min(own, u32(p.channels - 1));
   float y = 0.f, skipped = 0.f, gate = 1.f;
   const int states = own == channel ? p.states : 0;

@@ -20,29 +20,29 @@ struct Params {
   i64 reaches[STREAMS];  // elements from each input's first to just past its last
   Array A, D, bias, state, incoming, outgoing;
   Array checkpoints;    // (batch, boundary, channels * states): the state before step boundary * INTERVAL
-  Array summaries;      // (sequences * segments, channels, states + 1): see scan_aggregate.cu
-  Array dA, dD, dbias;  // parts, one for each sequence and segment
-  Array dB, dC;         // parts: (batch * bands, states, window), or like dA
+  Array aggregates;     // (sequences * segments, channels, states + 1): see scan_aggregate.cu
+  Array dA, dD, dbias;  // partial sums, one for each sequence and segment
+  Array dB, dC;         // partial sums: (batch * channel tiles, states, window), or like dA
   Sequences sequences;
   i64 channels, states;
-  i64 members;  // channels in a run that shares both B and C
+  i64 channels_per_group;  // channels in a run that shares both B and C
   struct {
-    i64 stride, members;
+    i64 stride, channels_per_group;
   } groups[2];                      // of B and C
   i64 window_start, segment_steps;  // multiples of CHUNK
   i64 segments;
   i64 softplus;
-  i64 adds_to_parts;  // an earlier launch has covered a later window
-  i64 goes_on;        // the sequence does, on other devices, so every segment has neighbours
+  i64 adds_to_partials;  // an earlier launch has covered a later window
+  i64 goes_on;           // the sequence does, on other devices, so every segment has neighbours
 };
 
-// A band of channels, over the part of one sequence that lies in one segment. Chunks lie on the row's own grid
+// A channel tile of channels, over the part of one sequence that lies in one segment. Chunks lie on the row's own grid
 // wherever a packed sequence starts, which keeps them aligned and lets checkpoints be indexed by time.
 // It lives in shared memory, where it takes no registers.
-struct Work {
+struct WorkRange {
   char* origins[STREAMS];
   i64 sequence, batch, start, end, channel;
-  int rows, band, bands, segment;
+  int rows, channel_tile, channel_tiles, segment;
   int first_chunk, end_chunk;
   int first_whole;
   u32 plain_chunks[2];  // from `first_whole` on, of the activations and of B and C
@@ -50,13 +50,13 @@ struct Work {
   // Called by the whole block.
   DEVICE void find(const Params& p) {
     if (threadIdx.x < WARP) {
-      Work own;
+      WorkRange own;
       own.locate(p);
       const u32 irregular = __ballot_sync(ALL_LANES, lane_id() < STREAMS && !bind(p, own, lane_id()));
       const u32 whole = p.sequences.length >> 31 ? 0 : max(int(own.end / CHUNK) - own.first_whole, 0);
       if (lane_id() == 0) {
         sequence = own.sequence, batch = own.batch, start = own.start, end = own.end, channel = own.channel;
-        rows = own.rows, band = own.band, bands = own.bands, segment = own.segment;
+        rows = own.rows, channel_tile = own.channel_tile, channel_tiles = own.channel_tiles, segment = own.segment;
         first_chunk = own.first_chunk, end_chunk = own.end_chunk, first_whole = own.first_whole;
         plain_chunks[0] = rows == CHANNELS && irregular % (1 << B) == 0 ? whole : 0;
         plain_chunks[1] = p.states % GROUP == 0 && irregular >> B == 0 ? whole : 0;
@@ -65,21 +65,21 @@ struct Work {
     __syncthreads();
   }
 
-  DEVICE i64 part(const Params& p) const { return sequence * p.segments + segment; }
+  DEVICE i64 partial(const Params& p) const { return sequence * p.segments + segment; }
 
-  DEVICE Extent extent(int chunk) const {
+  DEVICE TileBounds bounds(int chunk) const {
     const i64 time = i64(chunk) * CHUNK;
     return {rows, int(max(start - time, i64(0))), int(min(end - time, i64(CHUNK)))};
   }
 
  private:
   DEVICE void locate(const Params& p) {
-    const u32 members = p.members, run_bands = (members + CHANNELS - 1) / CHANNELS;
-    bands = u32(p.channels) / members * run_bands;
-    band = blockIdx.x % bands;
-    const u32 rest = blockIdx.x / bands, member = band % run_bands * CHANNELS;
-    channel = band / run_bands * members + member;
-    rows = min(members - member, u32(CHANNELS));
+    const u32 channels_per_group = p.channels_per_group, group_tiles = (channels_per_group + CHANNELS - 1) / CHANNELS;
+    channel_tiles = u32(p.channels) / channels_per_group * group_tiles;
+    channel_tile = blockIdx.x % channel_tiles;
+    const u32 rest = blockIdx.x / channel_tiles, channel_in_group = channel_tile % group_tiles * CHANNELS;
+    channel = channel_tile / group_tiles * channels_per_group + channel_in_group;
+    rows = min(channels_per_group - channel_in_group, u32(CHANNELS));
 
     segment = rest % u32(p.segments);
     const Sequence whole = p.sequences[rest / u32(p.segments)];
@@ -92,7 +92,7 @@ struct Work {
   }
 
   // Notes a stream's origin, and returns whether its whole tiles are plain.
-  DEVICE bool bind(const Params& p, const Work& own, int stream) {
+  DEVICE bool bind(const Params& p, const WorkRange& own, int stream) {
     constexpr u32 LAST = (U_LAST << U | U_LAST << DU | DELTA_LAST << DELTA | DELTA_LAST << DDELTA) |
                          (Z_LAST << Z | Z_LAST << DZ | Y_LAST << Y) |
                          ((B_LAYOUT == STATE_CONTIGUOUS) << B | (C_LAYOUT == STATE_CONTIGUOUS) << C);
@@ -101,24 +101,24 @@ struct Work {
     const int bytes = array.dtype == F32 ? 4 : 2, channel_last = LAST >> stream & 1;
     const auto& group = p.groups[stream == C];
     const i64 offset =
-        stream < B ? own.channel * array.stride[1] : u32(own.channel) / u32(group.members) * group.stride;
+        stream < B ? own.channel * array.stride[1] : u32(own.channel) / u32(group.channels_per_group) * group.stride;
     char* origin = origins[stream] = array.data + (own.batch * array.stride[0] + offset) * bytes;
     const i64 across = array.stride[channel_last ? 2 : 1], along = array.stride[channel_last ? 1 : 2];
-    const int piece = stream < B && channel_last ? piece_bytes(CHANNELS * sizeof(Element)) : VECTOR_BYTES;
-    return along == 1 && across >> 31 == 0 && ((reinterpret_cast<i64>(origin) | across * bytes) & (piece - 1)) == 0;
+    const int fragment = stream < B && channel_last ? fragment_bytes(CHANNELS * sizeof(Element)) : VECTOR_BYTES;
+    return along == 1 && across >> 31 == 0 && ((reinterpret_cast<i64>(origin) | across * bytes) & (fragment - 1)) == 0;
   }
 };
 
 // A tile of a stream; see `Tile`. Those of B and C hold the states from `first_state` on.
-struct Place {
+struct TileView {
   const Params& p;
-  const Work& work;
+  const WorkRange& work;
   const Array& array;
   Stream stream;
   int chunk, first_state;
   bool is_plain;
 
-  DEVICE Place(const Params& p, const Work& work, Stream stream, int chunk, int first_state = 0)
+  DEVICE TileView(const Params& p, const WorkRange& work, Stream stream, int chunk, int first_state = 0)
       : p(p),
         work(work),
         array(p.streams[stream]),
@@ -137,9 +137,9 @@ struct Place {
     return reinterpret_cast<T*>(array.data) + p.reaches[stream];
   }
 
-  DEVICE Extent extent() const {
-    Extent extent = work.extent(opaque(chunk));
-    if (stream >= B) extent.rows = min(int(p.states) - first_state, GROUP);
-    return extent;
+  DEVICE TileBounds bounds() const {
+    TileBounds bounds = work.bounds(optimization_barrier(chunk));
+    if (stream >= B) bounds.rows = min(int(p.states) - first_state, GROUP);
+    return bounds;
   }
 };

@@ -44,12 +44,12 @@ def plan_scan(call: Any, updates: tuple[str, ...]) -> Implementation:
         fields.append(planner.array(name, lambda x: x if x.dim() == 3 else x[:, None]))
         fields.append(divisor(channels // max(matrix.shape[1], 1) if matrix.dim() == 3 else channels))
     lanes = min(next_power_of_two(ceil_div(states, QUAD)), WARP)
-    bands = ceil_div(channels * lanes, _THREADS)
+    channel_tiles = ceil_div(channels * lanes, _THREADS)
     planner.launch(
         scan_kernel(ELEMENT_NAMES[call.u.dtype], lanes),
-        batch * bands,
+        batch * channel_tiles,
         *fields,
-        divisor(bands),
+        divisor(channel_tiles),
         integers(channels, states, call.softplus),
     )
     return planner.plan()

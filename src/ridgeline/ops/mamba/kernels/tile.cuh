@@ -1,66 +1,67 @@
 // A chunk of ROWS channels (or states) in shared memory, in the layout that it has in global memory.
 //
 // The whole block copies a tile; each thread then reads STEPS consecutive steps of one row. A time-contiguous row
-// keeps its misalignment, so rows of any length are copied in whole aligned pieces.
+// keeps its misalignment, so rows of any length are copied in whole aligned fragments.
 #pragma once
 #include "arrays.cuh"
 
-// A warp's lanes are SLOTS runs of time by WARP_CHANNELS channels. Channels are the low bits, so that neighbours
-// read the same B and C, which shared memory serves at twice the rate.
-constexpr int CHUNK = SLOTS * STEPS;
-constexpr int WARP_CHANNELS = WARP / SLOTS;
+// A warp's lanes are LANES_PER_CHANNEL runs of time by WARP_CHANNELS channels. Channels are the low bits, so that
+// neighbours read the same B and C, which shared memory serves at twice the rate.
+constexpr int CHUNK = LANES_PER_CHANNEL * STEPS;
+constexpr int WARP_CHANNELS = WARP / LANES_PER_CHANNEL;
 constexpr int CHANNELS = WARPS * WARP_CHANNELS;
 constexpr int THREADS = WARPS * WARP;
 
-DEVICE int own_slot() { return lane_id() / WARP_CHANNELS; }
+DEVICE int own_time_lane() { return lane_id() / WARP_CHANNELS; }
 DEVICE int own_row() { return threadIdx.x / WARP * WARP_CHANNELS + lane_id() % WARP_CHANNELS; }
 
 using Run = float[STEPS];
 
 // The part of a tile that exists: rows [0, rows), steps [low, high).
-struct Extent {
+struct TileBounds {
   int rows, low, high;
 
-  DEVICE void zero_outside(Run& values, int row, int slot) const {
-    const int from = low - slot * STEPS, to = row < rows ? high - slot * STEPS : 0;
+  DEVICE void zero_outside(Run& values, int row, int time_lane) const {
+    const int from = low - time_lane * STEPS, to = row < rows ? high - time_lane * STEPS : 0;
     if (from <= 0 && to >= STEPS) return;
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) values[i] = i >= from && i < to ? values[i] : 0.f;
   }
 };
 
-constexpr int piece_bytes(int line_bytes) { return line_bytes % VECTOR_BYTES ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
+constexpr int fragment_bytes(int row_bytes) { return row_bytes % VECTOR_BYTES ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
 
-// A `Place` tells where a tile lies in global memory: its `array`, `origin<T>()` at time zero, `chunk`, `extent()`
-// and the tensor's `end<T>()`. It `is_plain` if the tile is complete and made of aligned pieces; then the extent is not
-// even worked out.
+// A `TileView` tells where a tile lies in global memory: its `array`, `origin<T>()` at time zero, `chunk`, `bounds()`
+// and the tensor's `end<T>()`. It `is_plain` if the tile is complete and made of aligned fragments; then the extent is
+// not even worked out.
 template <class T, int ROWS, bool CHANNEL_LAST>
 struct Tile {
-  static constexpr int LINES = CHANNEL_LAST ? CHUNK : ROWS, LINE = CHANNEL_LAST ? ROWS : CHUNK;
-  static constexpr int PIECE_BYTES = piece_bytes(LINE * sizeof(T));
-  static constexpr int PIECE = PIECE_BYTES / sizeof(T), PIECES = LINE / PIECE;
-  static_assert(LINE % PIECE == 0 && THREADS % PIECES == 0);
+  static constexpr int MATRIX_ROWS = CHANNEL_LAST ? CHUNK : ROWS, ROW_LENGTH = CHANNEL_LAST ? ROWS : CHUNK;
+  static constexpr int FRAGMENT_BYTES = fragment_bytes(ROW_LENGTH * sizeof(T));
+  static constexpr int FRAGMENT = FRAGMENT_BYTES / sizeof(T), FRAGMENTS = ROW_LENGTH / FRAGMENT;
+  static_assert(ROW_LENGTH % FRAGMENT == 0 && THREADS % FRAGMENTS == 0);
   static constexpr bool HELPS_ODD_WIDTHS = CHANNEL_LAST && sizeof(T) == 2;  // in fp32 that would spill
-  using Piece = Vector<T, PIECE>;
+  using Fragment = Vector<T, FRAGMENT>;
 
-  // A spare piece after each row holds its misalignment; after each slot, it spreads the slots over the banks.
-  alignas(VECTOR_BYTES) T data[ROWS * CHUNK + (CHANNEL_LAST ? SLOTS : ROWS) * PIECE];
+  // A spare fragment after each row holds its misalignment; after each run, it spreads the runs over the banks.
+  alignas(VECTOR_BYTES) T data[ROWS * CHUNK + (CHANNEL_LAST ? LANES_PER_CHANNEL : ROWS) * FRAGMENT];
 
-  template <class Place>
-  DEVICE void fetch(const Place& place) {
-    if (!CHANNEL_LAST && SLOTS < WARP && !place.is_plain && fetch_shifted(place)) return;  // the widest would spill
-    for_each_piece(
-        place, [](T* shared, T* global) { copy_async<PIECE_BYTES>(shared, global); },
+  template <class TileView>
+  DEVICE void fetch(const TileView& view) {
+    if (!CHANNEL_LAST && LANES_PER_CHANNEL < WARP && !view.is_plain && fetch_shifted(view))
+      return;  // the widest would spill
+    for_each_fragment(
+        view, [](T* shared, T* global) { cp_async<FRAGMENT_BYTES>(shared, global); },
         [&](T* shared, T* global, i64 stride, int from, int to) {
-          // An aligned piece cannot start before the allocation, but it can end after it.
-          if (stride == 1 && is_aligned(global, PIECE_BYTES) && global + PIECE <= place.template end<T>())
-            return copy_async<PIECE_BYTES>(shared, global);
-          if constexpr (CHANNEL_LAST && PIECE_BYTES == VECTOR_BYTES)
-            if (stride == 1 && global + 2 * PIECE <= place.template end<T>()) {
-              Piece piece;
-              if (HELPS_ODD_WIDTHS) prefetch_line(global + (REVERSE ? -CHUNK : CHUNK) * place.array.stride[2]);
-              load_shifted(piece.word, global);
-              *reinterpret_cast<Piece*>(shared) = piece;
+          // An aligned fragment cannot start before the allocation, but it can end after it.
+          if (stride == 1 && is_aligned(global, FRAGMENT_BYTES) && global + FRAGMENT <= view.template end<T>())
+            return cp_async<FRAGMENT_BYTES>(shared, global);
+          if constexpr (CHANNEL_LAST && FRAGMENT_BYTES == VECTOR_BYTES)
+            if (stride == 1 && global + 2 * FRAGMENT <= view.template end<T>()) {
+              Fragment fragment;
+              if (HELPS_ODD_WIDTHS) prefetch_l2(global + (REVERSE ? -CHUNK : CHUNK) * view.array.stride[2]);
+              load_shifted(fragment.word, global);
+              *reinterpret_cast<Fragment*>(shared) = fragment;
               return;
             }
 #pragma unroll 1
@@ -68,110 +69,117 @@ struct Tile {
         });
   }
 
-  template <class Place>
-  DEVICE void store(const Place& place) {
+  template <class TileView>
+  DEVICE void store(const TileView& view) {
     constexpr bool HAS_REGISTERS = REVERSE || DELTA_LAST;
-    if (HELPS_ODD_WIDTHS && HAS_REGISTERS && !place.is_plain && place.array.stride[2] % PIECE)
-      return store_by_rows(place);
+    if (HELPS_ODD_WIDTHS && HAS_REGISTERS && !view.is_plain && view.array.stride[2] % FRAGMENT)
+      return store_by_rows(view);
     const auto whole = [](T* shared, T* global) {
-      *reinterpret_cast<Piece*>(global) = *reinterpret_cast<Piece*>(shared);
+      *reinterpret_cast<Fragment*>(global) = *reinterpret_cast<Fragment*>(shared);
     };
-    for_each_piece(place, whole, [&](T* shared, T* global, i64 stride, int from, int to) {
-      if (to - from == PIECE && stride == 1 && is_aligned(global, PIECE_BYTES)) return whole(shared, global);
+    for_each_fragment(view, whole, [&](T* shared, T* global, i64 stride, int from, int to) {
+      if (to - from == FRAGMENT && stride == 1 && is_aligned(global, FRAGMENT_BYTES)) return whole(shared, global);
 #pragma unroll
-      for (int i = 0; i < PIECE; ++i, global += stride)
+      for (int i = 0; i < FRAGMENT; ++i, global += stride)
         if (i >= from && i < to) *global = shared[i];
     });
   }
 
   // What does not exist reads as zero.
-  template <class Place>
-  DEVICE void read(Run& values, const Place& place, int row = own_row(), int slot = own_slot()) {
-    if (!CHANNEL_LAST && place.is_plain) return load_vector<STEPS>(values, run(row, slot));
-    const T* first = run(row, slot) + shift(place, row);
+  template <class TileView>
+  DEVICE void read(Run& values, const TileView& view, int row = own_row(), int time_lane = own_time_lane()) {
+    if (!CHANNEL_LAST && view.is_plain) return load_vector<STEPS>(values, run(row, time_lane));
+    const T* first = run(row, time_lane) + shift(view, row);
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) values[i] = widen(first[CHANNEL_LAST ? i * ROWS : i]);
-    if (!place.is_plain) place.extent().zero_outside(values, row, slot);
+    if (!view.is_plain) view.bounds().zero_outside(values, row, time_lane);
   }
 
-  template <class Place>
-  DEVICE void write(const Run& values, const Place& place) {
-    if (!CHANNEL_LAST && place.is_plain) return store_vector<STEPS>(run(own_row(), own_slot()), values);
-    T* first = run(own_row(), own_slot()) + shift(place, own_row());
+  template <class TileView>
+  DEVICE void write(const Run& values, const TileView& view) {
+    if (!CHANNEL_LAST && view.is_plain) return store_vector<STEPS>(run(own_row(), own_time_lane()), values);
+    T* first = run(own_row(), own_time_lane()) + shift(view, own_row());
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) first[CHANNEL_LAST ? i * ROWS : i] = narrow<T>(values[i]);
   }
 
  private:
-  DEVICE T* line(u32 index) { return data + index * LINE + (CHANNEL_LAST ? index / STEPS : index) * PIECE; }
-  DEVICE T* run(int row, int slot) { return CHANNEL_LAST ? line(slot * STEPS) + row : line(row) + slot * STEPS; }
-
-  template <class Place>
-  static DEVICE int shift(const Place& place, int row) {
-    if (CHANNEL_LAST) return 0;
-    const u32 origin = reinterpret_cast<i64>(place.template origin<T>());
-    return (origin / u32(sizeof(T)) + row * u32(place.array.stride[1])) % PIECE;
+  DEVICE T* matrix_row(u32 index) {
+    return data + index * ROW_LENGTH + (CHANNEL_LAST ? index / STEPS : index) * FRAGMENT;
+  }
+  DEVICE T* run(int row, int time_lane) {
+    return CHANNEL_LAST ? matrix_row(time_lane * STEPS) + row : matrix_row(row) + time_lane * STEPS;
   }
 
-  // Copies a complete tile of misaligned rows without the checks of each piece, or returns false.
-  template <class Place>
-  DEVICE bool fetch_shifted(const Place& place) {
-    const Extent extent = place.extent();
-    const i64 across = place.array.stride[1];
-    const T* origin = place.template origin<T>() + i64(place.chunk) * CHUNK;
-    const bool has_room = origin + (extent.rows - 1) * across + CHUNK + PIECE <= place.template end<T>();
-    if (place.array.stride[2] != 1 || extent.low > 0 || extent.high < CHUNK || !has_room) return false;
-    const u32 thread = opaque(int(threadIdx.x));
+  template <class TileView>
+  static DEVICE int shift(const TileView& view, int row) {
+    if (CHANNEL_LAST) return 0;
+    const u32 origin = reinterpret_cast<i64>(view.template origin<T>());
+    return (origin / u32(sizeof(T)) + row * u32(view.array.stride[1])) % FRAGMENT;
+  }
+
+  // Copies a complete tile of misaligned rows without the checks of each fragment, or returns false.
+  template <class TileView>
+  DEVICE bool fetch_shifted(const TileView& view) {
+    const TileBounds bounds = view.bounds();
+    const i64 across = view.array.stride[1];
+    const T* origin = view.template origin<T>() + i64(view.chunk) * CHUNK;
+    const bool has_room = origin + (bounds.rows - 1) * across + CHUNK + FRAGMENT <= view.template end<T>();
+    if (view.array.stride[2] != 1 || bounds.low > 0 || bounds.high < CHUNK || !has_room) return false;
+    const u32 thread = optimization_barrier(int(threadIdx.x));
     const auto copy = [&](int row, int first) {
       const i64 address = reinterpret_cast<i64>(origin + row * across + first);
-      if (row < extent.rows)
-        copy_async<PIECE_BYTES>(line(row) + first, reinterpret_cast<const T*>(address & -PIECE_BYTES));
+      if (row < bounds.rows)
+        cp_async<FRAGMENT_BYTES>(matrix_row(row) + first, reinterpret_cast<const T*>(address & -FRAGMENT_BYTES));
     };
 #pragma unroll
-    for (int done = 0; done < ROWS; done += THREADS / PIECES) copy(done + thread / PIECES, thread % PIECES * PIECE);
+    for (int done = 0; done < ROWS; done += THREADS / FRAGMENTS)
+      copy(done + thread / FRAGMENTS, thread % FRAGMENTS * FRAGMENT);
     if (thread < ROWS) copy(thread, CHUNK);
     return true;
   }
 
   // With a lane for each row, a warp's narrow stores fill the sectors that they touch.
-  template <class Place>
-  DEVICE void store_by_rows(const Place& place) {
+  template <class TileView>
+  DEVICE void store_by_rows(const TileView& view) {
     constexpr int PASS = THREADS / ROWS;  // steps
-    const Extent extent = place.extent();
-    const int thread = opaque(int(threadIdx.x)), row = thread % ROWS;
-    if (row >= extent.rows) return;
-    int step = extent.low + thread / ROWS;
-    T* global = place.template origin<T>() + place.array.offset(0, row, i64(place.chunk) * CHUNK + step);
+    const TileBounds bounds = view.bounds();
+    const int thread = optimization_barrier(int(threadIdx.x)), row = thread % ROWS;
+    if (row >= bounds.rows) return;
+    int step = bounds.low + thread / ROWS;
+    T* global = view.template origin<T>() + view.array.offset(0, row, i64(view.chunk) * CHUNK + step);
 #pragma unroll 2
-    for (; step < extent.high; step += PASS, global += PASS * place.array.stride[2]) *global = line(step)[row];
+    for (; step < bounds.high; step += PASS, global += PASS * view.array.stride[2]) *global = matrix_row(step)[row];
   }
 
-  // Calls `whole` on each piece of a plain tile, else `part` with the elements of a piece that exist.
-  template <class Place, class Whole, class Part>
-  DEVICE void for_each_piece(const Place& place, Whole whole, Part part) {
-    const i64 across = place.array.stride[CHANNEL_LAST ? 2 : 1], along = place.array.stride[CHANNEL_LAST ? 1 : 2];
-    if (place.is_plain) {
-      constexpr int PASS = THREADS / PIECES;  // lines
-      const u32 first_line = threadIdx.x / PIECES, first = threadIdx.x % PIECES * PIECE, time = place.chunk * CHUNK;
-      T* global = place.template origin<T>() + (CHANNEL_LAST ? first : time + first);
+  // Calls `whole` on each fragment of a plain tile, else `partly` with the elements of a fragment that exist.
+  template <class TileView, class Whole, class Part>
+  DEVICE void for_each_fragment(const TileView& view, Whole whole, Part partly) {
+    const i64 across = view.array.stride[CHANNEL_LAST ? 2 : 1], along = view.array.stride[CHANNEL_LAST ? 1 : 2];
+    if (view.is_plain) {
+      constexpr int PASS = THREADS / FRAGMENTS;  // matrix rows
+      const u32 first_row = threadIdx.x / FRAGMENTS, first = threadIdx.x % FRAGMENTS * FRAGMENT,
+                time = view.chunk * CHUNK;
+      T* global = view.template origin<T>() + (CHANNEL_LAST ? first : time + first);
 #pragma unroll
-      for (int done = 0; done < LINES; done += PASS) {
-        const u32 index = first_line + done;
-        if (done + PASS <= LINES || index < LINES)
-          whole(line(index) + first, global + i64(CHANNEL_LAST ? time + index : index) * u32(across));
+      for (int done = 0; done < MATRIX_ROWS; done += PASS) {
+        const u32 index = first_row + done;
+        if (done + PASS <= MATRIX_ROWS || index < MATRIX_ROWS)
+          whole(matrix_row(index) + first, global + i64(CHANNEL_LAST ? time + index : index) * u32(across));
       }
       return;
     }
-    constexpr u32 SPANNED = PIECES + !CHANNEL_LAST;
-    const Extent extent = place.extent();
-    const u32 first_line = CHANNEL_LAST ? extent.low : 0, end_line = CHANNEL_LAST ? extent.high : extent.rows;
-    const int low = CHANNEL_LAST ? 0 : extent.low, high = CHANNEL_LAST ? extent.rows : extent.high;
-    T* origin = place.template origin<T>() + i64(place.chunk) * CHUNK * place.array.stride[2];
+    constexpr u32 SPANNED = FRAGMENTS + !CHANNEL_LAST;
+    const TileBounds bounds = view.bounds();
+    const u32 first_row = CHANNEL_LAST ? bounds.low : 0, end_row = CHANNEL_LAST ? bounds.high : bounds.rows;
+    const int low = CHANNEL_LAST ? 0 : bounds.low, high = CHANNEL_LAST ? bounds.rows : bounds.high;
+    T* origin = view.template origin<T>() + i64(view.chunk) * CHUNK * view.array.stride[2];
 #pragma unroll 1
-    for (u32 piece = first_line * SPANNED + opaque(int(threadIdx.x)); piece < end_line * SPANNED; piece += THREADS) {
-      const int index = piece / SPANNED, offset = piece % SPANNED * PIECE, first = offset - shift(place, index);
-      const int from = max(low - first, 0), to = min(high - first, int(PIECE));
-      if (from < to) part(line(index) + offset, origin + index * across + first * along, along, from, to);
+    for (u32 fragment = first_row * SPANNED + optimization_barrier(int(threadIdx.x)); fragment < end_row * SPANNED;
+         fragment += THREADS) {
+      const int index = fragment / SPANNED, offset = fragment % SPANNED * FRAGMENT, first = offset - shift(view, index);
+      const int from = max(low - first, 0), to = min(high - first, int(FRAGMENT));
+      if (from < to) partly(matrix_row(index) + offset, origin + index * across + first * along, along, from, to);
     }
   }
 };

@@ -1,4 +1,5 @@
-// Finishes products that another kernel has stored: one pass, 16 bytes a thread. It may write over what it reads.
+// The epilogue as an elementwise kernel (SwiGLU, GeGLU and so on), for GEMMs that cuBLAS has stored: act(gate) * up, or
+// its backward pass. One pass, 16 bytes a thread. It may write over what it reads.
 //
 // Parameters: those of epilogue.cuh, THREADS.
 #include "epilogue.cuh"
@@ -6,28 +7,28 @@
 constexpr int N = VECTOR_BYTES / sizeof(INPUT);
 
 struct Params {
-  Array products[2];
-  Targets targets;
-  Divisor spans;  // in a row
+  Array inputs[2];
+  EpilogueParams epilogue;
+  Divisor vectors;  // in a row
 };
 
-// Each THREADS rows are dealt out span by span, which keeps the numbers that are divided small.
+// Each THREADS rows are dealt out vector by vector, which keeps the numbers that are divided small.
 KERNEL(THREADS, 1, Params) {
   u32 band = blockIdx.x;
-  u32 row = p.spans.take(band) * THREADS + threadIdx.x;
-  const int output = p.spans.take(row) * N;
+  u32 row = p.vectors.take(band) * THREADS + threadIdx.x;
+  const int output = p.vectors.take(row) * N;
   const i64 own_row = i64(band) * THREADS + row;
-  const Span<N> span(p.targets, own_row, output);
-  const auto product = [&](int i) { return span.load(p.products[i].at<INPUT>(own_row) + output); };
-  await_earlier_kernels();
-  admit_next_kernel();
-  if (own_row >= p.targets.rows) return;
-  if constexpr (MODE == GRADIENT) {
-    span.finish(product(0), span.kept(0), span.kept(1));
+  const OutputVector<N> out(p.epilogue, own_row, output);
+  const auto input = [&](int i) { return out.load(p.inputs[i].at<INPUT>(own_row) + output); };
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
+  if (own_row >= p.epilogue.rows) return;
+  if constexpr (MODE == BACKWARD) {
+    out.apply(input(0), out.saved(0), out.saved(1));
   } else {
-    float sums[MATRICES][N];
+    float acc[MATRICES][N];
 #pragma unroll
-    for (int i = 0; i < MATRICES; ++i) widen_all(sums[i], product(i));
-    span.finish(sums);
+    for (int i = 0; i < MATRICES; ++i) widen_all(acc[i], input(i));
+    out.apply(acc);
   }
 }

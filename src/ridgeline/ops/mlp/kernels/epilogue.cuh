@@ -1,20 +1,20 @@
-// What becomes of a product's sums. All of the family's kernels end here.
+// The epilogue that all of the family's kernels share: what becomes of a GEMM's accumulators.
 //
 // Parameters: INPUT, MODE, ACTIVATION, and WHOLE: the outputs come in whole, aligned vectors.
 #pragma once
 #include "gating.cuh"
 
 enum Mode {
-  HIDDEN,    // two products, gate and up, become the hidden values
-  LINEAR,    // one product is stored
-  GRADIENT,  // one product, the hidden values' gradient, becomes those of gate and up
+  GATE_UP,   // gate and up become the intermediate activations
+  LINEAR,    // the result is stored
+  BACKWARD,  // the intermediate activations' gradient becomes those of gate and up
 };
-constexpr int MATRICES = MODE == HIDDEN ? 2 : 1;
+constexpr int MATRICES = MODE == GATE_UP ? 2 : 1;
 
 // All but the biases are dense (row, output).
-struct Targets {
-  Array result;       // hidden values, which GRADIENT may leave out, or the product
-  Array kept[2];      // gate and up with their biases: HIDDEN may write them, and GRADIENT reads them
+struct EpilogueParams {
+  Array result;       // intermediate activations, which BACKWARD may leave out, or LINEAR's result
+  Array saved[2];     // gate and up with their biases: GATE_UP may write them, and BACKWARD reads them
   Array gradient[2];  // of gate and up
   Array bias[2];      // (output), or absent
   i64 rows, outputs;
@@ -26,16 +26,16 @@ DEVICE float rounded(float value) { return widen(narrow<INPUT>(value)); }
 
 // N adjacent outputs of one row, of which the first must exist.
 template <int N>
-struct Span {
-  const Targets& targets;
+struct OutputVector {
+  const EpilogueParams& epilogue;
   const i64 offset;
   const int output;
 
-  DEVICE Span(const Targets& targets, i64 row, int output)
-      : targets(targets), offset(row * int(targets.outputs) + output), output(output) {}
+  DEVICE OutputVector(const EpilogueParams& epilogue, i64 row, int output)
+      : epilogue(epilogue), offset(row * int(epilogue.outputs) + output), output(output) {}
 
   DEVICE INPUT* in(const Array& array) const { return reinterpret_cast<INPUT*>(array.data) + offset; }
-  DEVICE bool has(int i) const { return WHOLE || i == 0 || output + i < targets.outputs; }
+  DEVICE bool has(int i) const { return WHOLE || i == 0 || output + i < epilogue.outputs; }
 
   DEVICE Vector<INPUT, N> load(const INPUT* source) const {
     if constexpr (WHOLE) return *reinterpret_cast<const Vector<INPUT, N>*>(source);
@@ -47,7 +47,7 @@ struct Span {
     }
   }
 
-  DEVICE Vector<INPUT, N> kept(int matrix) const { return load(in(targets.kept[matrix])); }
+  DEVICE Vector<INPUT, N> saved(int matrix) const { return load(in(epilogue.saved[matrix])); }
 
   DEVICE void store(const Array& array, const float (&values)[N]) const {
     if constexpr (WHOLE && N > 1) store_vector<N>(in(array), values);
@@ -58,31 +58,31 @@ struct Span {
     }
   }
 
-  // For HIDDEN and LINEAR. The sums have their biases, and are rounded.
-  DEVICE void finish(float (&sums)[MATRICES][N]) const {
-    if constexpr (MODE == HIDDEN) {
-      if (targets.kept[0]) store(targets.kept[0], sums[0]), store(targets.kept[1], sums[MATRICES - 1]);
+  // For GATE_UP and LINEAR. The accumulators have their biases, and are rounded.
+  DEVICE void apply(float (&acc)[MATRICES][N]) const {
+    if constexpr (MODE == GATE_UP) {
+      if (epilogue.saved[0]) store(epilogue.saved[0], acc[0]), store(epilogue.saved[1], acc[MATRICES - 1]);
 #pragma unroll
-      for (int i = 0; i < N; ++i) sums[0][i] = rounded(activate<ACTIVATION>(sums[0][i]).value) * sums[MATRICES - 1][i];
+      for (int i = 0; i < N; ++i) acc[0][i] = rounded(activate<ACTIVATION>(acc[0][i]).value) * acc[MATRICES - 1][i];
     }
-    store(targets.result, sums[0]);
+    store(epilogue.result, acc[0]);
   }
 
-  // For GRADIENT.
+  // For BACKWARD.
   template <class Values>
-  DEVICE void finish(const Values& dhidden, const Values& gate, const Values& up) const {
-    float hidden[N], dgate[N], dup[N];
+  DEVICE void apply(const Values& dintermediate, const Values& gate, const Values& up) const {
+    float intermediate[N], dgate[N], dup[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Activated activated = activate<ACTIVATION>(gate[i]);
       const float value = rounded(activated.value);
-      hidden[i] = value * up[i];
-      dgate[i] = rounded(dhidden[i] * up[i]) * activated.slope;
-      dup[i] = dhidden[i] * value;
+      intermediate[i] = value * up[i];
+      dgate[i] = rounded(dintermediate[i] * up[i]) * activated.slope;
+      dup[i] = dintermediate[i] * value;
     }
-    store(targets.gradient[0], dgate);
-    store(targets.gradient[1], dup);
-    if (targets.result) store(targets.result, hidden);
+    store(epilogue.gradient[0], dgate);
+    store(epilogue.gradient[1], dup);
+    if (epilogue.result) store(epilogue.result, intermediate);
   }
 };
 

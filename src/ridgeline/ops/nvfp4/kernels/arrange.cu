@@ -1,4 +1,5 @@
-// Lay activations out as wgmma_gemm.cu wants them in shared memory, padded with zeros to whole tiles and stages.
+// Pre-shuffles activations into the order that wgmma_gemm.cu wants in shared memory, padded with zeros to whole tiles
+// and stages.
 //
 // There a lane holds 32 adjacent values of each step of 128, so the 16 bytes that a tensor core reads for one row are
 // one pair from each of four lanes. The order is (tile of rows, step, word of a lane, pair, row, lane).
@@ -21,8 +22,8 @@ KERNEL(THREADS, 1, Params) {
   const u32 tile_row = p.tile_rows.take(tile_step), tile_rows = p.tile_rows.value;
   u32 tile = tile_step;
   const u32 step = p.steps.take(tile), row = tile * tile_rows + tile_row;
-  await_earlier_kernels();
-  admit_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   if (thread >= p.threads) return;
 
   Word values[LANES] = {}, pairs[LANES];

@@ -41,20 +41,20 @@ struct Pair {
   DEVICE void rotate(float (&values)[N], int from, const Array& signs) {
     using Mixer = QuadMixer<INPUT>;
     constexpr u32 LANES = ROTATION / N - 1;
-    constexpr bool BY_PRODUCTS = sizeof(INPUT) == 2 && LANES == Mixer::LANE_BITS;
+    constexpr bool BY_MMA = sizeof(INPUT) == 2 && LANES == Mixer::LANE_BITS;
 #pragma unroll
     for (int i = 0; i < N / BLOCK; ++i) {
       auto& packet = blocks[from + i];
       if constexpr (SIGN_BYTES)
         packet.flip(reinterpret_cast<const SignOf<SIGN_BYTES>*>(signs.data) + u32(block(i)) * BLOCK % ROTATION);
 #pragma unroll
-      for (int j = 0; j < BLOCK; j += BY_PRODUCTS ? 8 : 1) {
-        if constexpr (BY_PRODUCTS) Mixer(1.f / ROTATION)(values + i * BLOCK + j, packet.bits.word + j / 2);
+      for (int j = 0; j < BLOCK; j += BY_MMA ? 8 : 1) {
+        if constexpr (BY_MMA) Mixer(1.f / ROTATION)(values + i * BLOCK + j, packet.bits.word + j / 2);
         else values[i * BLOCK + j] = packet[j] * (1.f / ROTATION);
       }
     }
-    mix_lanes<BY_PRODUCTS ? 0 : LANES>(values);
-    mix_registers<(N - 1) & ~(BY_PRODUCTS * Mixer::REGISTER_BITS)>(values);
+    mix_lanes<BY_MMA ? 0 : LANES>(values);
+    mix_registers<(N - 1) & ~(BY_MMA * Mixer::REGISTER_BITS)>(values);
   }
 
   // Calls `visit(i, values)` for each block, with a Vector.
@@ -79,10 +79,10 @@ struct Pair {
 
 // The bits of a block's largest magnitude. A rotation spreads a NaN or an infinity to all values, so none is missed.
 template <class T>
-DEVICE u32 peak_of(const Vector<T, BLOCK>& values) {
+DEVICE u32 amax_of(const Vector<T, BLOCK>& values) {
   if constexpr (!ROTATION) return largest_magnitude(values);
-  float peak = fabsf(values[0]);
+  float amax = fabsf(values[0]);
 #pragma unroll
-  for (int i = 1; i < BLOCK; ++i) peak = fmaxf(peak, fabsf(values[i]));
-  return __float_as_uint(peak);
+  for (int i = 1; i < BLOCK; ++i) amax = fmaxf(amax, fabsf(values[i]));
+  return __float_as_uint(amax);
 }

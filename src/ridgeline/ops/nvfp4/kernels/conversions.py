@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ridgeline.ops.hadamard.kernels.transform import need_of_signs
+from ridgeline.ops.hadamard.kernels.transform import signs_requirement
 from ridgeline.ops.nvfp4 import calls
 from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall, RotateCall
 from ridgeline.runtime import device as devices
@@ -22,44 +22,44 @@ from ridgeline.runtime.launch import (
     divisor,
     integers,
 )
-from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation
 
 FUSED_ROTATIONS = (16, 32, 64, 128)
 _HERE = Path(__file__).parent
 _THREADS = 256
 _SHARED_BYTES, _TABLE_BYTES = 4 * _THREADS // WARP, 4096  # the second as in thresholds.cuh
-_PEAK_LOADS, _PEAK_BLOCKS, _ROTATED_PEAK_BLOCKS = 8, 4, 3  # blocks for each multiprocessor
+_AMAX_LOADS, _AMAX_BLOCKS, _ROTATED_AMAX_BLOCKS = 8, 4, 3  # blocks for each SM
 _CHUNK, _QUANTIZE_WAVES = 2 * _THREADS, 2  # the first as in chunks.cuh
 _WORD_VALUES, _WORDS = 8, 4
-_DENSE_SCALE = Need(torch.float32.itemsize)
+_DENSE_SCALE = Requirement(torch.float32.itemsize)
 
 
 def _pace(element: str, search: bool, rotation: int) -> tuple[int, bool]:
-    """Return how many blocks of quantize.cu a multiprocessor has registers for, and whether they load ahead."""
+    """Return how many blocks of quantize.cu an SM has registers for, and whether they load ahead."""
     if search:
         return 3, False
     return (2, True) if element == "f32" else (4, not rotation)
 
 
 @cache
-def peak_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
-    options = {"THREADS": _THREADS, "LOADS": _PEAK_LOADS, "ROTATION": rotation, "SIGN_BYTES": sign_bytes}
-    options["RESIDENT"] = _ROTATED_PEAK_BLOCKS if rotation and sign_bytes < 2 else 1
-    return Kernel(_HERE / "amax.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, EARLY_START=1)
+def amax_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
+    options = {"THREADS": _THREADS, "LOADS": _AMAX_LOADS, "ROTATION": rotation, "SIGN_BYTES": sign_bytes}
+    options["BLOCKS_PER_SM"] = _ROTATED_AMAX_BLOCKS if rotation and sign_bytes < 2 else 1
+    return Kernel(_HERE / "amax.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, PDL=1)
 
 
 @cache
 def quantize_kernel(element: str, search: bool, per_row: bool, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
-    resident, ahead = _pace(element, search, rotation)
-    sizes = {"THREADS": _THREADS, "RESIDENT": resident, "AHEAD": ahead}
-    options = {"SEARCH": search, "PER_ROW": per_row, "ROTATION": rotation, "SIGN_BYTES": sign_bytes, "EARLY_START": 1}
+    blocks_per_sm, prefetches = _pace(element, search, rotation)
+    sizes = {"THREADS": _THREADS, "BLOCKS_PER_SM": blocks_per_sm, "PREFETCHES": prefetches}
+    options = {"SEARCH": search, "PER_ROW": per_row, "ROTATION": rotation, "SIGN_BYTES": sign_bytes, "PDL": 1}
     return Kernel(_HERE / "quantize.cu", _THREADS, _TABLE_BYTES, INPUT=element, **sizes, **options)
 
 
 @cache
 def dequantize_kernel(element: str) -> Kernel:
-    return Kernel(_HERE / "dequantize.cu", _THREADS, OUTPUT=element, THREADS=_THREADS, WORDS=_WORDS, EARLY_START=1)
+    return Kernel(_HERE / "dequantize.cu", _THREADS, OUTPUT=element, THREADS=_THREADS, WORDS=_WORDS, PDL=1)
 
 
 def _flat(planner: Planner, name: str) -> Field:
@@ -73,32 +73,34 @@ def _global_scale(planner: Planner, rows: int) -> Field:
 def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
     w, element = call.w, ELEMENT_NAMES[call.w.dtype]
     rotation, signs = (call.rotation, call.signs) if isinstance(call, RotateCall) else (0, None)
-    sign_bytes, multiprocessors = 0 if signs is None else signs.element_size(), devices.card(w.device).multiprocessors
+    sign_bytes, sm_count = 0 if signs is None else signs.element_size(), devices.gpu(w.device).sm_count
     blocks, vectors = w.numel() // BLOCK, w.nbytes // VECTOR_BYTES
     finds_scale, per_row = call.global_scale is None, call.global_scale is not None and call.global_scale.numel() > 1
-    most_peaks = (_ROTATED_PEAK_BLOCKS if rotation else _PEAK_BLOCKS) * multiprocessors
-    peaks = min(ceil_div(vectors, _THREADS * _PEAK_LOADS), most_peaks) * finds_scale
-    scratch = {"peaks": w.new_empty(peaks, dtype=torch.int32)} if peaks else {}
+    most_amaxes = (_ROTATED_AMAX_BLOCKS if rotation else _AMAX_BLOCKS) * sm_count
+    amaxes = min(ceil_div(vectors, _THREADS * _AMAX_LOADS), most_amaxes) * finds_scale
+    scratch = {"amaxes": w.new_empty(amaxes, dtype=torch.int32)} if amaxes else {}
     planner = Planner(call, calls.quantize_results(call), scratch)
-    sources = (_flat(planner, "w"), planner.array("signs"), planner.array("peaks"))
-    planner.launch(peak_kernel(element, rotation, sign_bytes), peaks, *sources, integers(blocks, peaks))
-    chunks, (resident, ahead) = ceil_div(blocks, _CHUNK), _pace(element, call.search, rotation)
-    grid = max(min(chunks, (1 if ahead else _QUANTIZE_WAVES) * resident * multiprocessors), finds_scale)
+    sources = (_flat(planner, "w"), planner.array("signs"), planner.array("amaxes"))
+    planner.launch(amax_kernel(element, rotation, sign_bytes), amaxes, *sources, integers(blocks, amaxes))
+    chunks, (blocks_per_sm, prefetches) = ceil_div(blocks, _CHUNK), _pace(element, call.search, rotation)
+    grid = max(min(chunks, (1 if prefetches else _QUANTIZE_WAVES) * blocks_per_sm * sm_count), finds_scale)
     planner.launch(
         quantize_kernel(element, call.search, per_row, rotation, sign_bytes),
         grid,
         *sources,
         _global_scale(planner, w.shape[:-1].numel()),
         *(_flat(planner, name) for name in ("codes", "scales", "found_scale")),
-        integers(blocks, w.shape[-1] // BLOCK, peaks, grid),
+        integers(blocks, w.shape[-1] // BLOCK, amaxes, grid),
     )
     return planner.plan()
 
 
 def plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
-    needs = {"w": Need(VECTOR_BYTES), "global_scale": _DENSE_SCALE}
-    return fitted(
-        call, needs | ({"signs": need_of_signs(call.signs)} if isinstance(call, RotateCall) else {}), _plan_quantize
+    requirements = {"w": Requirement(VECTOR_BYTES), "global_scale": _DENSE_SCALE}
+    return ensure_layout(
+        call,
+        requirements | ({"signs": signs_requirement(call.signs)} if isinstance(call, RotateCall) else {}),
+        _plan_quantize,
     )
 
 
@@ -118,5 +120,5 @@ def _plan_dequantize(call: DequantizeCall) -> Implementation:
 
 
 def plan_dequantize(call: DequantizeCall) -> Implementation:
-    needs = {"codes": Need(BLOCK_BYTES), "scales": Need(1), "global_scale": _DENSE_SCALE}
-    return fitted(call, needs, _plan_dequantize)
+    requirements = {"codes": Requirement(BLOCK_BYTES), "scales": Requirement(1), "global_scale": _DENSE_SCALE}
+    return ensure_layout(call, requirements, _plan_dequantize)

@@ -1,4 +1,5 @@
-// Expand dense 4-bit values. A thread takes words of codes that lie a block of threads apart, so stores coalesce.
+// NVFP4 dequantisation: value = code * block scale * global scale. A thread takes words of codes that lie a CTA's
+// threads apart, so stores coalesce.
 //
 // Parameters: OUTPUT, THREADS, WORDS (for each thread).
 #include "decode.cuh"
@@ -12,7 +13,7 @@ struct Params {
 KERNEL(THREADS, 1, Params) {
   const i64 start = i64(blockIdx.x) * THREADS * WORDS, first = start + threadIdx.x;
   const int left = min(p.words - start, i64(THREADS * WORDS)) - threadIdx.x;
-  await_earlier_kernels();
+  griddepcontrol_wait();
   u32 codes[WORDS] = {}, scales[WORDS] = {};
   float global_scales[WORDS];
 #pragma unroll

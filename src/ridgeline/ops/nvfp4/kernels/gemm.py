@@ -11,28 +11,34 @@ from torch import Tensor
 
 from ridgeline.ops.nvfp4 import calls, routes
 from ridgeline.ops.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
-from ridgeline.ops.nvfp4.routes import GROUP_STEP, Groups, Route, Vector
+from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, Gemv, Route, WgmmaGemm
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import as_rows
-from ridgeline.runtime.operands import Need, fitted
+from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation
 
 _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)
 _ARRANGE_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
 
-ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREADS, EARLY_START=1)
+ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREADS, PDL=1)
 
 
 @cache
-def kernel_for(route: Route, element: str, grain: int, activation: int | None = None, admits: bool = True) -> Kernel:
+def kernel_for(
+    route: Route, element: str, grain: int, activation: int | None = None, launches_dependents: bool = True
+) -> Kernel:
     """With an activation, the kernel takes two matrices."""
     sizes = {name.upper(): value for name, value in asdict(route).items()}
     if activation is not None and element == "f32" and grain == 1:
-        sizes["RESIDENT"] = 1  # or it would spill
-    options = {"GRAIN": grain, "EARLY_START": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, Groups)}
-    options |= {"MATRICES": 1 if activation is None else 2, "ACTIVATION": activation or 0, "ADMITS": admits}
+        sizes["BLOCKS_PER_SM"] = 1  # or it would spill
+    options = {"GRAIN": grain, "PDL": 1, "ARCHITECTURE_SPECIFIC": isinstance(route, WgmmaGemm)}
+    options |= {
+        "MATRICES": 1 if activation is None else 2,
+        "ACTIVATION": activation or 0,
+        "LAUNCHES_DEPENDENTS": launches_dependents,
+    }
     shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
     return Kernel(_HERE / f"{route.name}.cu", route.threads, shared_bytes, INPUT=element, **sizes, **options)
 
@@ -51,14 +57,14 @@ def parts_of(x: Tensor, scales: Tensor, matrices: int = 1) -> list[tuple[Route, 
         return []
     outputs, blocks = scales.shape
     sizes = (x.shape[:-1].numel(), matrices * outputs, blocks)
-    return routes.choose_parts(devices.card(x.device), *sizes, x.element_size(), matrices)
+    return routes.choose_parts(devices.gpu(x.device), *sizes, x.element_size(), matrices)
 
 
-def _arrange(route: Groups, call: LinearCall | GatedCall, rows: int) -> Planner:
+def _arrange(route: WgmmaGemm, call: LinearCall | GatedCall, rows: int) -> Planner:
     """Return a planner that has begun by putting the first rows of the activations into `arranged`."""
     width = call.x.shape[-1]
-    steps = ceil_div(width, GROUP_STEP * route.k_groups) * route.k_groups
-    values = ceil_div(rows, route.rows) * route.rows * steps * GROUP_STEP
+    steps = ceil_div(width, WARPGROUP_STEP * route.k_groups) * route.k_groups
+    values = ceil_div(rows, route.rows) * route.rows * steps * WARPGROUP_STEP
     planner = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)})
     threads = values // _ARRANGE_VALUES
     planner.launch(
@@ -86,22 +92,24 @@ def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_
     row_tiles = ceil_div(rows, route.rows)
     views = {"codes": None, "scales": None, "global_scale": partial(calls.scale_of_rows, rows=outputs), "bias": None}
     activation = call.activation if isinstance(call, GatedCall) else None
-    admits = activation is None or routes.admits_down(devices.card(call.x.device), route, output_tiles * row_tiles)
+    launches_dependents = activation is None or routes.can_overlap_down(
+        devices.gpu(call.x.device), route, output_tiles * row_tiles
+    )
     planner.launch(
-        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), activation, admits),
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), activation, launches_dependents),
         output_tiles * row_tiles,
-        planner.array("arranged") if isinstance(route, Groups) else planner.array("x", own_rows),
+        planner.array("arranged") if isinstance(route, WgmmaGemm) else planner.array("x", own_rows),
         planner.array("x_scales"),
         *(planner.array(prefix + name, view) for prefix in _prefixes(call) for name, view in views.items()),
         planner.array("y", own_rows),
         integers(rows, outputs, blocks),
-        divisor(output_tiles if isinstance(route, Vector) else row_tiles),
+        divisor(output_tiles if isinstance(route, Gemv) else row_tiles),
     )
 
 
 def _plan_linear(parts: list[tuple[Route, int]], call: LinearCall | GatedCall) -> Implementation:
     (route, rows), first_row = parts[0], 0
-    planner = _arrange(route, call, rows) if isinstance(route, Groups) else Planner(call, calls.linear_results(call))
+    planner = _arrange(route, call, rows) if isinstance(route, WgmmaGemm) else Planner(call, calls.linear_results(call))
     for route, rows in parts:
         _launch(planner, route, call, first_row, rows)
         first_row += rows
@@ -113,10 +121,13 @@ def plan_linear(call: LinearCall | GatedCall) -> Implementation | None:
     if call.transposed or not (parts := parts_of(call.x, call.scales, len(_prefixes(call)))):
         return None
     grain = _grain(call.scales.shape[1])
-    needs = {"x": Need(VECTOR_BYTES, as_rows)}
+    requirements = {"x": Requirement(VECTOR_BYTES, as_rows)}
     for prefix in _prefixes(call):
-        needs |= {f"{prefix}codes": Need(_code_alignment(grain), as_rows), f"{prefix}scales": Need(grain, as_rows)}
-    return fitted(call, needs, partial(_plan_linear, parts))
+        requirements |= {
+            f"{prefix}codes": Requirement(_code_alignment(grain), as_rows),
+            f"{prefix}scales": Requirement(grain, as_rows),
+        }
+    return ensure_layout(call, requirements, partial(_plan_linear, parts))
 
 
 def _by_matrix(tensor: Tensor) -> Tensor:
@@ -129,7 +140,7 @@ def _with_k_contiguous(tensor: Tensor) -> Tensor:
 
 def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
     planner, (outputs, blocks, matrices) = Planner(call, {} if in_place else calls.gemv_results(call)), call.sfa.shape
-    route = routes.choose_vector(devices.card(call.a.device), outputs * matrices, blocks)
+    route = routes.choose_gemv(devices.gpu(call.a.device), outputs * matrices, blocks)
     tiles = ceil_div(outputs, route.outputs)
     planner.launch(
         kernel_for(route, "fp4", _grain(blocks)),
@@ -146,5 +157,7 @@ def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
 def plan_gemv(call: GemvCall, updates: tuple[str, ...]) -> Implementation:
     grain = _grain(call.sfa.shape[1])
     alignments = {"a": _code_alignment(grain), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
-    needs = {name: Need(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()}
-    return fitted(call, needs, partial(_plan_gemv, bool(updates)))
+    requirements = {
+        name: Requirement(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()
+    }
+    return ensure_layout(call, requirements, partial(_plan_gemv, bool(updates)))

@@ -1,13 +1,13 @@
-// Several rows of activations times a 4-bit matrix, read in the checkpoint's own layout.
+// Weight-only (W4A16) GEMM with mma.sync, for a few dozen rows: Y = X W^T, with W in NVFP4 in the checkpoint's own
+// layout and dequantised in registers.
 //
-// Codes, scales and activations pass through a ring of stages in shared memory. The weights are the tensor core's
-// 16-row operand, so eight rows of activations fill the other one. The order along K is free if both sides agree:
-// a lane takes one whole block of two outputs, which needs one scale each, and the 16 activations that match. Warps
-// divide K, and add their sums through shared memory at the end. f32 activations are split exactly into three bf16
-// terms.
+// Codes, scales and activations pass through a multistage cp.async pipeline. The weights are the MMA's 16-row operand,
+// so eight rows of activations fill the other one. The order along K is free if both sides agree: a lane takes one
+// whole block of two outputs, which needs one scale each, and the 16 activations that match. Warps divide K (sliced-K),
+// and add their accumulators through shared memory at the end. f32 activations are split exactly into three bf16 terms.
 //
 // Parameters: those of gemm.cuh, INPUT, OUTPUTS, ROWS, WARPS, STEPS (of 64 values, that a warp takes from a stage),
-// STAGES, RESIDENT, ADMITS (whether the next kernel may start early).
+// STAGES, BLOCKS_PER_SM, LAUNCHES_DEPENDENTS (whether the next kernel may start early, by PDL).
 #include "gemm.cuh"
 
 constexpr bool SPLIT = SAME<INPUT, f32>;
@@ -15,15 +15,15 @@ using Half = Choose<SPLIT, bf16, INPUT>::Type;
 constexpr int TERMS = SPLIT ? 3 : 1;
 
 constexpr int THREADS = WARPS * WARP;
-constexpr int STEP_BLOCKS = 4, MATRIX_LINES = OUTPUTS / MATRICES;
+constexpr int STEP_BLOCKS = 4, MATRIX_ROWS = OUTPUTS / MATRICES;
 constexpr int OUTPUT_TILES = OUTPUTS / TILE_OUTPUTS, ROW_TILES = ROWS / TILE_ROWS;
 constexpr int STAGE_BLOCKS = WARPS * STEPS * STEP_BLOCKS, X_BLOCK_BYTES = BLOCK * sizeof(INPUT);
 
-// The lines that a warp reads at once must lie in different banks. Those of activations have the halves of their
-// blocks swapped in turn, since copies are slow into lines that are padded by less than 32 bytes.
+// The rows that a warp reads at once must lie in different banks. Those of activations have the halves of their
+// blocks swapped in turn, since copies are slow into rows that are padded by less than 32 bytes.
 constexpr int CODE_PITCH = STAGE_BLOCKS * BLOCK_BYTES + 32, SCALE_PITCH = STAGE_BLOCKS | 16;
 constexpr int X_PITCH = STAGE_BLOCKS * X_BLOCK_BYTES;
-DEVICE int x_swap(int line) { return line % 2 * X_BLOCK_BYTES / 2; }
+DEVICE int x_swap(int matrix_row) { return matrix_row % 2 * X_BLOCK_BYTES / 2; }
 
 struct alignas(128) Stage {
   char codes[OUTPUTS][CODE_PITCH], x[ROWS][X_PITCH], scales[OUTPUTS][SCALE_PITCH];
@@ -36,50 +36,51 @@ union Shared {
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
-// A thread's share of copying LINES lines, with UNIT bytes for each block, in pieces of SIZE bytes. Past the end of K
-// or of the lines it writes zeros.
-template <int LINES, int PITCH, int UNIT, int SIZE, bool SWAPS = false>
-struct Copier {
-  static constexpr int LINE_BYTES = STAGE_BLOCKS * UNIT, LINE_PIECES = LINE_BYTES / SIZE;
-  // Threads cover as many lines as they can with 128 bytes of each, since a further line costs an address.
-  static constexpr int COLUMNS = smaller(LINE_PIECES, THREADS / smaller(LINES, THREADS / (128 / SIZE)));
-  static constexpr int AT_ONCE = THREADS / COLUMNS, ACROSS = LINE_PIECES / COLUMNS;
-  static constexpr int COPIES = (LINES + AT_ONCE - 1) / AT_ONCE * ACROSS;
-  const int line = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * SIZE;
+// A thread's share of copying TILE_HEIGHT rows, with BYTES_PER_BLOCK bytes for each block, in fragments of SIZE bytes.
+// Past the end of K or of the rows it writes zeros.
+template <int TILE_HEIGHT, int PITCH, int BYTES_PER_BLOCK, int SIZE, bool SWAPS = false>
+struct TileLoader {
+  static constexpr int ROW_BYTES = STAGE_BLOCKS * BYTES_PER_BLOCK, ROW_FRAGMENTS = ROW_BYTES / SIZE;
+  // Threads cover as many rows as they can with 128 bytes of each, since a further row costs an address.
+  static constexpr int COLUMNS = smaller(ROW_FRAGMENTS, THREADS / smaller(TILE_HEIGHT, THREADS / (128 / SIZE)));
+  static constexpr int AT_ONCE = THREADS / COLUMNS, ACROSS = ROW_FRAGMENTS / COLUMNS;
+  static constexpr int COPIES = (TILE_HEIGHT + AT_ONCE - 1) / AT_ONCE * ACROSS;
+  const int matrix_row = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * SIZE;
   char *target, *source;
-  int stride, lines_left, bytes_left;
+  int stride, rows_left, bytes_left;
 
-  DEVICE Copier(char* first_stage, void* first_line, int stride, int lines, int blocks)
-      : target(pinned_shared(first_stage + line * PITCH + (SWAPS ? column ^ x_swap(line) : column))),
-        source(advance(static_cast<char*>(first_line), line, stride) + column),
+  DEVICE TileLoader(char* first_stage, void* first_row, int stride, int weight_rows, int blocks)
+      : target(pinned_shared(first_stage + matrix_row * PITCH + (SWAPS ? column ^ x_swap(matrix_row) : column))),
+        source(advance(static_cast<char*>(first_row), matrix_row, stride) + column),
         stride(stride),
-        lines_left(lines - line),
-        bytes_left(blocks * UNIT - column) {}
+        rows_left(weight_rows - matrix_row),
+        bytes_left(blocks * BYTES_PER_BLOCK - column) {}
 
-  // Starts a part of the next stage's copies. Of several `copiers`, each has its `turn` among the parts.
-  DEVICE void copy(int stage, int part, int parts, int turn = 0, int copiers = 1) {
+  // Starts a part of the next stage's copies. Of several `loaders`, each has its `turn` among the parts.
+  DEVICE void copy(int stage, int part, int parts, int turn = 0, int loaders = 1) {
 #pragma unroll
     for (int n = 0; n < COPIES; ++n) {
       const int i = n / ACROSS * AT_ONCE, at = n % ACROSS * COLUMNS * SIZE;
-      if ((turn * COPIES + n) * parts / (copiers * COPIES) != part || (i + AT_ONCE > LINES && line + i >= LINES))
+      if ((turn * COPIES + n) * parts / (loaders * COPIES) != part ||
+          (i + AT_ONCE > TILE_HEIGHT && matrix_row + i >= TILE_HEIGHT))
         continue;
       char *to = target + stage * int(sizeof(Stage)) + (i * PITCH + at), *from = advance(source, i, stride) + at;
-      const bool exists = at < bytes_left && i < lines_left;
+      const bool exists = at < bytes_left && i < rows_left;
       if constexpr (SIZE == 1) *to = exists ? *from : 0;
-      else copy_async<SIZE>(to, from, exists);
+      else cp_async<SIZE>(to, from, exists);
     }
-    if (part == parts - 1) source += LINE_BYTES, bytes_left -= LINE_BYTES;
+    if (part == parts - 1) source += ROW_BYTES, bytes_left -= ROW_BYTES;
   }
 };
 
-struct MatrixCopier {
-  Copier<MATRIX_LINES, CODE_PITCH, BLOCK_BYTES, GRAIN == 1 ? BLOCK_BYTES : VECTOR_BYTES> codes;
-  Copier<MATRIX_LINES, SCALE_PITCH, 1, GRAIN> scales;
+struct MatrixLoader {
+  TileLoader<MATRIX_ROWS, CODE_PITCH, BLOCK_BYTES, GRAIN == 1 ? BLOCK_BYTES : VECTOR_BYTES> codes;
+  TileLoader<MATRIX_ROWS, SCALE_PITCH, 1, GRAIN> scales;
 
-  DEVICE MatrixCopier(const Product& p, Stage& stage, int i, int first)
-      : codes(stage.codes[i * MATRIX_LINES], p.matrices[i].codes.at<u8>(first), p.matrices[i].codes.stride[0],
+  DEVICE MatrixLoader(const GemmParams& p, Stage& stage, int i, int first)
+      : codes(stage.codes[i * MATRIX_ROWS], p.matrices[i].codes.at<u8>(first), p.matrices[i].codes.stride[0],
               p.outputs - first, p.blocks),
-        scales(stage.scales[i * MATRIX_LINES], p.matrices[i].scales.at<u8>(first), p.matrices[i].scales.stride[0],
+        scales(stage.scales[i * MATRIX_ROWS], p.matrices[i].scales.at<u8>(first), p.matrices[i].scales.stride[0],
                p.outputs - first, p.blocks) {}
 
   DEVICE void copy(int stage, int part, int parts, int turn) {
@@ -108,11 +109,11 @@ DEVICE void load_terms(u32 (&terms)[TERMS][WORD_PAIRS], const char* source) {
   }
 }
 
-using Sums = float[OUTPUT_TILES][ROW_TILES][4];
+using Accumulators = float[OUTPUT_TILES][ROW_TILES][4];
 
 // Calls `meanwhile(part)` after each of its parts. Copies that all start at once hold up the reads behind them.
 template <class Meanwhile>
-DEVICE void add_step(Sums& sums, const Operands& at, int stage, int step, Meanwhile meanwhile) {
+DEVICE void add_step(Accumulators& acc, const Operands& at, int stage, int step, Meanwhile meanwhile) {
   const int skipped = stage * int(sizeof(Stage));
   using Codes = Vector<f32, 2>;
   const u32 selector = scale_selector(lane_id() % STEP_BLOCKS, 4 + lane_id() % STEP_BLOCKS);
@@ -123,10 +124,10 @@ DEVICE void add_step(Sums& sums, const Operands& at, int stage, int step, Meanwh
     u32 scales[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int line = i * TILE_OUTPUTS + half * TILE_OUTPUTS / 2;
-      codes[i][half] =
-          *reinterpret_cast<const Codes*>(at.codes + skipped + step * STEP_BLOCKS * BLOCK_BYTES + line * CODE_PITCH);
-      scales[half] = *reinterpret_cast<const u32*>(at.scales + skipped + step * STEP_BLOCKS + line * SCALE_PITCH);
+      const int matrix_row = i * TILE_OUTPUTS + half * TILE_OUTPUTS / 2;
+      codes[i][half] = *reinterpret_cast<const Codes*>(at.codes + skipped + step * STEP_BLOCKS * BLOCK_BYTES +
+                                                       matrix_row * CODE_PITCH);
+      scales[half] = *reinterpret_cast<const u32*>(at.scales + skipped + step * STEP_BLOCKS + matrix_row * SCALE_PITCH);
     }
     factors[i] = scale_factors<Half>(scales[0], scales[1], selector);
   }
@@ -146,61 +147,61 @@ DEVICE void add_step(Sums& sums, const Operands& at, int stage, int step, Meanwh
         for (int k = 0; k < 2; ++k)
 #pragma unroll
           for (int j = 0; j < ROW_TILES; ++j)
-            mma<Half>(sums[i][j], a[k][0], a[k][1], a[k][2], a[k][3], x[j][term][2 * k], x[j][term][2 * k + 1]);
+            mma<Half>(acc[i][j], a[k][0], a[k][1], a[k][2], a[k][3], x[j][term][2 * k], x[j][term][2 * k + 1]);
       meanwhile((2 * step + word) * OUTPUT_TILES + i);
     }
   }
 }
 
-KERNEL(THREADS, RESIDENT, Product) {
+KERNEL(THREADS, BLOCKS_PER_SM, GemmParams) {
   Shared& shared = shared_memory<Shared>();
   const int warp = threadIdx.x / WARP, lane = lane_id();
   u32 tile = blockIdx.x;
-  const int first_row = p.tiles.take(tile) * ROWS, first_output = tile * MATRIX_LINES;
+  const int first_row = p.tiles.take(tile) * ROWS, first_output = tile * MATRIX_ROWS;
   const int rows = p.rows - first_row, blocks = p.blocks;
 
   Stage& stage = shared.stages[0];
-  MatrixCopier first(p, stage, 0, first_output), last = MATRICES > 1 ? MatrixCopier(p, stage, 1, first_output) : first;
-  Copier<ROWS, X_PITCH, X_BLOCK_BYTES, VECTOR_BYTES, true> x(stage.x[0], p.x.at<INPUT>(first_row),
-                                                             p.x.stride[0] * sizeof(INPUT), rows, blocks);
+  MatrixLoader first(p, stage, 0, first_output), last = MATRICES > 1 ? MatrixLoader(p, stage, 1, first_output) : first;
+  TileLoader<ROWS, X_PITCH, X_BLOCK_BYTES, VECTOR_BYTES, true> x(stage.x[0], p.x.at<INPUT>(first_row),
+                                                                 p.x.stride[0] * sizeof(INPUT), rows, blocks);
   const auto fill = [&](int index, int part, int parts) {
     first.copy(index, part, parts, 0);
     if constexpr (MATRICES > 1) last.copy(index, part, parts, 1);
     x.copy(index, part, parts);
-    if (part == parts - 1) commit_copies();
+    if (part == parts - 1) cp_async_commit();
   };
-  const int line = lane / 4, warp_block = warp * STEPS * STEP_BLOCKS, own_block = warp_block + lane % STEP_BLOCKS;
+  const int matrix_row = lane / 4, warp_block = warp * STEPS * STEP_BLOCKS, own_block = warp_block + lane % STEP_BLOCKS;
   const auto own_x = [&](int word) {
-    return pinned_shared(&stage.x[line][(2 * own_block + word) * X_BLOCK_BYTES / 2 ^ x_swap(line)]);
+    return pinned_shared(&stage.x[matrix_row][(2 * own_block + word) * X_BLOCK_BYTES / 2 ^ x_swap(matrix_row)]);
   };
-  const Operands operands = {pinned_shared(&stage.codes[line][own_block * BLOCK_BYTES]),
-                             pinned_shared(&stage.scales[line][warp_block]),
+  const Operands operands = {pinned_shared(&stage.codes[matrix_row][own_block * BLOCK_BYTES]),
+                             pinned_shared(&stage.scales[matrix_row][warp_block]),
                              {own_x(0), own_x(1)}};
-  await_earlier_kernels();
-  if (ADMITS) admit_next_kernel();
+  griddepcontrol_wait();
+  if (LAUNCHES_DEPENDENTS) griddepcontrol_launch_dependents();
 #pragma unroll
   for (int i = 0; i < STAGES - 1; ++i) fill(i, 0, 1);
   const Storer<INPUT, OUTPUTS, THREADS> storer(p, first_output);
 
-  Sums sums = {};
+  Accumulators acc = {};
   for (int block = 0, full = 0, free = STAGES - 1; block < blocks; block += STAGE_BLOCKS) {
-    await_copies<STAGES - 2>();
+    cp_async_wait<STAGES - 2>();
     __syncthreads();
     const auto refill = [&](int part) { fill(free, part, 2 * STEPS * OUTPUT_TILES); };
-    Sums fresh = {};  // tensor cores truncate as they add, which f32 would show over a long sum
+    Accumulators fresh = {};  // tensor cores truncate as they add, which f32 would show over a long sum
 #pragma unroll
-    for (int step = 0; step < STEPS; ++step) add_step(SPLIT ? fresh : sums, operands, full, step, refill);
+    for (int step = 0; step < STEPS; ++step) add_step(SPLIT ? fresh : acc, operands, full, step, refill);
 #pragma unroll
-    for (int n = 0; n < SPLIT * OUTPUT_TILES * ROW_TILES * 4; ++n) (&sums[0][0][0])[n] += (&fresh[0][0][0])[n];
+    for (int n = 0; n < SPLIT * OUTPUT_TILES * ROW_TILES * 4; ++n) (&acc[0][0][0])[n] += (&fresh[0][0][0])[n];
     free = full, full = full == STAGES - 1 ? 0 : full + 1;
   }
 
-  await_copies<0>();  // the last ones write zeros
+  cp_async_wait<0>();  // the last ones write zeros
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < OUTPUT_TILES; ++i)
 #pragma unroll
-    for (int j = 0; j < ROW_TILES; ++j) shared.partials.put(sums[i][j], warp, j * TILE_ROWS, i * TILE_OUTPUTS);
+    for (int j = 0; j < ROW_TILES; ++j) shared.partials.put(acc[i][j], warp, j * TILE_ROWS, i * TILE_OUTPUTS);
   __syncthreads();
   storer.store(p, shared.partials, first_row);
 }

@@ -1,13 +1,14 @@
-// Quantise a dense tensor. A thread takes whole blocks, from the tensor's end, which the first pass has left in L2.
+// NVFP4 quantisation by round-to-nearest with block scales, optionally after a fused Hadamard rotation. A thread takes
+// whole blocks, from the tensor's end, which amax.cu has left in L2.
 //
 // Quotients are rounded as IEEE division rounds them, so that ties fall as they do in PyTorch. A magnitude's code is
 // linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
-// round it, ties to even, without a comparison.
-// Where it can, thresholds.cuh gives the same codes in fewer instructions.
-// Rotated values are inexact anyway, so they are multiplied by reciprocals, which pays for most of the rotation.
+// round it, ties to even, without a comparison. Where it can, thresholds.cuh gives the same codes in fewer
+// instructions. Rotated values are inexact anyway, so they are multiplied by reciprocals, which pays for most of the
+// rotation.
 //
-// Parameters: INPUT, THREADS, RESIDENT, AHEAD (a thread loads its next blocks first), SEARCH, PER_ROW (the given
-// scale), ROTATION (its size, or 0), SIGN_BYTES.
+// Parameters: INPUT, THREADS, BLOCKS_PER_SM, PREFETCHES (a thread loads its next blocks first), SEARCH, PER_ROW (the
+// given scale), ROTATION (its size, or 0), SIGN_BYTES.
 #include "chunks.cuh"
 #include "thresholds.cuh"
 
@@ -23,9 +24,9 @@ constexpr int SEARCH_BELOW = 2, SEARCH_ABOVE = 6;
 constexpr float WHOLE = 0x1p23f;  // from here on, floats are integers
 
 struct Params {
-  Array w, signs, peaks, given_scale;  // one of the last two is absent
+  Array w, signs, amaxes, given_scale;  // one of the last two is absent
   Array codes, scales, global_scale;
-  i64 blocks, row_blocks, peak_count, grid;
+  i64 blocks, row_blocks, amax_count, grid;
 };
 
 // Rounds a magnitude to the nearest float with FRACTION_BITS, whose numbers below `least_normal` are evenly spaced.
@@ -106,46 +107,46 @@ DEVICE Vector<f32, 2> encode(const Values& values, float unit) {
 
 DEVICE float choose_global_scale(const Params& p) {
   u32 bits = 0;
-  for (int i = threadIdx.x; i < p.peak_count; i += THREADS) bits = max(bits, *p.peaks.at<u32>(i));
+  for (int i = threadIdx.x; i < p.amax_count; i += THREADS) bits = max(bits, *p.amaxes.at<u32>(i));
   bits = largest_in_block<THREADS / WARP>(bits);
-  const float peak = __uint_as_float(bits);
-  const float scale = SEARCH ? 1 / (SEARCH_RANGE / peak) : peak / (LARGEST_VALUE * LARGEST_SCALE);
-  return bits < INFINITE_BITS ? fmaxf(scale, LEAST_GLOBAL_SCALE) : peak - peak;
+  const float amax = __uint_as_float(bits);
+  const float scale = SEARCH ? 1 / (SEARCH_RANGE / amax) : amax / (LARGEST_VALUE * LARGEST_SCALE);
+  return bits < INFINITE_BITS ? fmaxf(scale, LEAST_GLOBAL_SCALE) : amax - amax;
 }
 
-KERNEL(THREADS, RESIDENT, Params) {
-  await_earlier_kernels();
-  admit_next_kernel();
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   int chunk = ceil_div(p.blocks, CHUNK) - 1 - blockIdx.x;
   Pair next;
-  if (AHEAD && chunk >= 0) next.load(p.w, p.blocks, chunk);
+  if (PREFETCHES && chunk >= 0) next.load(p.w, p.blocks, chunk);
   float global_scale = p.given_scale ? *p.given_scale.at<float>(0) : choose_global_scale(p);
   if (p.global_scale && blockIdx.x == 0 && threadIdx.x == 0) *p.global_scale.at<float>(0) = global_scale;
   Table& table = shared_memory<Table>();
   if constexpr (TABULATES) {
-    __syncthreads();  // the peaks were in the same memory
+    __syncthreads();  // the amaxes were in the same memory
     table.fill([&](int byte) { return scale_value(byte) * global_scale; });
     __syncthreads();
   }
 
   for (; chunk >= 0; chunk -= int(p.grid)) {
     Pair pair;
-    if (AHEAD) pair = next;
+    if (PREFETCHES) pair = next;
     else pair.load(p.w, p.blocks, chunk);
-    if (AHEAD && chunk >= int(p.grid)) next.load(p.w, p.blocks, chunk - int(p.grid));
+    if (PREFETCHES && chunk >= int(p.grid)) next.load(p.w, p.blocks, chunk - int(p.grid));
     pair.each(p.signs, [&](int i, const auto& values) {
       const i64 block = pair.block(i);
       if constexpr (PER_ROW) global_scale = *p.given_scale.at<float>(block / p.row_blocks);
       const float unit = global_scale * (1 / REST_OF_SCALE), top = LARGEST_VALUE * unit;
-      const float peak = __uint_as_float(peak_of(values));
-      int byte = scale_byte(ROTATION ? peak * fast_reciprocal(top) : peak / top);
+      const float amax = __uint_as_float(amax_of(values));
+      int byte = scale_byte(ROTATION ? amax * fast_reciprocal(top) : amax / top);
       if constexpr (SEARCH) byte = search(values, byte, unit);
       Vector<f32, 2> codes;
       if constexpr (TABULATES && sizeof(values) == 2 * BLOCK) codes = table.search(values, byte);
       else codes = encode(values, scale_value(byte) * unit);
       codes.word[0] |= signs(values.word), codes.word[1] |= signs(values.word + sizeof(values) / sizeof(u32) / 2);
       reinterpret_cast<Vector<f32, 2>*>(p.codes.data)[block] = codes;
-      p.scales.data[block] = __float_as_uint(peak * REST_OF_SCALE) < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
+      p.scales.data[block] = __float_as_uint(amax * REST_OF_SCALE) < INFINITE_BITS ? byte : NAN_SCALE_BYTE;
     });
   }
 }

@@ -1,9 +1,9 @@
 """Run the CUDA sources on a CPU, by compiling them as C++ against the headers in this folder."""
 
+import atexit
 import ctypes
 import hashlib
 import os
-import re
 import shutil
 import struct
 import subprocess
@@ -12,51 +12,61 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from ridgeline.runtime import nvrtc
 from ridgeline.runtime.device import Gpu
 
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
-EMULATED_HEADERS = sorted(Path(__file__).parent.glob("*.cuh"))
-BUILD = Path(__file__).parents[2] / "build" / "emulator"
-FLAGS = [
-    *("-std=c++17", "-Og", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"),
-    "-U_FORTIFY_SOURCE",  # its longjmp refuses to switch stacks
+HERE = Path(__file__).parent
+BUILD = HERE.parents[1] / "build" / "emulator"
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions"]
+RUNTIME_FLAGS = ["-O2", "-fno-semantic-interposition"]
+KERNEL_FLAGS = [
+    "-Og",
+    *("-fno-gnu-unique", "-fvisibility-inlines-hidden", "-fno-asynchronous-unwind-tables"),
+    "-nostdlib",  # the runtime has loaded all that a kernel needs
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
 ]
 # A small Hopper, so that small inputs fill it.
 GPU = Gpu(architecture=90, sm_count=2, shared_bytes=227 * 1024)
 
 
+def _library(source, defines, flags):
+    """Build a source once for all processes. Variants that differ only in macros which it never uses are one."""
+    # A fortified longjmp refuses to switch stacks.
+    preprocess = [COMPILER, "-std=c++17", "-E", "-P", "-U_FORTIFY_SOURCE", *defines, "-x", "c++", source]
+    text = subprocess.run(preprocess, stdout=subprocess.PIPE, check=True).stdout
+    library = BUILD / f"{source.stem}-{hashlib.sha256(text + repr((FLAGS, flags)).encode()).hexdigest()[:24]}.so"
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        draft = library.with_suffix(f".{os.getpid()}")
+        subprocess.run(
+            [COMPILER, *FLAGS, *flags, *defines, "-U_FORTIFY_SOURCE", "-x", "c++", source, "-o", draft], check=True
+        )
+        draft.replace(library)
+    return str(library)
+
+
 @cache
-def _standard_headers():
-    """Return a precompiled header of the standard includes, since parsing them takes much of each build."""
-    text = "".join(re.findall(r"#include <.*\n", "".join(path.read_text() for path in EMULATED_HEADERS)))
-    folder = BUILD / f"headers-{hashlib.sha256(repr((text, FLAGS)).encode()).hexdigest()[:24]}"
-    if not (folder / "all.h.gch").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as draft:
-            Path(draft, "all.h").write_text(text)
-            subprocess.run([COMPILER, *FLAGS, "-c", "-x", "c++-header", "all.h"], cwd=draft, check=True)
-            for name in ("all.h", "all.h.gch"):
-                os.replace(Path(draft, name), folder / name)
-    return folder / "all.h"
+def _load_runtime():
+    ctypes.CDLL(_library(HERE / "runtime.cpp", [], RUNTIME_FLAGS), ctypes.RTLD_GLOBAL)
+
+
+@cache
+def _sources(folder):
+    """Return a copy of a folder's sources, with all headers beside them and the emulated ones in place of the PTX."""
+    copy = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, copy)
+    for path in (*folder.glob("*.cu*"), *nvrtc.INCLUDE.glob("*.cuh"), *HERE.glob("*.cuh"), HERE / "runtime.h"):
+        shutil.copyfile(path, copy / path.name)
+    return copy
 
 
 @cache
 def _build(variant):
-    sources = {path.name: path.read_bytes() for path in (variant.source, *variant.headers(), *EMULATED_HEADERS)}
-    key = hashlib.sha256(repr((sources, variant.flags(), FLAGS)).encode()).hexdigest()
-    library = BUILD / f"{variant.source.stem}-{key[:24]}.so"
-    if not library.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-            for name, text in sources.items():
-                Path(folder, name).write_bytes(text)
-            flags = [*FLAGS, "-include", _standard_headers(), *variant.flags()]
-            command = [COMPILER, *flags, "-x", "c++", variant.source.name, "-o", "kernel.so"]
-            subprocess.run(command, cwd=folder, check=True)
-            os.replace(Path(folder, "kernel.so"), library)
-    emulate = ctypes.CDLL(str(library)).emulate
-    emulate.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t]
+    _load_runtime()
+    source = _sources(variant.source.parent) / variant.source.name
+    emulate = ctypes.CDLL(_library(source, variant.flags(), KERNEL_FLAGS)).emulate
+    emulate.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_longlong]
     emulate.restype = ctypes.c_char_p
     return emulate
 

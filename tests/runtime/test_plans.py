@@ -38,7 +38,7 @@ OTHERS = {
 @pytest.fixture(params=["guards", "signatures"])
 def known(request, monkeypatch):
     if request.param == "signatures":
-        monkeypatch.setattr(plans, "_GUARDS", None)
+        monkeypatch.setattr(plans, "TensorGuards", None)
     found = plans.Plans()
     for _ in range(3):
         assert found.get("variant", Call(X, WEIGHT), lambda: "plan") == "plan"

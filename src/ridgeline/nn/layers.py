@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as modules
 
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp.api import as_matrix
 from ridgeline.ops.mlp.calls import Matrix
+from ridgeline.runtime import torch_private
 
 
 def replaced_forward(module: nn.Module, slot: str = "forward") -> Any:
@@ -20,13 +20,7 @@ def replaced_forward(module: nn.Module, slot: str = "forward") -> Any:
 
 def has_hooks(layer: Any) -> bool:
     """Whether a call does more than the class's `forward`."""
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or replaced_forward(layer) is not None
-    )
+    return torch_private.may_have_hooks(layer) or replaced_forward(layer) is not None
 
 
 def why_called(layer: Any) -> str | None:
@@ -45,9 +39,7 @@ def is_plain(weight: Any) -> bool:
 
 def matrices(*layers: Any) -> list[Matrix] | None:
     """Return the layers' weights, or None if the layers have to be called."""
-    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
-        return None
-    if modules._global_backward_hooks or modules._global_backward_pre_hooks:
+    if torch_private.may_have_global_hooks():
         return None
     found = []
     for layer in layers:

@@ -12,12 +12,13 @@ Any call type may have a method `for_backward`, which drops what the backward pa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
+
+from ridgeline.runtime import torch_private
 
 # Takes a call, the indices of the fields that need gradients, and the results' gradients.
 Backward = Callable[[Any, list[int], Any], Sequence[Tensor]]
@@ -67,7 +68,7 @@ def propagate(ctx: Any, backward: Backward, gradients: Sequence[Tensor | None]) 
     if saved:
         saved[:0] = gradients[: -len(saved)]
         gradients = saved
-        ctx.maybe_clear_saved_tensors()
+        torch_private.release_saved_tensors(ctx)
     wanted = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
     found = dict(zip(wanted, backward(call, wanted, gradients), strict=True))
     return (None, *map(found.get, range(len(ctx.needs_input_grad) - 1)))
@@ -90,21 +91,13 @@ class Recorded(torch.autograd.Function):
         return propagate(ctx, ctx.backward_pass, gradients)
 
 
-@contextmanager
-def _recording() -> Iterator[None]:
-    """Switch autograd on, also inside a registered operator, where the dispatcher has shut it out."""
-    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
-        yield
-
-
 def pull_back(
     function: Callable[..., Sequence[Tensor]], values: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """Return the gradients of `values`, given those of the first results of `function(*values)`."""
     builds_graph = torch.is_grad_enabled()
-    stays_attached = builds_graph or torch._C._are_functorch_transforms_active()  # which forbid new leaves
-    with _recording():
+    stays_attached = builds_graph or torch_private.is_in_functorch((*values, *gradients))  # which forbids new leaves
+    with torch_private.recording():
         leaves = [x.view_as(x) if stays_attached and x.requires_grad else x.detach().requires_grad_() for x in values]
         pairs = zip(function(*leaves), gradients, strict=False)
         live = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]

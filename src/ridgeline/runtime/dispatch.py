@@ -11,24 +11,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._C import (  # every call asks these, and would pay to look them up
-    _are_functorch_transforms_active,
-    _dispatch_tls_is_dispatch_key_included,
-    _increment_version,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from ridgeline.runtime import autograd, registration
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.plans import Implementation, Plans, holds_values
+from ridgeline.runtime.torch_private import increment_version, is_any_autocast_enabled, is_eager, is_transformed
 
 _NEEDS_GRADIENTS = "gradients are needed and there is no backward kernel (for inference, use torch.no_grad())"
 _HIGHER_ORDER = "second derivatives, forward-mode or batched gradients and torch.func have no kernel"
-_BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")  # the older vmap, behind is_grads_batched
 NO_FLOAT64 = "there is no float64 kernel"
 _warned: set[str] = set()
 OPERATIONS: list[Operation] = []
@@ -53,7 +44,7 @@ def _report_fallback(name: str, reason: str) -> None:
 
 def autocast(tensor: Any) -> Any:
     """Cast an activation as autocast would cast the input of a convolution."""
-    if not _is_any_autocast_enabled() or not isinstance(tensor, Tensor):
+    if not is_any_autocast_enabled() or not isinstance(tensor, Tensor):
         return tensor
     kind = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and kind != "meta"
@@ -62,7 +53,7 @@ def autocast(tensor: Any) -> Any:
 
 def autocast_weight(weight: Any) -> Any:
     """The same for a weight. Autocast keeps a parameter's cast until its region ends, which decoding relies on."""
-    if _is_any_autocast_enabled() and type(weight) is torch.nn.Parameter and weight.is_cuda and _is_eager():
+    if is_any_autocast_enabled() and type(weight) is torch.nn.Parameter and weight.is_cuda and is_eager():
         weight = torch.einsum("...", weight)  # the only operation on its list that can leave values as they are
     return autocast(weight)
 
@@ -79,29 +70,26 @@ def as_list(results: Callable[[Any], dict[str, Tensor]]) -> Implementation:
     return lambda call: list(results(call).values())
 
 
-def _is_eager() -> bool:
-    """Whether nothing records, intercepts or transforms operations."""
-    return not (
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
-        or _dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
-    )
-
-
-def is_transformed() -> bool:
-    return (
-        forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
-        # Compiled autograd comes here, and cannot trace this test.
-        or (not is_compiling() and _dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS))
-    )
-
-
 def _are_plain(arguments: Any) -> bool:
     return all(holds_values(a) for a in arguments if isinstance(a, Tensor))
+
+
+def _in_place(plan: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
+    """Run a plan whose kernels overwrite the fields in `updates` themselves, and tell autograd so."""
+    increment_version([getattr(call, field) for field in updates])
+    return plan(call)
+
+
+def _copying_states(run: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
+    """Run what returns new states as its last results, and copy those into the fields in `updates`."""
+    states = [getattr(call, field) for field in updates]
+    if states:  # the backward pass needs the old values
+        call = type(call)(*[a.clone() if any(a is state for state in states) else a for a in call])
+    results = run(call)
+    returned = len(results) - len(states)
+    for i, state in enumerate(states):
+        state.copy_(results[returned + i])
+    return results[:returned]
 
 
 class Operation:
@@ -166,56 +154,45 @@ class Operation:
 
     def __call__(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...] = ()) -> list[Tensor]:
         """Check and run a call. The fields named in `updates` receive the last results, in place."""
-        eager = _is_eager()
+        eager = is_eager()
         if eager and (plan := self.plans.find((check, updates), call)):
-            return self._update(plan, call, updates) if updates else plan(call)
-
+            return _in_place(plan, call, updates) if updates else plan(call)
         check(call)
+        if eager and _are_plain(call):
+            return self._first_eager_call(call, check, updates)
+        return _copying_states(self._traced, call, updates)
+
+    def _first_eager_call(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...]) -> list[Tensor]:
+        """Choose what runs the call, and cache it if it can serve later ones as it is."""
         training = needs_gradients(call)
-        eager = eager and _are_plain(call)
-        transformed = not is_compiling() and is_transformed()
-        records = (
-            training and self._has_gradients and not transformed and not (eager and self._is_left_to_autograd(call))
-        )
-        if records and eager and not updates:
+        if training and self._has_gradients and not self._is_left_to_autograd(call):
+            if updates:
+                return _copying_states(self._record, call, updates)
             return self._cached(call, check, updates, lambda *_: self._record)(call)
-        if eager and self._why_portable(call, training) is None:
-            return self._update(self._cached(call, check, updates, self._plan), call, updates)
-        if eager and self._is_portable_plan(call):
+        if self._why_portable(call, training) is None:
+            return _in_place(self._cached(call, check, updates, self._plan), call, updates)
+        if self._is_portable_plan(call):
             return self._cached(call, check, updates, lambda *_: self._run_portable)(call)
+        return _copying_states(partial(self._run, training=training), call, updates)
 
-        targets = [getattr(call, field) for field in updates]
-        if updates:  # the backward pass needs the old values
-            call = type(call)(*[a.clone() if any(a is target for target in targets) else a for a in call])
-        if records and eager:
-            results = self._record(call)
-        elif records:
-            twin = self._training_forward(call)
-            results = (twin or self).registered(False, *call)
-            results = results[:-1] if twin else autograd.without_saved(call, results)
-        elif eager:
-            results = self._run(call, training)
-        elif transformed:
+    def _traced(self, call: Any) -> list[Tensor]:
+        """Run a call that a compiler, a transform, a dispatch mode or a tensor subclass has to see."""
+        if not is_compiling() and is_transformed(call):
             self._report(call, _HIGHER_ORDER)
-            results = self._run_portable(call)
-        else:
-            results = self.registered(training, *call)
-        returned = len(results) - len(targets)
-        for i, target in enumerate(targets):
-            target.copy_(results[returned + i])
-        return results[:returned]
-
-    @staticmethod
-    def _update(plan: Implementation, call: Any, updates: tuple[str, ...]) -> list[Tensor]:
-        _increment_version([getattr(call, field) for field in updates])
-        return plan(call)
+            return self._run_portable(call)
+        training = needs_gradients(call)
+        if not (training and self._has_gradients):
+            return self.registered(training, *call)
+        if forward := self._training_forward(call):
+            return forward.registered(False, *call)[:-1]
+        return autograd.without_saved(call, self.registered(False, *call))
 
     def _cached(self, call: Any, check: Any, updates: tuple[str, ...], make: Callable[..., Any]) -> Implementation:
         return self.plans.get((check, updates), call, partial(make, call, updates))
 
     def _record(self, call: Any) -> list[Tensor]:
-        if twin := self._training_forward(call):
-            return list(autograd.Recorded.apply(twin._passes, *call)[:-1])
+        if forward := self._training_forward(call):
+            return list(autograd.Recorded.apply(forward._passes, *call)[:-1])
         return autograd.without_saved(call, autograd.Recorded.apply(self._passes, *call))
 
     def _is_left_to_autograd(self, call: Any) -> bool:
@@ -224,14 +201,14 @@ class Operation:
 
     def _gradients(self, call: Any, wanted: list[int], gradients: Sequence[Tensor | None]) -> Sequence[Tensor]:
         backward, (dy, *rest) = cast(Operation, self.backward), gradients
-        kept = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "saves_last") else {}
-        if torch.is_grad_enabled() or is_transformed():
+        saved = {backward.call_type._fields[-1]: rest.pop()} if hasattr(call, "saves_last") else {}
+        if torch.is_grad_enabled() or is_transformed((*call, *gradients)):
             self._report(call, _HIGHER_ORDER)
             return autograd.differentiate(self._run_portable, call, wanted, [dy, *rest])
         if dy is None:
             y = self._allocate(call)[0]
             dy = y.new_zeros(()).expand(y.shape)
-        call = backward.call_type(*call, dy, *rest, **kept)
+        call = backward.call_type(*call, dy, *rest, **saved)
         found = dict(zip(autograd.inputs(call), backward(call, unchecked), strict=True))
         return [found[i] for i in wanted]
 
@@ -240,10 +217,10 @@ class Operation:
     ) -> Sequence[Any]:
         if given[0] is None:
             return [None] * len(wanted)
-        if torch.is_grad_enabled() or is_transformed():
+        if torch.is_grad_enabled() or is_transformed((*call, given[0])):
             self._report(call, _HIGHER_ORDER)
             return autograd.differentiate(self._run_portable, call, wanted, given[:1])
-        return (direct if _is_eager() and _are_plain((*call, given[0])) else opaque)(call, wanted, given)
+        return (direct if is_eager() and _are_plain((*call, given[0])) else opaque)(call, wanted, given)
 
     def _why_portable(self, call: Any, training: bool) -> str | None:
         return (
@@ -272,6 +249,6 @@ class Operation:
 
     def _run_portable(self, call: Any) -> list[Tensor]:
         kind = call[0].device.type
-        casts = _is_any_autocast_enabled() and kind != "meta"
+        casts = is_any_autocast_enabled() and kind != "meta"
         with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():
             return self._portable(call)

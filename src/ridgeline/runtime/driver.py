@@ -13,6 +13,7 @@ import torch
 
 from ridgeline.runtime import nvrtc
 from ridgeline.runtime.device import HOPPER, gpu
+from ridgeline.runtime.torch_private import current_stream
 
 Launch = Callable[[int, bytes], None]
 BOX_COLUMNS, TENSOR_MAP_BYTES = 64, 128  # as in tma.cuh
@@ -99,7 +100,7 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
 
     text, address, pointer_to = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER
     launch_kernel = _function("cuLaunchKernelEx", text, address, pointer_to(text), address)
-    get_context, current_stream = _function("cuCtxGetCurrent", pointer_to(address)), torch._C._cuda_getCurrentRawStream
+    get_context = _function("cuCtxGetCurrent", pointer_to(address))
     uses_pdl = architecture >= HOPPER and ("PDL", 1) in variant.parameters
     attributes, handle, own_context = _pdl_attribute().getPtr(), int(function), int(context)
 

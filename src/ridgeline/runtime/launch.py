@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.runtime import driver
+from ridgeline.runtime import driver, torch_private
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.nvrtc import Variant
 
@@ -120,10 +120,10 @@ def _allocator(layouts: list[Any], device: torch.device) -> Callable[[], list[Te
         return [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
 
     # Inductor's way takes under half the time, but knows only the current device and never fills the memory.
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    direct = torch_private.empty_strided_cuda
     if direct is None or device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         return allocate
-    index, current = device.index, torch._C._cuda_getDevice
+    index, current = device.index, torch_private.current_device
     if len(layouts) == 1:
         shape, strides, dtype = layouts[0]
         return lambda: [direct(shape, strides, dtype)] if current() == index else allocate()

@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from ridgeline.runtime.torch_private import unsafe_view
+
 SEQUENCE_AXES = ("batch", "channels", "length")
 
 
@@ -41,4 +43,4 @@ def flat_rows(tensor: Tensor) -> Tensor:
 
 def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:
     """Give a new matrix the leading axes of `x`. Autograd would forbid changing a result in place if it were a view."""
-    return torch.ops.aten._unsafe_view(rows.contiguous(), (*x.shape[:-1], rows.shape[-1]))
+    return unsafe_view(rows.contiguous(), (*x.shape[:-1], rows.shape[-1]))

@@ -1,4 +1,4 @@
-"""Remember what runs a call, by all that checks and plans may depend on."""
+"""The plan cache: remember what runs a call, by all that checks and plans may depend on."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline.runtime.torch_private import TensorGuards, is_zero_tensor
+
 Implementation = Callable[[Any], list[Tensor]]
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
@@ -16,13 +18,11 @@ _FACTS = attrgetter("shape", "dtype", "device")
 _TRACKED_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _MAX_PLANS = 4096
 _MAX_SHORTCUTS = 8  # for one shape of the first argument
-# Dynamo's guards compare tensors' facts in a sixth of the time that Python needs to collect them.
-_GUARDS: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 
 
 def holds_values(argument: Any) -> bool:
     """Whether it is a tensor whose memory holds its values. PyTorch's dispatcher has to resolve any other."""
-    return type(argument) in _PLAIN_TYPES and not (argument.is_neg() or argument._is_zerotensor())
+    return type(argument) in _PLAIN_TYPES and not (argument.is_neg() or is_zero_tensor(argument))
 
 
 def _signature(call: Any) -> tuple[Any, ...]:
@@ -73,12 +73,29 @@ class Plans:
 
     @staticmethod
     def _add_shortcut(shortcuts: list[tuple[Any, ...]], call: Any, plan: Implementation) -> None:
-        if _GUARDS is None or len(shortcuts) >= _MAX_SHORTCUTS:
+        """Dynamo's guards compare tensors' facts in a sixth of the time that Python needs to collect them."""
+        if TensorGuards is None or len(shortcuts) >= _MAX_SHORTCUTS:
             return
         places = [i for i, a in enumerate(call) if holds_values(a)]
         if len({id(call[i]) for i in places}) < len(places):  # guards refuse a tensor that stands twice
             return
         tensors, others = _getter(places), _getter([i for i in range(len(call)) if i not in places])
         sizes, strides = [list(t.shape) for t in tensors(call)], [list(t.stride()) for t in tensors(call)]
-        guards = _GUARDS(*tensors(call), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        guards = TensorGuards(*tensors(call), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         shortcuts.append((guards.check, tensors, others, others(call), plan))
+
+
+def by_key(key_of: Callable[[Any], Any], make: Callable[[Any, Any], Implementation]) -> Implementation:
+    """Return a plan for calls that also differ in what `Plans` does not see, such as their operands' alignment.
+
+    `key_of(call)` tells them apart, and has few values. `make(call, key)` plans the first call with each.
+    """
+    plans: dict[Any, Implementation] = {}
+
+    def run(call: Any) -> list[Tensor]:
+        key = key_of(call)
+        if key not in plans:
+            plans[key] = make(call, key)
+        return plans[key](call)
+
+    return run

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ridgeline.ops.hadamard import calls, matrices
 from ridgeline.ops.hadamard.calls import HadamardCall
-from ridgeline.runtime.dispatch import is_transformed, needs_gradients
+from ridgeline.runtime.dispatch import needs_gradients
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes, working_dtype
+from ridgeline.runtime.torch_private import is_transformed
 
 _CPU_CHUNK_VALUES, _CHUNK_VALUES = 2**17, 2**24  # the first stays in cache
 _FACTOR_BITS = 5
@@ -57,7 +58,7 @@ def hadamard(call: HadamardCall) -> list[Tensor]:
     last = flips * last_scale if flips is not None and call.inverse else last_scale
     rows = x.reshape(-1, size) if call.signs is None or len(call.signs) == size else flat_rows(x)
     step = max((_CPU_CHUNK_VALUES if x.is_cpu else _CHUNK_VALUES) // rows.shape[1], 1)
-    if needs_gradients(call) or is_transformed():
+    if needs_gradients(call) or is_transformed(call):
         y = torch.cat([(transform(chunk) * last).to(x.dtype) for chunk in rows.split(step)])
         return [with_leading_axes(y.view(-1, x.shape[-1]), x)]
     y = calls.results(call)["y"]

@@ -20,10 +20,11 @@ from ridgeline.ops.mamba import calls
 from ridgeline.ops.mamba.calls import ConvCall, ScanCall
 from ridgeline.runtime import autograd
 from ridgeline.runtime.convolution import suits_conv2d
-from ridgeline.runtime.dispatch import is_transformed, needs_gradients
+from ridgeline.runtime.dispatch import needs_gradients
 from ridgeline.runtime.layouts import is_channel_last, working_dtype
 from ridgeline.runtime.packing import Packing
 from ridgeline.runtime.rates import finite_rates
+from ridgeline.runtime.torch_private import is_transformed
 
 _CPU_BLOCK = 2**18  # states; about what the caches hold
 _GPU_BLOCK = 2**24  # large enough to hide the launches
@@ -65,7 +66,8 @@ def _times(values: Tensor, matrix: Tensor) -> Tensor:
 
 def _recur(call: ScanCall, decays: Tensor, inputs: Tensor, h: Tensor, packing: Packing | None, time: int) -> Tensor:
     """Return the states of a block that starts at `time`. It may overwrite `inputs`."""
-    in_place, history = packing is None and not needs_gradients((decays, inputs, h)) and not is_transformed(), []
+    operands, history = (decays, inputs, h), []
+    in_place = packing is None and not needs_gradients(operands) and not is_transformed(operands)
     for step, (decay, value) in enumerate(zip(decays, inputs, strict=True), time):
         if packing is not None:
             start = 0 if call.state is None else call.state[packing.sequence[step : step + 1]].mT.to(h.dtype)

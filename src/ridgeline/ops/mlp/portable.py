@@ -14,8 +14,8 @@ from ridgeline.ops.mlp.calls import ACTIVATIONS, GateUpBackwardCall, GateUpCall,
 from ridgeline.ops.nvfp4 import portable as nvfp4
 from ridgeline.ops.nvfp4.calls import LinearCall
 from ridgeline.runtime import autograd
-from ridgeline.runtime.dispatch import is_transformed
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes
+from ridgeline.runtime.torch_private import is_transformed
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -40,7 +40,7 @@ def gate_up(call: GateUpCall) -> list[Tensor]:
         saved = [_linear(flat_rows(call.x), matrix) for matrix in (gate, up)]
         return [with_leading_axes(activate(saved[0]) * saved[1], call.x), *saved]
     activated = activate(_linear(call.x, gate))
-    if activated.requires_grad or is_transformed():
+    if activated.requires_grad or is_transformed(call):
         return [activated * _linear(call.x, up)]
     return [activated.mul_(_linear(call.x, up))]
 

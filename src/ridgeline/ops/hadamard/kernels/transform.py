@@ -121,7 +121,7 @@ def _plan(call: HadamardCall) -> Implementation:
 def signs_requirement(signs: Tensor | None) -> Requirement:
     """No kernel reads signs of eight bytes, so those are always copied."""
     is_narrow = signs is None or signs.element_size() <= torch.float32.itemsize
-    return Requirement(VECTOR_BYTES * is_narrow, copy=lambda signs: signs.signbit().view(torch.int8).neg_())
+    return Requirement(VECTOR_BYTES if is_narrow else None, copy=lambda signs: signs.signbit().view(torch.int8).neg_())
 
 
 def plan(call: HadamardCall) -> Implementation:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from ridgeline.ops.mlp.kernels.gemm import epilogue_params
 from ridgeline.ops.mlp.routes import Mode
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor
 from ridgeline.runtime.layouts import as_rows
-from ridgeline.runtime.plans import Implementation
+from ridgeline.runtime.plans import Implementation, by_key
 
 _THREADS = 256
 
@@ -51,14 +50,6 @@ def _plan(call: EpilogueCall) -> Implementation:
     return planner.plan()
 
 
-def planned() -> Callable[[EpilogueCall], None]:
+def planned() -> Implementation:
     """Return what runs calls of one shape, whose two inputs are one tensor's halves or not."""
-    plans: dict[bool, Implementation] = {}
-
-    def run(call: EpilogueCall) -> None:
-        dense = call.first.is_contiguous()
-        if dense not in plans:
-            plans[dense] = _plan(call)
-        plans[dense](call)
-
-    return run
+    return by_key(lambda call: call.first.is_contiguous(), lambda call, _: _plan(call))

@@ -17,7 +17,7 @@ from ridgeline.runtime.driver import BOX_COLUMNS
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Kernel, Planner, ceil_div, divisor, integers
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.operands import Requirement, ensure_layout
-from ridgeline.runtime.plans import Implementation
+from ridgeline.runtime.plans import Implementation, by_key
 
 Call = GateUpCall | DownCall | GateUpBackwardCall
 
@@ -121,12 +121,8 @@ def _plan_aligned(call: Call, aligned: bool, unfused: Implementation) -> Impleme
 def plan(call: Call, unfused: Implementation) -> Implementation:
     """Return the call's kernel, or `unfused`. Weights are never copied, so their addresses take part in the choice."""
     first, last = (call._fields.index(_weights(call)[i]) for i in (0, -1))
-    plans: dict[bool, Implementation] = {}
 
-    def run(call: Any) -> list[Tensor]:
-        aligned = (call[first].data_ptr() | call[last].data_ptr()) % VECTOR_BYTES == 0
-        if aligned not in plans:
-            plans[aligned] = _plan_aligned(call, aligned, unfused)
-        return plans[aligned](call)
+    def is_aligned(call: Any) -> bool:
+        return (call[first].data_ptr() | call[last].data_ptr()) % VECTOR_BYTES == 0
 
-    return run
+    return by_key(is_aligned, partial(_plan_aligned, unfused=unfused))

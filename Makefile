@@ -15,10 +15,10 @@ test: $(SETUP)
 test-gpu: $(SETUP)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu
 
-# Without PyTorch's caching allocator, each tensor's own end is what the sanitizer sees. Every kernel is named `kernel`.
+# Without PyTorch's caching allocator, each tensor's own end is what the sanitizer sees.
 memcheck racecheck: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
-		--report-api-errors no --kernel-name kne=kernel \
+		--report-api-errors no --kernel-name kns=ridgeline_ \
 		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu tests/test_every_route.py
 
 lint: $(SETUP)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ridgeline.runtime import nvrtc
+from ridgeline.runtime import nvrtc, reduction
 
 pytestmark = pytest.mark.skipif(nvrtc.why_unavailable(80) is not None, reason="needs NVRTC")
 SOURCE = '#include "value.cuh"\nextern "C" __global__ void kernel(int* out) { *out = BASE + EXTRA; }\n'
@@ -68,11 +68,13 @@ def test_concurrent_requests_leave_one_entry(variant):
 def request_in_a_new_process(variant):
     """Start a process that prints the binary's digest. It loads the module alone, since PyTorch is slow to import."""
     program = (
-        "import hashlib, pathlib, runpy, sys; sys.modules['torch'] = sys; module = runpy.run_path(sys.argv[1]);"
-        "variant = module['Variant'](pathlib.Path(sys.argv[2]), (('EXTRA', 10),));"
-        "print(hashlib.sha256(module['cubin'](variant, 80)).hexdigest())"
+        "import hashlib, pathlib, sys, types; sys.modules['torch'] = types.ModuleType('torch');"
+        "sys.modules['ridgeline'] = package = types.ModuleType('ridgeline'); package.__path__ = [sys.argv[1]];"
+        "from ridgeline.runtime import nvrtc; variant = nvrtc.Variant(pathlib.Path(sys.argv[2]), (('EXTRA', 10),));"
+        "print(hashlib.sha256(nvrtc.cubin(variant, 80)).hexdigest())"
     )
-    return subprocess.Popen([sys.executable, "-c", program, nvrtc.__file__, variant.source], stdout=subprocess.PIPE)
+    command = [sys.executable, "-c", program, nvrtc.INCLUDE.parents[1], variant.source]
+    return subprocess.Popen(command, stdout=subprocess.PIPE)
 
 
 def test_concurrent_processes_leave_one_whole_entry(variant, monkeypatch):
@@ -117,3 +119,13 @@ def test_a_gpu_newer_than_nvrtc_gets_its_family_s_base(variant, monkeypatch):
     assert nvrtc.why_unavailable(87) is None
     assert nvrtc.compile_cubin(variant, 87)[0] == base
     assert "install a PyTorch that is built for a newer CUDA" in nvrtc.why_unavailable(103)
+
+
+def test_line_information_names_the_files_on_disk(variant, monkeypatch):
+    variant = reduction.NARROW.variant
+    plain = nvrtc.cubin(variant, 80)
+    monkeypatch.setenv("RIDGELINE_LINEINFO", "1")
+    with_lines = nvrtc.cubin(variant, 80)
+    for text in (b".debug_line", bytes(variant.source.parent), bytes(nvrtc.INCLUDE)):
+        assert text in with_lines and text not in plain
+    assert b".text.ridgeline_reduce_partials\0" in plain

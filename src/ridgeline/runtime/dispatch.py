@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ridgeline.runtime import autograd, registration
+from ridgeline.runtime import autograd, registration, switches
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.plans import Implementation, Plans, holds_values
 from ridgeline.runtime.torch_private import increment_version, is_any_autocast_enabled, is_eager, is_transformed
@@ -35,7 +34,7 @@ class FallbackError(RuntimeError):
 
 def _report_fallback(name: str, reason: str) -> None:
     message = f"ridgeline's {name} takes the PyTorch fallback: {reason}"
-    if os.environ.get("RIDGELINE_STRICT", "0") not in ("", "0"):
+    if switches.is_on("RIDGELINE_STRICT"):
         raise FallbackError(f"{message}. RIDGELINE_STRICT forbids this.")
     if message not in _warned:
         _warned.add(message)

@@ -94,7 +94,7 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
     binary = nvrtc.cubin(variant, architecture)
     with _in_context(device):
         module = checked(*driver.cuModuleLoadData(binary))
-        function = checked(*driver.cuModuleGetFunction(module, b"kernel"))
+        function = checked(*driver.cuModuleGetFunction(module, variant.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(*driver.cuFuncSetAttribute(function, limit, shared_bytes))
 

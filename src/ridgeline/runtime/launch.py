@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import struct
+import sys
 from array import array
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -13,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.runtime import driver, torch_private
+from ridgeline.runtime import driver, switches, torch_private
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.nvrtc import Variant
 
@@ -31,6 +33,11 @@ _MAPS_KEPT = 512  # for each field of a plan, which all the layers of a model sh
 _ADDRESS = struct.Struct("q")
 
 
+def kernel_name(*words: str, **options: bool) -> str:
+    """Return what a profiler shows: the operation, its variant, and those options that are on."""
+    return "_".join(("ridgeline", *words, *(option for option, is_on in options.items() if is_on)))
+
+
 class Kernel:
     """One variant of a source file. It is compiled and loaded when it is first needed on a device.
 
@@ -38,12 +45,19 @@ class Kernel:
     Hopper on. All its threads must then call `griddepcontrol_wait` before they read or write global memory.
     """
 
-    def __init__(self, source: Path, threads: int, shared_bytes: int = 0, **parameters: int | str) -> None:
+    def __init__(
+        self, source: Path, threads: int, shared_bytes: int = 0, *, name: str = "", **parameters: int | str
+    ) -> None:
         values = {**parameters, "SHARED_BYTES": shared_bytes}
-        self.variant = Variant(source, tuple((k, v if isinstance(v, str) else int(v)) for k, v in values.items()))
+        macros = tuple((key, value if isinstance(value, str) else int(value)) for key, value in values.items())
+        self.variant = Variant(source, macros, name or kernel_name(re.sub(r"\W", "_", source.stem, flags=re.ASCII)))
         self.threads = threads
         self.shared_bytes = shared_bytes
         self._loaded: dict[torch.device, driver.Launch] = {}
+
+    def configuration(self, blocks: int) -> str:
+        macros = " ".join(f"{key}={value}" for key, value in self.variant.parameters)
+        return f"{self.variant.name}: grid={blocks} block={self.threads} {self.variant.source.name} {macros}"
 
     def on(self, device: torch.device) -> driver.Launch:
         """Return `launch(blocks, parameters)`."""
@@ -171,6 +185,8 @@ class Planner:
 
     def launch(self, kernel: Kernel, blocks: int, *parameters: Field) -> None:
         if blocks > 0:
+            if switches.is_on("RIDGELINE_PRINT_CONFIG"):
+                print(kernel.configuration(blocks), file=sys.stderr)
             self._launches.append(_Launch(kernel.on(self._device), blocks, parameters).run)
 
     def plan(self) -> Callable[[Any], list[Tensor]]:

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from ridgeline.runtime import switches
+
 INCLUDE = Path(__file__).parent / "include"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -26,9 +28,10 @@ class Variant:
 
     source: Path
     parameters: tuple[tuple[str, int | str], ...]
+    name: str = "kernel"  # of its function
 
     def flags(self) -> list[str]:
-        return [f"-D{name}={value}" for name, value in self.parameters]
+        return [f"-D{name}={value}" for name, value in (*self.parameters, ("KERNEL_NAME", self.name))]
 
     def headers(self) -> list[Path]:
         """Return every header that the source may include."""
@@ -78,11 +81,13 @@ def why_unavailable(architecture: int) -> str | None:
 def compile_cubin(variant: Variant, architecture: int, *extra_flags: str) -> tuple[bytes, str]:
     """Return the binary and the compiler's log, without the cache."""
     nvrtc = _bindings()
-    headers = variant.headers()
+    # Line information has to name files that a profiler can open, so NVRTC then reads the headers itself.
+    has_lines = switches.is_on("RIDGELINE_LINEINFO")
+    headers = [] if has_lines else variant.headers()
     program = _checked(
         *nvrtc.nvrtcCreateProgram(
             variant.source.read_bytes(),
-            variant.source.name.encode(),
+            os.fsencode(variant.source if has_lines else variant.source.name),
             len(headers),
             [header.read_bytes() for header in headers],
             [header.name.encode() for header in headers],
@@ -106,7 +111,8 @@ def compile_cubin(variant: Variant, architecture: int, *extra_flags: str) -> tup
 def _flags(variant: Variant, architecture: int) -> list[str]:
     suffix = "a" if ("ARCHITECTURE_SPECIFIC", 1) in variant.parameters else ""
     target = architecture if suffix else _target(architecture) or architecture
-    return ["-std=c++17", "-default-device", f"-arch=sm_{target}{suffix}", *variant.flags()]
+    lines = ["-lineinfo", f"-I{variant.source.parent}", f"-I{INCLUDE}"] if switches.is_on("RIDGELINE_LINEINFO") else []
+    return ["-std=c++17", "-default-device", f"-arch=sm_{target}{suffix}", *lines, *variant.flags()]
 
 
 def cache_folder() -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ridgeline.runtime.launch import WARP, Field, Kernel, Planner, ceil_div, describe, integers
+from ridgeline.runtime.launch import WARP, Field, Kernel, Planner, ceil_div, describe, integers, kernel_name
 
 QUAD = 4  # floats that a lane moves at once
 _JOBS = 5
@@ -14,7 +14,15 @@ _FEW_BLOCKS = 1024  # too few to hide the latency of reading many partial sums
 _FEW_PARTIALS = 16
 
 NARROW, DEEP = (
-    Kernel(Path(__file__).with_suffix(".cu"), warps * WARP, warps * WARP * QUAD * 4, JOBS=_JOBS, WARPS=warps, PDL=1)
+    Kernel(
+        Path(__file__).with_suffix(".cu"),
+        warps * WARP,
+        warps * WARP * QUAD * 4,
+        name=kernel_name("reduce_partials"),
+        JOBS=_JOBS,
+        WARPS=warps,
+        PDL=1,
+    )
     for warps in (4, 16)
 )
 

@@ -10,7 +10,7 @@ using i64 = long long;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, blocks_per_sm, Params, ...)                    \
   extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) \
-      __VA_ARGS__ kernel(const __grid_constant__ Params p)
+      __VA_ARGS__ KERNEL_NAME(const __grid_constant__ Params p)
 
 template <class Layout>
 DEVICE Layout& shared_memory() {

@@ -15,7 +15,17 @@ from ridgeline.ops.hadamard import calls, matrices, routes
 from ridgeline.ops.hadamard.calls import HadamardCall
 from ridgeline.ops.hadamard.phases import Pass, Prefetch
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    VECTOR_BYTES,
+    Field,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+    kernel_name,
+)
 from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation
 
@@ -59,7 +69,14 @@ def _kernel(work: Pass, source: str, target: str, options: Options) -> Kernel:
         "SIGN_BYTES": options.sign_bytes,
         "SIGNS_LAST": options.inverse and options.sign_bytes > 0,
     }
-    return Kernel(_SOURCE, work.threads, work.shared_bytes, **parameters, PDL=1)
+    return Kernel(
+        _SOURCE,
+        work.threads,
+        work.shared_bytes,
+        name=kernel_name("hadamard", str(work.order << work.power), source, signs=options.sign_bytes > 0),
+        **parameters,
+        PDL=1,
+    )
 
 
 def kernels_for(route: tuple[Pass, ...], element: str, options: Options) -> list[Kernel]:

@@ -47,6 +47,10 @@ def _options_of(call: Any) -> Features:
     )
 
 
+def operation_name(features: Features) -> str:
+    return f"hyena_{'block_' if features.short_taps else ''}{'modal' if features.modal else 'fir'}"
+
+
 def stream_parameters(features: Features) -> dict[str, int | str]:
     """Return what streams.cuh and the short filter are compiled for."""
     names = ("short_taps", "short_bias", "triples", "flipped", "masks_input", "shifted")

@@ -17,7 +17,7 @@ from ridgeline.ops.hyena.kernels import arguments, filters
 from ridgeline.ops.hyena.routes import TILE, Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
-from ridgeline.runtime.launch import WARP, Kernel, Planner, integers
+from ridgeline.runtime.launch import WARP, Kernel, Planner, integers, kernel_name
 from ridgeline.runtime.layouts import is_channel_last
 from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
@@ -32,6 +32,9 @@ def kernel_for(route: BackwardRoute, features: Features, states_only: bool = Fal
         Path(__file__).with_suffix(".cu"),
         route.warps * WARP,
         backward_routes.shared_bytes(route, features),
+        name=kernel_name(
+            arguments.operation_name(features), "backward", route.name, features.element, states_only=states_only
+        ),
         ELEMENT=features.element,
         MODAL=features.modal,
         GATED=features.gated,

@@ -15,7 +15,17 @@ from ridgeline.ops.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
 from ridgeline.runtime.device import Gpu
-from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    WARP,
+    Field,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+    kernel_name,
+)
 from ridgeline.runtime.layouts import is_channel_last
 from ridgeline.runtime.plans import Implementation
 
@@ -27,7 +37,15 @@ _CORE_FIELDS = ("filter", "u", "y", "g", "du", "own_u", "dh")
 _RESULTS = ("y", "du", "dh")
 
 MIDDLE = [
-    Kernel(_FOLDER / "fft_middle.cu", _THREADS, THREADS=_THREADS, RADIX=MIDDLE_RADIX, INVERSE=way, PDL=True)
+    Kernel(
+        _FOLDER / "fft_middle.cu",
+        _THREADS,
+        name=kernel_name("fft_conv_middle", inverse=way),
+        THREADS=_THREADS,
+        RADIX=MIDDLE_RADIX,
+        INVERSE=way,
+        PDL=True,
+    )
     for way in (False, True)
 ]
 
@@ -44,6 +62,7 @@ def core_kernel(gpu: Gpu, points: int, backward: bool, elements: tuple[str, str]
         _FOLDER / "fft_core.cu",
         threads,
         8 * (2 * points + threads + _STORED * threads * backward) + 64 * (threads + THREAD_POINTS + 1),
+        name=kernel_name("fft_conv_core", str(points), element, fused=elements is not None, backward=backward),
         THREADS=threads,
         BLOCKS_PER_SM=fft_routes.THREADS_PER_SM // threads // (2 if backward and _needs_more_registers(gpu) else 1),
         BACKWARD=backward,
@@ -62,6 +81,7 @@ def edge_kernel(
     return Kernel(
         _FOLDER / "fft_edge.cu",
         _THREADS,
+        name=kernel_name("fft_conv_edge", f"radix{radix}", element, channel_last=channel_last, inverse=inverse),
         THREADS=_THREADS,
         BLOCKS_PER_SM=(1 if radix > MIDDLE_RADIX else 2) * (2 if is_light else 1),
         POINTS=points,

@@ -15,7 +15,7 @@ from ridgeline.ops.hyena import calls, routes
 from ridgeline.ops.hyena.kernels import arguments
 from ridgeline.ops.hyena.routes import Features, Route
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.launch import WARP, Kernel, Planner
+from ridgeline.runtime.launch import WARP, Kernel, Planner, kernel_name
 from ridgeline.runtime.plans import Implementation
 
 _PACKED_WAVES = 4
@@ -26,7 +26,13 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, save
     source = Path(__file__).with_name(f"{route.name}.cu")
     if route.name == "step":
         step = {"LANES": route.lanes, "OWN": route.blocks, "MODAL": features.modal, "MASKS_INPUT": features.masks_input}
-        return Kernel(source, route.warps * WARP, THREADS=route.warps * WARP, **step)
+        return Kernel(
+            source,
+            route.warps * WARP,
+            name=kernel_name("hyena", "modal" if features.modal else "fir", "step"),
+            THREADS=route.warps * WARP,
+            **step,
+        )
     parameters: dict[str, int | str] = {
         "ELEMENT": features.element,
         "MODAL": features.modal,
@@ -44,7 +50,21 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, save
         parameters.update(BURST=route.burst, BATCH=route.batch)
     else:
         parameters.update(arguments.stream_parameters(features), MASKED=features.masked)
-    return Kernel(source, route.warps * WARP, routes.shared_bytes(route, features), **parameters)
+    return Kernel(
+        source,
+        route.warps * WARP,
+        routes.shared_bytes(route, features),
+        name=kernel_name(
+            arguments.operation_name(features),
+            "forward",
+            route.name,
+            features.element,
+            varlen=route.varlen,
+            states_only=states_only,
+            checkpoints=saves_checkpoints,
+        ),
+        **parameters,
+    )
 
 
 def route_of(call: Any) -> Route | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ridgeline.ops.hyena.calls import ModalFilterCall, gradients, modal_filter_results
 from ridgeline.runtime import reduction
-from ridgeline.runtime.launch import Kernel, Planner, ceil_div, integers
+from ridgeline.runtime.launch import Kernel, Planner, ceil_div, integers, kernel_name
 from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
 from ridgeline.runtime.rates import finite_rates
@@ -24,6 +24,7 @@ KERNEL = Kernel(
     Path(__file__).with_suffix(".cu"),
     _THREADS,
     (_PASSES + 1) * _MODE_BLOCK_BYTES,
+    name=kernel_name("modal_filter_forward"),
     THREADS=_THREADS,
     PASSES=_PASSES,
     OWN=_OWN,
@@ -34,6 +35,7 @@ BACKWARD = Kernel(
     Path(__file__).with_name("modal_filter_backward.cu"),
     _THREADS,
     (_BACKWARD_PASSES + 9) * _MODE_BLOCK_BYTES,
+    name=kernel_name("modal_filter_backward"),
     THREADS=_THREADS,
     PASSES=_BACKWARD_PASSES,
     OWN=_BACKWARD_OWN,

@@ -13,20 +13,38 @@ from ridgeline.ops.mamba.calls import ConvCall
 from ridgeline.ops.mamba.conv_routes import THREADS, ConvFeatures, ConvRoute, Patch
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
-from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import ELEMENT_NAMES, Field, Kernel, Planner, ceil_div, divisor, integers, kernel_name
 from ridgeline.runtime.layouts import count_sequences, empty_sequence, is_channel_last
 from ridgeline.runtime.operands import map_arguments
 from ridgeline.runtime.plans import Implementation
 
 _FOLDER = Path(__file__).parent
-STARTS = Kernel(_FOLDER / "conv_starts.cu", THREADS, THREADS=THREADS)
-STATES = [Kernel(_FOLDER / "conv_states.cu", THREADS, THREADS=THREADS, BACKWARD=way) for way in (False, True)]
+STARTS = Kernel(_FOLDER / "conv_starts.cu", THREADS, name=kernel_name("causal_conv1d_starts"), THREADS=THREADS)
+STATES = [
+    Kernel(
+        _FOLDER / "conv_states.cu",
+        THREADS,
+        name=kernel_name("causal_conv1d_states", backward=way),
+        THREADS=THREADS,
+        BACKWARD=way,
+    )
+    for way in (False, True)
+]
 
 
 @cache
 def kernel_for(patch: Patch, features: ConvFeatures) -> Kernel:
     parameters: dict[str, Any] = {name.upper(): value for name, value in (vars(patch) | features._asdict()).items()}
-    return Kernel(_FOLDER / "conv.cu", THREADS, THREADS=THREADS, **parameters, PDL=True)
+    direction = "backward" if features.backward else "forward"
+    layout = "channel_last" if features.channel_last else "time_contiguous"
+    return Kernel(
+        _FOLDER / "conv.cu",
+        THREADS,
+        name=kernel_name("causal_conv1d", direction, layout, features.element),
+        THREADS=THREADS,
+        **parameters,
+        PDL=True,
+    )
 
 
 def _features(call: ConvCall) -> ConvFeatures:

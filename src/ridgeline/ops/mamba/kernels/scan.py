@@ -14,7 +14,17 @@ from ridgeline.ops.mamba.calls import ScanCall
 from ridgeline.ops.mamba.routes import MatrixKind, ScanFeatures, ScanRoute, ScanShape, Tiling
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
-from ridgeline.runtime.launch import ELEMENT_NAMES, WARP, Field, Kernel, Planner, ceil_div, integers, next_power_of_two
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    WARP,
+    Field,
+    Kernel,
+    Planner,
+    ceil_div,
+    integers,
+    kernel_name,
+    next_power_of_two,
+)
 from ridgeline.runtime.layouts import count_sequences, is_channel_last
 from ridgeline.runtime.plans import Implementation
 
@@ -29,6 +39,7 @@ def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
         Path(__file__).with_name(f"scan_{kind.removeprefix('reverse_')}.cu"),
         tiling.warps * WARP,
         routes.shared_bytes(kind, tiling, features),
+        name=kernel_name("selective_scan", kind, features.element),
         ELEMENT=features.element,
         MAX_STATES=features.max_states,
         GATED=features.gated,

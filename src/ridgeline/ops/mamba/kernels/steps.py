@@ -16,6 +16,7 @@ from ridgeline.runtime.launch import (
     ceil_div,
     divisor,
     integers,
+    kernel_name,
     next_power_of_two,
 )
 from ridgeline.runtime.plans import Implementation
@@ -23,12 +24,19 @@ from ridgeline.runtime.plans import Implementation
 _FOLDER = Path(__file__).parent
 _THREADS = 128
 
-CONV = Kernel(_FOLDER / "conv_step.cu", _THREADS, THREADS=_THREADS, BURST=5)
+CONV = Kernel(_FOLDER / "conv_step.cu", _THREADS, name=kernel_name("causal_conv1d_step"), THREADS=_THREADS, BURST=5)
 
 
 @cache
 def scan_kernel(element: str, lanes: int) -> Kernel:
-    return Kernel(_FOLDER / "scan_step.cu", _THREADS, THREADS=_THREADS, ELEMENT=element, LANES=lanes)
+    return Kernel(
+        _FOLDER / "scan_step.cu",
+        _THREADS,
+        name=kernel_name("selective_scan_step", element),
+        THREADS=_THREADS,
+        ELEMENT=element,
+        LANES=lanes,
+    )
 
 
 def _planner(call: Any, updates: tuple[str, ...]) -> tuple[Planner, str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ridgeline.ops.mlp.kernels.gemm import epilogue_params
 from ridgeline.ops.mlp.routes import Mode
-from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor
+from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, kernel_name
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.plans import Implementation, by_key
 
@@ -33,7 +33,15 @@ class EpilogueCall(NamedTuple):
 @cache
 def kernel_for(mode: Mode, element: str, activation: int, whole: bool) -> Kernel:
     options = {"ACTIVATION": activation, "WHOLE": whole, "THREADS": _THREADS, "PDL": 1}
-    return Kernel(Path(__file__).parent / "elementwise.cu", _THREADS, 0, INPUT=element, MODE=mode.value, **options)
+    return Kernel(
+        Path(__file__).parent / "elementwise.cu",
+        _THREADS,
+        0,
+        name=kernel_name("mlp", mode.value.lower(), "elementwise", element),
+        INPUT=element,
+        MODE=mode.value,
+        **options,
+    )
 
 
 def _plan(call: EpilogueCall) -> Implementation:

@@ -14,7 +14,17 @@ from ridgeline.ops.mlp.calls import DownCall, GateUpBackwardCall, GateUpCall
 from ridgeline.ops.mlp.routes import Mode, PersistentGemm, Route, SkinnyGemm
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.driver import BOX_COLUMNS
-from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Field, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    VECTOR_BYTES,
+    Field,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+    kernel_name,
+)
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation, by_key
@@ -30,7 +40,14 @@ def kernel_for(route: Route, mode: Mode, element: str, activation: int, whole: b
     sizes = {name.upper(): value for name, value in asdict(route).items()}
     options = {"INPUT": element, "MODE": mode.value, "ACTIVATION": activation, "WHOLE": whole, "PDL": 1}
     options["ARCHITECTURE_SPECIFIC"] = isinstance(route, PersistentGemm)
-    return Kernel(_HERE / f"{route.name}.cu", route.threads, route.shared_bytes(mode), **sizes, **options)  # type: ignore[arg-type]
+    return Kernel(
+        _HERE / f"{route.name}.cu",
+        route.threads,
+        route.shared_bytes(mode),
+        name=kernel_name("mlp", mode.value.lower(), route.name, f"{route.rows}x{route.width}", element),
+        **sizes,
+        **options,
+    )  # type: ignore[arg-type]
 
 
 def epilogue_params(planner: Planner, rows: int, outputs: int, biases: tuple[str, str] = ("", "")) -> list[Field]:

@@ -21,6 +21,7 @@ from ridgeline.runtime.launch import (
     ceil_div,
     divisor,
     integers,
+    kernel_name,
 )
 from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation
@@ -46,7 +47,15 @@ def _pace(element: str, search: bool, rotation: int) -> tuple[int, bool]:
 def amax_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
     options = {"THREADS": _THREADS, "LOADS": _AMAX_LOADS, "ROTATION": rotation, "SIGN_BYTES": sign_bytes}
     options["BLOCKS_PER_SM"] = _ROTATED_AMAX_BLOCKS if rotation and sign_bytes < 2 else 1
-    return Kernel(_HERE / "amax.cu", _THREADS, _SHARED_BYTES, INPUT=element, **options, PDL=1)
+    return Kernel(
+        _HERE / "amax.cu",
+        _THREADS,
+        _SHARED_BYTES,
+        name=kernel_name("nvfp4_amax", element, rotated=rotation > 0),
+        INPUT=element,
+        **options,
+        PDL=1,
+    )
 
 
 @cache
@@ -54,12 +63,28 @@ def quantize_kernel(element: str, search: bool, per_row: bool, rotation: int = 0
     blocks_per_sm, prefetches = _pace(element, search, rotation)
     sizes = {"THREADS": _THREADS, "BLOCKS_PER_SM": blocks_per_sm, "PREFETCHES": prefetches}
     options = {"SEARCH": search, "PER_ROW": per_row, "ROTATION": rotation, "SIGN_BYTES": sign_bytes, "PDL": 1}
-    return Kernel(_HERE / "quantize.cu", _THREADS, _TABLE_BYTES, INPUT=element, **sizes, **options)
+    return Kernel(
+        _HERE / "quantize.cu",
+        _THREADS,
+        _TABLE_BYTES,
+        name=kernel_name("nvfp4_quantize", element, search=search, rotated=rotation > 0),
+        INPUT=element,
+        **sizes,
+        **options,
+    )
 
 
 @cache
 def dequantize_kernel(element: str) -> Kernel:
-    return Kernel(_HERE / "dequantize.cu", _THREADS, OUTPUT=element, THREADS=_THREADS, WORDS=_WORDS, PDL=1)
+    return Kernel(
+        _HERE / "dequantize.cu",
+        _THREADS,
+        name=kernel_name("nvfp4_dequantize", element),
+        OUTPUT=element,
+        THREADS=_THREADS,
+        WORDS=_WORDS,
+        PDL=1,
+    )
 
 
 def _flat(planner: Planner, name: str) -> Field:

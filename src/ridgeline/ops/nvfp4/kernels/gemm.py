@@ -13,7 +13,16 @@ from ridgeline.ops.nvfp4 import calls, routes
 from ridgeline.ops.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
 from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, Gemv, Route, WgmmaGemm
 from ridgeline.runtime import device as devices
-from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, divisor, integers
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    VECTOR_BYTES,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+    kernel_name,
+)
 from ridgeline.runtime.layouts import as_rows
 from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation
@@ -22,7 +31,9 @@ _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)
 _ARRANGE_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
 
-ARRANGE = Kernel(_HERE / "arrange.cu", _ARRANGE_THREADS, THREADS=_ARRANGE_THREADS, PDL=1)
+ARRANGE = Kernel(
+    _HERE / "arrange.cu", _ARRANGE_THREADS, name=kernel_name("nvfp4_arrange"), THREADS=_ARRANGE_THREADS, PDL=1
+)
 
 
 @cache
@@ -40,7 +51,15 @@ def kernel_for(
         "LAUNCHES_DEPENDENTS": launches_dependents,
     }
     shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
-    return Kernel(_HERE / f"{route.name}.cu", route.threads, shared_bytes, INPUT=element, **sizes, **options)
+    return Kernel(
+        _HERE / f"{route.name}.cu",
+        route.threads,
+        shared_bytes,
+        name=kernel_name("nvfp4", route.name, element, gate_up=activation is not None),
+        INPUT=element,
+        **sizes,
+        **options,
+    )
 
 
 def _grain(blocks: int) -> int:

@@ -46,7 +46,7 @@ def _baselines(x: Tensor) -> Baselines:
     if package is None or not x.is_cuda or size > _LARGEST_USUAL:
         return {}
     order = matrices.factors(size)[0]
-    name = "hadamard_transform" + f"_{order}N" * (order > 1)
+    name = f"hadamard_transform_{order}N" if order > 1 else "hadamard_transform"
     return {"fast-hadamard-transform": lambda: partial(getattr(package, name), x, size**-0.5)}
 
 
@@ -115,7 +115,7 @@ def _option_cases(setting: Setting) -> Iterator[Case]:
 
 def _quantize_case(setting: Setting, rotation: int, has_scale: bool) -> Case:
     build = partial(_quantize, rotation=rotation, has_scale=has_scale)
-    name = f"quantize, rotation {rotation}" + ", scale given" * has_scale
+    name = f"quantize, rotation {rotation}" + (", scale given" if has_scale else "")
     return setting.case(name, _WIDTH, build, packs=True, interleaved=True)
 
 

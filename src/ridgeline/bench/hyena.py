@@ -85,7 +85,8 @@ class Setting:
 
     def case(self, name: str, build: Callable[..., Instance], moved: int, target: float | None = None) -> Case:
         shape = {"batch": 1, "channels": self.channels, "groups": self.groups, "length": self.length}
-        return Case(name + ", channel-last" * self.channel_last, self.dtype, shape, moved, partial(build, self), target)
+        name = f"{name}, channel-last" if self.channel_last else name
+        return Case(name, self.dtype, shape, moved, partial(build, self), target)
 
     @property
     def activation_bytes(self) -> int:

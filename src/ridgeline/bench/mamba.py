@@ -55,9 +55,8 @@ class Setting:
     def case(self, name: str, build: Callable[..., Instance], activations: int, **facts: Any) -> Case:
         shape = {"batch": self.batch, "channels": self.channels, "length": self.length, "states": self.states}
         moved = activations * self.batch * self.channels * self.length * self.dtype.itemsize
-        return Case(
-            name + ", channel-last" * self.channel_last, self.dtype, shape, moved, partial(build, self), **facts
-        )
+        name = f"{name}, channel-last" if self.channel_last else name
+        return Case(name, self.dtype, shape, moved, partial(build, self), **facts)
 
 
 SCAN_AXES = (1, 1, 0, None, None, 0, 1, 0)  # of the channels, in each input

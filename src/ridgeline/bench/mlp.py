@@ -118,7 +118,7 @@ def _packed_case(setting: Setting) -> Case:
 
 
 def _training_case(setting: Setting, recompute: bool = False) -> Case:
-    return setting.case("training" + ", recompute" * recompute, partial(_training, recompute), passes=3)
+    return setting.case("training, recompute" if recompute else "training", partial(_training, recompute), passes=3)
 
 
 _MAIN = [

@@ -104,7 +104,7 @@ def _dequantize(setting: Setting, device: torch.device) -> Instance:
 
 
 def linear_case(setting: Setting, rows: int, suffix: str = "") -> Case:
-    name = f"linear, {rows:,} row{'s' * (rows > 1)}{suffix}"
+    name = f"linear, {rows:,} {'rows' if rows > 1 else 'row'}{suffix}"
     return setting.case(name, partial(_linear, rows), rows * (setting.inputs + setting.outputs), interleaved=True)
 
 

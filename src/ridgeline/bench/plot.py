@@ -77,7 +77,7 @@ def _draw(results: dict[str, Any], path: Path) -> None:
             axes.text(
                 1.03 * length,
                 place,
-                f"{length:.{1 + (length < 10)}f}  {name}",
+                f"{length:.{2 if length < 10 else 1}f}  {name}",
                 va="center",
                 size=9,
                 color=colour if colour != _BASELINE else "#555555",

@@ -44,9 +44,9 @@ def _setting(case: dict[str, Any]) -> str:
     if "width" in shape:
         return f"{case['family']}: {case['dtype']}, 2^{math.log2(shape['rows'] * shape['width']):.0f} values"
     if "outputs" in shape:
-        matrices = f"{shape['matrices']:,} matrices of " * (shape["matrices"] > 1)
+        matrices = f"{shape['matrices']:,} matrices of " if shape["matrices"] > 1 else ""
         return f"{case['family']}: {case['dtype']}, {matrices}{shape['outputs']:,} x {shape['inputs']:,}"
-    batch = f"batch {shape['batch']:,}, " * (shape["batch"] > 1)
+    batch = f"batch {shape['batch']:,}, " if shape["batch"] > 1 else ""
     states = f", {shape['states']} states" if "states" in shape else ""
     return (
         f"{case['family']}: {case['dtype']}, {batch}{shape['channels']:,} channels, length {shape['length']:,}{states}"

@@ -133,7 +133,7 @@ def measure(
     described = [(_described(family, case, device, results.bandwidth(found)), case) for family, case in cases]
     measured = {key for key, row in rows.items() if "skipped" not in row}
     left = [(row, case) for row, case in described if results.identity(row) not in measured]
-    found |= {"unreached": len(left), "resumed": found.get("resumed", 0) + bool(rows and left)}
+    found |= {"unreached": len(left), "resumed": found.get("resumed", 0) + (1 if rows and left else 0)}
     strict = {} if why_no_kernels(device) else {"RIDGELINE_STRICT": "1"}
     with torch.no_grad(), mock.patch.dict(os.environ, strict), _quick_collections():
         for row, case in left:

@@ -36,7 +36,7 @@ def _beside(label: str, base: Case, others: dict[str, Case]) -> Iterator[Case]:
 def _sequences(label: str, base: Setting, changes: dict[str, dict[str, Any]], both: Sequence[bool]) -> Iterator[Case]:
     for each in both:
         others = {name: training.plain_case(replace(base, **change), each) for name, change in changes.items()}
-        yield from _beside(label + ", both passes" * each, training.plain_case(base, each), others)
+        yield from _beside(f"{label}, both passes" if each else label, training.plain_case(base, each), others)
 
 
 def _usual_changes(base: Setting) -> dict[str, dict[str, Any]]:

@@ -146,7 +146,7 @@ def _case(
 
 
 def plain_case(setting: Setting, both: bool) -> Case:
-    return _case(setting, "both passes" if both else "forward", partial(_plain, both), [0, 1][: 1 + both])
+    return _case(setting, "both passes" if both else "forward", partial(_plain, both), [0, 1] if both else [0])
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
@@ -164,7 +164,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     def target(value: float) -> float | None:
         return value if has_targets else None
 
-    for setting in (*hyena, *others, *[replace(base, kind="fft_conv", taps=None)] * (not quick)):
+    for setting in (*hyena, *others, *([] if quick else [replace(base, kind="fft_conv", taps=None)])):
         yield _case(setting, "backward", _backward, [1], target=target(_BACKWARD_TARGET))
     for setting in hyena:
         facts: dict[str, Any] = {"baseline_target": target(_VORTEX_TARGET), "rounds": _SLOW_ROUNDS}
@@ -173,7 +173,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         return
 
     for both, name in ((False, "forward"), (True, "both passes")):
-        passes = [0, 1][: 1 + both]
+        passes = [0, 1] if both else [0]
         for setting in (*hyena, *mamba):
             packed, shard = partial(_packed, _SEQUENCES, both), partial(_shard, both)
             facts = {"interleaved": True, "baseline_target": target(1 / _PACKED_TARGET)}

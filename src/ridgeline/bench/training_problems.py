@@ -60,7 +60,7 @@ class Setting:
 
     @property
     def moved_bytes(self) -> list[int]:
-        long_filter = 4 * self.channels * self.length * (self.kind == "fft_conv" and self.taps is None)
+        long_filter = 4 * self.channels * self.length if self.kind == "fft_conv" and self.taps is None else 0
         return [
             count * self.filters.activation_bytes + (i + 1) * long_filter for i, count in enumerate(_MOVED[self.kind])
         ]

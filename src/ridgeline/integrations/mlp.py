@@ -68,7 +68,8 @@ def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
     names = _names(module)
     packed = any(isinstance(getattr(module, name), NVFP4Linear) for name in names.layers)
     activation = _activation(getattr(module, names.activation))
-    return f"fused MLP, {activation}{', NVFP4' * packed}{', recomputed' * recompute}", FORWARDS[bool(recompute)]
+    description = f"fused MLP, {activation}" + (", NVFP4" if packed else "") + (", recomputed" if recompute else "")
+    return description, recomputing_mlp_forward if recompute else mlp_forward
 
 
 def _obstacle(mlp: nn.Module) -> str | None:

@@ -57,7 +57,7 @@ class GatedMLP(nn.Module):
         return api.run(x, gate, up, down, code, self.recompute, self.chunk_rows)
 
     def extra_repr(self) -> str:
-        return f"activation={self.activation!r}" + ", recompute=True" * self.recompute
+        return f"activation={self.activation!r}" + (", recompute=True" if self.recompute else "")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> GatedMLP:
         super()._apply(fn, recurse)

@@ -104,7 +104,7 @@ class NVFP4Linear(nn.Linear):
         return LINEAR(LinearCall(x, self.codes, self.scales, self.global_scale, self.bias), checks.linear)[0]
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + f", rotation={self.rotation}" * (self.rotation is not None)
+        return super().extra_repr() + ("" if self.rotation is None else f", rotation={self.rotation}")
 
     @torch.no_grad()
     def reset_parameters(self) -> None:

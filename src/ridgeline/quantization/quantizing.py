@@ -31,7 +31,7 @@ def checked_rotation(name: str, rotation: int | None) -> int | None:
 
 
 def _described(layer: Any) -> str:
-    return _QUANTISED + f", rotated in blocks of {layer.rotation}" * (layer.rotation is not None)
+    return _QUANTISED if layer.rotation is None else f"{_QUANTISED}, rotated in blocks of {layer.rotation}"
 
 
 def _block(dense: Tensor, rotation: int | None) -> int | None:

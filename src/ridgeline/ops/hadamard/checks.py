@@ -64,7 +64,7 @@ def signs(value: Tensor, x: Tensor, size: int) -> None:
     if checks.require_beside("signs", value, x).dtype not in _SIGN_DTYPES:
         raise TypeError(f"signs has dtype {value.dtype}, expected a floating or a signed integer dtype")
     if value.dim() != 1 or (value.shape[0] != size and value.shape[0] != x.shape[-1]):
-        expected = f"({x.shape[-1]},)" + f" or, for every block alike, ({size},)" * (size != x.shape[-1])
+        expected = f"({x.shape[-1]},)" + ("" if size == x.shape[-1] else f" or, for every block alike, ({size},)")
         raise ValueError(f"signs has shape {tuple(value.shape)}, expected {expected}")
     if value.requires_grad and torch.is_grad_enabled():
         raise ValueError("signs requires a gradient, and has none; detach it")

@@ -72,12 +72,12 @@ class Pass:
         """Puts short transforms an odd number of runs apart, a run being what the core's phase finds side by side."""
         run = max(2**self.power, _PADDING)
         is_short = self.order > 1 and run < _BANKS
-        return (run - self._padded(self.order << self.power)) % (2 * run) * is_short
+        return (run - self._padded(self.order << self.power)) % (2 * run) if is_short else 0
 
     @property
     def shared_bytes(self) -> int:
         words = self._padded(self.tile) + self.tile // (self.order << self.power) * self.row_padding
-        return 4 * words * (len(self.phases) > 1)
+        return 4 * words if len(self.phases) > 1 else 0
 
 
 def whole(order: int, power: int, element_bytes: int, shape: Shape) -> Pass:

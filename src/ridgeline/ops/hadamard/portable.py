@@ -30,7 +30,7 @@ def _factors(size: int, inverse: bool, x: Tensor) -> list[Tensor]:
     """Return the matrices whose Kronecker product is the transform's."""
     order, power = matrices.factors(size)
     count = -(-power // _FACTOR_BITS)
-    shapes = [(order, 0)] * (order > 1) + [(1, (power + i) // count) for i in range(count)]
+    shapes = ([(order, 0)] if order > 1 else []) + [(1, (power + i) // count) for i in range(count)]
     return [
         torch.frombuffer(_entries(*shape, inverse), dtype=torch.int8)
         .to(x.device, working_dtype(x), non_blocking=True)

@@ -51,13 +51,15 @@ def shared_bytes(route: BackwardRoute, features: Features) -> int:
         inner = 4 * CHUNK * (17 * blocks + 2) + 16 + 512 * (terms + 2 * blocks * (terms + max(terms, 2)))
     else:
         inner = terms * (2 * 1280 + 8 * CHUNK * (blocks + 1)) + 16
-    mover = route.stages * tiles + 128
+    staging = route.stages * tiles + 128
     if route.name == "channel_last":
-        mover = route.warps * (route.stages + 1 + features.shifted) * tiles + 1024 * route.stages + 512
-        mover += 128 * route.stages * features.shifted
+        staging = route.warps * (route.stages + 1) * tiles + 1024 * route.stages + 512
+        if features.shifted:
+            staging += route.warps * tiles + 128 * route.stages
     crowded = route.warps > 8 and (features.modal or blocks > 5)
-    stored_sums = max(3 * (features.short_taps + features.short_bias) - 1, 0) * crowded
-    return 128 * ceil_div(mover + 656 + route.warps * (inner + 128 + 128 * stored_sums + 16), 128)
+    short_sums = features.short_taps + (1 if features.short_bias else 0)
+    stored_sums = max(3 * short_sums - 1, 0) if crowded else 0
+    return 128 * ceil_div(staging + 656 + route.warps * (inner + 128 + 128 * stored_sums + 16), 128)
 
 
 def kernel_routes(gpu: Gpu, features: Features, blocks: int, channel_last: bool) -> list[BackwardRoute]:

@@ -98,7 +98,7 @@ def in_chunks(route: FftRoute, gpu: Gpu, shape: Shape, scratch_bytes: int) -> Ff
     groups, channels_per_group = shape.groups, shape.channels // shape.groups
     windows = shape.batch * ceil_div(shape.length, route.hop)
     if route.radix > 1:
-        signals, filters = (2 + (route.overlap > 0), 2) if shape.backward else (1, 1)
+        signals, filters = (3 if route.overlap > 0 else 2, 2) if shape.backward else (1, 1)
         rows = scratch_bytes // (4 * route.size)
         fitting = (rows - filters) // signals
         # Channel-last tensors need many channels in a chunk. The others do better with few filters.

@@ -92,12 +92,14 @@ def shared_bytes(route: Route, features: Features) -> int:
     itemsize = 4 if element == "f32" else 2
     scratch = 4 * CHUNK * (13 * blocks + 2 if features.modal else TERMS[element] * (blocks + 1)) + 16
     if route.name == "time_contiguous":
-        total = route.stages * route.burst * 3 * (TILE * itemsize + VECTOR_BYTES * (route.batch > 1)) + scratch
+        slack = VECTOR_BYTES if route.batch > 1 else 0
+        total = route.stages * route.burst * 3 * (TILE * itemsize + slack) + scratch
     else:
         rows, run = TILE + max(features.short_taps - 1, 0), 4 * route.warp_channels
         exchange = TILE * (2 if element == "bf16" else 4) + 16
         total = route.tile_channels * (route.stages * (rows + rows // run) * 3 * itemsize + exchange + scratch)
-        total += features.shifted * route.stages * rows * (1 if features.triples else 3) * VECTOR_BYTES
+        if features.shifted:
+            total += route.stages * rows * (1 if features.triples else 3) * VECTOR_BYTES
     return 128 * ceil_div(total, 128)
 
 

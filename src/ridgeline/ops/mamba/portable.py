@@ -129,7 +129,7 @@ def scan(call: ScanCall) -> list[Tensor]:
             checkpoints[:, i : i + 1] = h.detach().mT.flatten(1)[:, None]
         y, h, final = _interval(part, h, final, packing, i * steps)
         ys.append(y)
-    results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 1 + call.want_state]
+    results = [torch.cat(ys).movedim(0, -1), (h if packing is None else final).mT][: 2 if call.want_state else 1]
     return results if checkpoints is None else [*results, checkpoints.flatten()]
 
 
@@ -210,10 +210,10 @@ def conv(call: ConvCall) -> list[Tensor]:
     state = None if call.state is None else call.state.to(x.dtype)
     if packing is not None:
         extended, places, final = packing.with_histories(x, state, history)
-        return [_convolve(extended, call)[..., places], final.to(call.x.dtype)][: 1 + call.want_state]
+        return [_convolve(extended, call)[..., places], final.to(call.x.dtype)][: 2 if call.want_state else 1]
     state = x.new_zeros(*x.shape[:2], history) if state is None else state
     extended = torch.cat([state.mT, x.mT], 1).mT if is_channel_last(x) else torch.cat([state, x], 2)
-    return [_convolve(extended, call), extended[..., x.shape[2] :].to(call.x.dtype)][: 1 + call.want_state]
+    return [_convolve(extended, call), extended[..., x.shape[2] :].to(call.x.dtype)][: 2 if call.want_state else 1]
 
 
 def conv_step(call: ConvCall) -> list[Tensor]:

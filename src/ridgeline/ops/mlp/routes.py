@@ -69,7 +69,8 @@ class PersistentGemm:
         return 3 * _WARPGROUP_THREADS if self.rows > _WARPGROUP_ROWS else _WARPGROUP_THREADS + WARP
 
     def shared_bytes(self, mode: Mode) -> int:
-        fetched = ceil_div(self.rows, _WARPGROUP_ROWS) * _WARPGROUP_THREADS * _FETCHED_BYTES * (mode is Mode.BACKWARD)
+        consumers = ceil_div(self.rows, _WARPGROUP_ROWS) * _WARPGROUP_THREADS
+        fetched = consumers * _FETCHED_BYTES if mode is Mode.BACKWARD else 0
         return self.stages * self.k_chunks * (self.rows + self.width) * _BOX_ROW_BYTES + fetched + _STAGE_ALIGNMENT
 
 

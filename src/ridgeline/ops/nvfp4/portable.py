@@ -35,7 +35,7 @@ def _float_format(exponent_bits: int, fraction_bits: int) -> list[float]:
     """Return the non-negative values of a small float, in the order of their codes."""
     steps, bias = 2**fraction_bits, 2 ** (exponent_bits - 1) - 1
     fields = (divmod(code, steps) for code in range(2**exponent_bits * steps))
-    return [((exponent > 0) + fraction / steps) * 2.0 ** (max(exponent, 1) - bias) for exponent, fraction in fields]
+    return [(min(exponent, 1) + fraction / steps) * 2.0 ** (max(exponent, 1) - bias) for exponent, fraction in fields]
 
 
 class _Tables:

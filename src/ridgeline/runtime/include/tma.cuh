@@ -92,7 +92,9 @@ DEVICE void wgmma_ss(float* c, u32 a, u32 b, int accumulate) {
   constexpr u32 SWIZZLED = 1u << 30, EIGHT_ROWS = 8 * BOX_ROW_BYTES / 16, SQUARE = BOX_COLUMNS * BOX_ROW_BYTES / 16;
   i64 a_descriptor, b_descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(a_descriptor) : "r"(a), "n"(SWIZZLED | EIGHT_ROWS));
-  asm("mov.b64 %0, {%1, %2};" : "=l"(b_descriptor) : "r"(b + (TRANSPOSE_B * SQUARE << 16)), "n"(SWIZZLED | EIGHT_ROWS));
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(b_descriptor)
+      : "r"(b + (TRANSPOSE_B ? SQUARE << 16 : 0)), "n"(SWIZZLED | EIGHT_ROWS));
   WITH_COLUMNS(16, 8);
   else WITH_COLUMNS(32, 16); else WITH_COLUMNS(64, 32);
   else WITH_COLUMNS(128, 64); else WITH_COLUMNS(160, 80);

@@ -134,8 +134,8 @@ DEVICE void first_phase(const Params& p, const WorkRange& work, Inputs& inputs) 
         for (int j = 0; j < LOADED; ++j) values[i + j] = packet[j] * p.first_scale;
       }
     }
-    mix_lanes<MIXED_LANES & ~(BY_MMA * Mixer::LANE_BITS)>(values);
-    mix<First, BY_MMA * Mixer::REGISTER_BITS>(values);
+    mix_lanes<MIXED_LANES & ~(BY_MMA ? Mixer::LANE_BITS : 0)>(values);
+    mix<First, BY_MMA ? Mixer::REGISTER_BITS : 0>(values);
     write<First>(p, work, start, further, values);
   }
 }

@@ -61,7 +61,7 @@ def core_kernel(gpu: Gpu, points: int, backward: bool, elements: tuple[str, str]
     return Kernel(
         _FOLDER / "fft_core.cu",
         threads,
-        8 * (2 * points + threads + _STORED * threads * backward) + 64 * (threads + THREAD_POINTS + 1),
+        8 * (2 * points + threads + (_STORED * threads if backward else 0)) + 64 * (threads + THREAD_POINTS + 1),
         name=kernel_name("fft_conv_core", str(points), element, fused=elements is not None, backward=backward),
         THREADS=threads,
         BLOCKS_PER_SM=fft_routes.THREADS_PER_SM // threads // (2 if backward and _needs_more_registers(gpu) else 1),
@@ -213,7 +213,7 @@ class _Launches:
                 ELEMENT_NAMES[tensor.dtype],
                 tile_channels > 1,
                 inverse,
-                points * is_usual,
+                points if is_usual else 0,
                 is_half,
             ),
             len(windows) * channel_tiles * runs,

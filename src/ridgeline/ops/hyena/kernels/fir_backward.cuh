@@ -153,10 +153,10 @@ struct FilterBackward {
     constexpr int FURTHER = REVERSE ? 1 : -1;
     const u32* own =
         scratch->pairs[REVERSE][0] + optimization_barrier(CHUNK + FURTHER * (fragment_start() - matrix_output(0)));
-    Fragment<DATA_TERMS> near = plane.load(first_chunk + !REVERSE);
+    Fragment<DATA_TERMS> near = plane.load(first_chunk + (REVERSE ? 0 : 1));
 #pragma unroll
     for (int d = 0; d < BLOCKS; ++d) {
-      const Fragment<DATA_TERMS> far = plane.load(first_chunk + FURTHER * d + REVERSE);
+      const Fragment<DATA_TERMS> far = plane.load(first_chunk + FURTHER * d + (REVERSE ? 1 : 0));
       Matrix<DATA_TERMS> block;
 #pragma unroll
       for (int term = 0; term < DATA_TERMS; ++term)

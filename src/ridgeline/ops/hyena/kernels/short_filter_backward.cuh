@@ -9,8 +9,9 @@ struct ShortFilterBackward {
   static constexpr int TAPS = HALO + 1;
   static constexpr int REACH = HALO <= 2 ? 2 : 4;  // the halo as a whole vector
 
-  static constexpr int SUMS =
-      SHORT_TAPS ? TAPS + SHORT_BIAS : 0;  // of a stream: the weights' gradients, then the bias's
+  static constexpr int SUMS = SHORT_TAPS == 0 ? 0
+                              : SHORT_BIAS    ? TAPS + 1
+                                              : TAPS;  // of a stream: the weights' gradients, then the bias's
   // Those for which no registers are left.
   static constexpr int STORED = SHORT_TAPS && IS_CROWDED ? STREAMS * SUMS - 1 : 0;
 

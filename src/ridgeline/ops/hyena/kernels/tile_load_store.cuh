@@ -173,7 +173,7 @@ struct TileLoadStore {
   static constexpr int VECTORS = INPUTS * TILE_CHANNELS / VECTOR;  // of a step
   static constexpr int RUN = TILE * VECTORS / THREADS;
   static constexpr int PITCH = TILE + CACHE_LINE_BYTES / VECTORS / sizeof(T);  // spreads a warp over all banks
-  static constexpr int LAYER = VECTORS * PITCH + SHIFTED * VECTOR;             // the same element of every vector
+  static constexpr int LAYER = VECTORS * PITCH + (SHIFTED ? VECTOR : 0);       // the same element of every vector
   static_assert(TILE_CHANNELS % VECTOR == 0 && VECTORS <= 8, "unsupported band");
   using Across = Vector<T, VECTOR>;
   using Along = Vector<T, RUN>;
@@ -192,7 +192,7 @@ struct TileLoadStore {
   };
 
   struct Scratch {
-    alignas(CACHE_LINE_BYTES) Across fetched[RUN << SHIFTED][THREADS];
+    alignas(CACHE_LINE_BYTES) Across fetched[SHIFTED ? 2 * RUN : RUN][THREADS];
     T tiles[STAGES][VECTOR][LAYER];
     Locations sources, targets;
   };

@@ -49,7 +49,7 @@ struct TileLoader {
 
     if (vectorises) {
       const T* source = origin + i64(tile) * TILE * stride;
-      if (bounds.start >= HALO && bounds.remaining >= TILE + SHIFTED) {
+      if (bounds.start >= HALO && bounds.remaining >= (SHIFTED ? TILE + 1 : TILE)) {
 #pragma unroll
         for (int row = 0; row < ROWS; row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP)
           if (row + COPY_ROWS <= ROWS || row + first_row() < ROWS) cp_async(target, source, left > 0);

@@ -25,19 +25,20 @@ struct WorkRange {
     const i64 before = i64(segment) * segment_tiles;
     if (before >= total || (p.aggregates_only && before + segment_tiles >= total)) return false;
     warms_up = has_history && (segment > 0 || p.state_in || p.state_out);
-    first = (before - warms_up) * TILE - lead;
-    tiles = clamp(total - before, 0, segment_tiles) + warms_up;
+    first = (before - warm_up_tiles()) * TILE - lead;
+    tiles = clamp(total - before, 0, segment_tiles) + warm_up_tiles();
     first_start = clamp(first, -2 * TILE, 2 * TILE);
     last_remaining = clamp(length - time(tiles - 1), 0, 2 * TILE);
     return true;
   }
 
+  DEVICE int warm_up_tiles() const { return warms_up ? 1 : 0; }
   DEVICE i64 time(int tile) const { return first + i64(tile) * TILE; }
 
   // The tiles that touch neither a state nor an end of the sequence, for which `TileBounds::interior` can stand.
-  DEVICE int first_interior() const { return warms_up + (first_start + warms_up * TILE <= 0); }
+  DEVICE int first_interior() const { return warm_up_tiles() + (first_start + warm_up_tiles() * TILE <= 0 ? 1 : 0); }
   DEVICE int interior_tiles() const {
-    return max(tiles - first_interior() - (last_remaining < TILE) - (last_remaining < 2 * TILE), 0);
+    return max(tiles - first_interior() - (last_remaining < TILE ? 1 : 0) - (last_remaining < 2 * TILE ? 1 : 0), 0);
   }
 
   DEVICE TileBounds bounds(int tile) const {

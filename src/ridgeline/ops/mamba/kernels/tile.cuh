@@ -169,7 +169,7 @@ struct Tile {
       }
       return;
     }
-    constexpr u32 SPANNED = FRAGMENTS + !CHANNEL_LAST;
+    constexpr u32 SPANNED = CHANNEL_LAST ? FRAGMENTS : FRAGMENTS + 1;
     const TileBounds bounds = view.bounds();
     const u32 first_row = CHANNEL_LAST ? bounds.low : 0, end_row = CHANNEL_LAST ? bounds.high : bounds.rows;
     const int low = CHANNEL_LAST ? 0 : bounds.low, high = CHANNEL_LAST ? bounds.rows : bounds.high;

@@ -68,7 +68,7 @@ def _weights(call: Call) -> tuple[str, ...]:
 
 def _sizes(call: Call) -> tuple[int, int, int]:
     """Return the rows, the outputs and the inputs."""
-    outputs = getattr(call, _weights(call)[0]).shape[isinstance(call, GateUpBackwardCall)]
+    outputs = getattr(call, _weights(call)[0]).shape[1 if isinstance(call, GateUpBackwardCall) else 0]
     return call.x.shape[:-1].numel(), outputs, call.x.shape[-1]
 
 

@@ -82,14 +82,14 @@ struct OverlappedEpilogue {
   DEVICE void round(const float* acc, int matrix, int first_output) {
     float loaded[ROW_FRAGMENTS] = {};
 #pragma unroll
-    for (int i = 0; i < BIASED * ROW_FRAGMENTS; ++i)
+    for (int i = 0; i < (BIASED ? ROW_FRAGMENTS : 0); ++i)
       loaded[i] = epilogue.bias[matrix].load(
           min(first_output + i * FRAGMENT_OUTPUTS + optimization_barrier(lane_id()), int(epilogue.outputs) - 1));
 #pragma unroll
     for (int n = 0; n < ROW_FRAGMENTS * 4; ++n) {
       float bias[2] = {-0.f, -0.f};
 #pragma unroll
-      for (int i = 0; i < BIASED * 2; ++i)
+      for (int i = 0; i < (BIASED ? 2 : 0); ++i)
         bias[i] = __shfl_sync(ALL_LANES, loaded[n / 4], n % 4 * 8 + lane_id() % 4 * 2 + i);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

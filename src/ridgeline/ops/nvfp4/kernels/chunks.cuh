@@ -54,7 +54,7 @@ struct Pair {
       }
     }
     mix_lanes<BY_MMA ? 0 : LANES>(values);
-    mix_registers<(N - 1) & ~(BY_MMA * Mixer::REGISTER_BITS)>(values);
+    mix_registers<(N - 1) & ~(BY_MMA ? Mixer::REGISTER_BITS : 0)>(values);
   }
 
   // Calls `visit(i, values)` for each block, with a Vector.

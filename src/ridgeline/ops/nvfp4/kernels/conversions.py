@@ -102,13 +102,13 @@ def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
     blocks, vectors = w.numel() // BLOCK, w.nbytes // VECTOR_BYTES
     finds_scale, per_row = call.global_scale is None, call.global_scale is not None and call.global_scale.numel() > 1
     most_amaxes = (_ROTATED_AMAX_BLOCKS if rotation else _AMAX_BLOCKS) * sm_count
-    amaxes = min(ceil_div(vectors, _THREADS * _AMAX_LOADS), most_amaxes) * finds_scale
+    amaxes = min(ceil_div(vectors, _THREADS * _AMAX_LOADS), most_amaxes) if finds_scale else 0
     scratch = {"amaxes": w.new_empty(amaxes, dtype=torch.int32)} if amaxes else {}
     planner = Planner(call, calls.quantize_results(call), scratch)
     sources = (_flat(planner, "w"), planner.array("signs"), planner.array("amaxes"))
     planner.launch(amax_kernel(element, rotation, sign_bytes), amaxes, *sources, integers(blocks, amaxes))
     chunks, (blocks_per_sm, prefetches) = ceil_div(blocks, _CHUNK), _pace(element, call.search, rotation)
-    grid = max(min(chunks, (1 if prefetches else _QUANTIZE_WAVES) * blocks_per_sm * sm_count), finds_scale)
+    grid = max(min(chunks, (1 if prefetches else _QUANTIZE_WAVES) * blocks_per_sm * sm_count), 1 if finds_scale else 0)
     planner.launch(
         quantize_kernel(element, call.search, per_row, rotation, sign_bytes),
         grid,

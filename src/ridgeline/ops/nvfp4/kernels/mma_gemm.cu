@@ -192,7 +192,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, GemmParams) {
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) add_step(SPLIT ? fresh : acc, operands, full, step, refill);
 #pragma unroll
-    for (int n = 0; n < SPLIT * OUTPUT_TILES * ROW_TILES * 4; ++n) (&acc[0][0][0])[n] += (&fresh[0][0][0])[n];
+    for (int n = 0; n < (SPLIT ? OUTPUT_TILES * ROW_TILES * 4 : 0); ++n) (&acc[0][0][0])[n] += (&fresh[0][0][0])[n];
     free = full, full = full == STAGES - 1 ? 0 : full + 1;
   }
 

@@ -168,6 +168,11 @@ struct Array {
     return reinterpret_cast<T*>(data) + offset(i, j, k);
   }
 
+  // The rule for whole vectors at the end of a row. One may run on past that end, and still lie inside the tensor, if
+  // the next row along `axis` exists and begins at least `elements` after this one. The caller sees to the first: it
+  // reads the end of a tensor's last row an element at a time.
+  DEVICE bool can_run_on(int axis, int elements) const { return stride[axis] >= elements; }
+
   // Selects instead of branching on the dtype, so that several loads can be in flight.
   DEVICE float load(i64 i, i64 j = 0, i64 k = 0) const {
     const int wide = dtype == F32;

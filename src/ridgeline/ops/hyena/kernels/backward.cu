@@ -38,23 +38,9 @@ struct WarpBackward {
     return load_store.stage(index) + (CHANNEL_LAST ? own->offsets[slot] : TileLoadStore::offset(0, slot));
   }
 
-  // Returns a bit for each held step that is padding or lies outside the sequence.
-  DEVICE u32 dropped_steps(const TileInfo& info) const {
-    u32 dropped = 0;
+  DEVICE u32 dropped_of(const TileInfo& info) const {
     const int first = optimization_barrier(held_step(0));
-    const i64 batch = info.batch, time = info.time;
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) dropped |= u32(!info.bounds().holds(first + held_offset(i))) << i;
-    if (!p.mask) return dropped;
-#pragma unroll
-    for (int i = 0; i < HELD; ++i)
-      if (!(dropped >> i & 1)) dropped |= u32(!p.is_token(batch, time + first + held_offset(i))) << i;
-    return dropped;
-  }
-
-  static DEVICE void drop(float (&values)[HELD], u32 dropped) {
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) values[i] = dropped >> i & 1 ? 0.f : values[i];
+    return dropped_steps(p, info.bounds(), info.batch, info.time, first);
   }
 
   static DEVICE void multiply(float (&product)[HELD], const float (&a)[HELD], const float (&b)[HELD]) {
@@ -89,7 +75,7 @@ struct WarpBackward {
     float x1[HELD], v[HELD], u[HELD];
     form(x1, index, KEY_SLOT, false, index), form(v, index, VALUE_SLOT, false, index);
     multiply(u, x1, v);
-    if (info.is_edge) drop(u, dropped_steps(info));
+    if (info.is_edge) drop(u, dropped_of(info));
     inner.remember(info, u);
 #endif
   }
@@ -103,7 +89,7 @@ struct WarpBackward {
     form(x1, index, KEY_SLOT, !info.opens), form(v, index, VALUE_SLOT, !info.opens);
     form(x2, index, GATE_SLOT, !info.opens);
     load_held(dy, tile(index, OUTPUT_SLOT));
-    const u32 dropped = info.is_edge ? dropped_steps(info) : 0;
+    const u32 dropped = info.is_edge ? dropped_of(info) : 0;
     multiply(u, x1, v), multiply(g, dy, x2);
     if (info.is_edge) drop(u, dropped), drop(g, dropped);
     inner.apply(index, info, u, g, y, du);

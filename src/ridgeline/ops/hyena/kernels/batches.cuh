@@ -16,8 +16,8 @@ struct BatchMainloop {
     constexpr int BYTES = SAVES_CHECKPOINTS ? CACHE_LINE_BYTES : VECTOR_BYTES;
     const auto fits = [](const Array& array) {
       const i64 rows = reinterpret_cast<i64>(array.data) | (array.stride[0] | array.stride[1]) * sizeof(T);
-      const bool are_apart = array.stride[0] >= VECTOR && array.stride[1] >= VECTOR;
-      return !array || (array.stride[2] == 1 && (ALIGNED ? rows % BYTES == 0 : are_apart));
+      const bool runs_on = array.can_run_on(0, VECTOR) && array.can_run_on(1, VECTOR);
+      return !array || (array.stride[2] == 1 && (ALIGNED ? rows % BYTES == 0 : runs_on));
     };
     const bool is_whole = !ALIGNED || (!p.mask && p.length % VECTOR == 0);
     constexpr bool HAS_REGISTERS = MODAL || BLOCKS * DATA_TERMS < 32;
@@ -43,7 +43,7 @@ struct BatchMainloop {
       __syncwarp();
       if (at.time == 0) filter.restart(0, shared.scratch);
       float u[HELD], y[HELD];
-      const u32 dropped = ALIGNED ? 0 : dropped_steps(at);
+      const u32 dropped = ALIGNED ? 0 : dropped_steps(p, {0, count(at)}, at.sequence, at.time, held_step(0));
       if (ALIGNED) load_input(u, staged);
       else load_shifted_input(u, staged, at, dropped);
       filter.apply(0, p, work, channel, shared.scratch, TileBounds::interior(), u, y);
@@ -84,7 +84,7 @@ struct BatchMainloop {
   DEVICE void fetch(const Array& array, Cursor at, T* staged) const {
     const T* source = origin(array, at) - shift(array, at);
     const int end = shift(array, at) + count(at);
-    // Only in the last row could a whole vector reach past the end of the allocation.
+    // The last row has none to run on into.
     const bool is_last = !ALIGNED && at.sequence + 1 == u32(p.sequences) && u32(channel) + 1 == u32(p.channels);
     if (is_last) {
 #pragma unroll 1
@@ -106,19 +106,6 @@ struct BatchMainloop {
     }
     cp_async_commit();
     advance(at);
-  }
-
-  // Returns a bit for each held step that is padding or lies outside the sequence.
-  DEVICE u32 dropped_steps(Cursor at) const {
-    const int left = count(at) - held_step(0);
-    u32 dropped = 0;
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) dropped |= u32(held_offset(i) >= left) << i;
-    if (!p.mask) return dropped;
-#pragma unroll
-    for (int i = 0; i < HELD; ++i)
-      if (!(dropped >> i & 1)) dropped |= u32(!p.is_token(at.sequence, at.time + held_step(i))) << i;
-    return dropped;
   }
 
   DEVICE float held(const Array& array, Cursor at, const T* staged, int i) const {

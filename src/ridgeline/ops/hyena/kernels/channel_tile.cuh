@@ -39,7 +39,7 @@ struct Group {
     if (!SHIFTED) return;
     const Array& array = p.stream(index);
     const bool in_one_head = !p.interleaved && (p.head_size % TILE_CHANNELS == 0 || p.head_size == p.channels);
-    is_run = (TRIPLES || SHORT_TAPS == 0 || in_one_head) && array.stride[1] == 1 && array.stride[2] >= VECTOR;
+    is_run = (TRIPLES || SHORT_TAPS == 0 || in_one_head) && array.stride[1] == 1 && array.can_run_on(2, VECTOR);
     if (is_run)
       first_shift = reinterpret_cast<i64>(origin(p, work, first_channel)) / sizeof(T), shift_step = array.stride[2];
   }

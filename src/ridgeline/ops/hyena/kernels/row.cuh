@@ -20,7 +20,7 @@ struct Row {
       : origin(row + time * array.stride[2]),
         vectorises(!array || (array.stride[2] == 1 && is_aligned(origin, VECTOR_BYTES))) {}
 
-  // A whole vector could reach past the end of the allocation.
+  // For where a whole vector may not run on.
   static DEVICE void fetch_last(const T* source, int count, T* target) {
     T values[VECTOR];
 #pragma unroll
@@ -29,17 +29,17 @@ struct Row {
     for (int i = 0; i < VECTOR; ++i) target[i] = values[i];
   }
 
-  // Steps outside the sequence are zero, but those next to it may hold a neighbour's values. With `goes_on` the
+  // Steps outside the sequence are zero, but those next to it may hold a neighbour's values. With `runs_on` the
   // tensor has a vector's worth of values after the sequence.
   template <bool ALIGNED>
-  DEVICE void fetch(const Array& array, int tile, TileBounds bounds, bool goes_on, T* staged) const {
+  DEVICE void fetch(const Array& array, int tile, TileBounds bounds, bool runs_on, T* staged) const {
     if (ALIGNED || vectorises) {
 #pragma unroll
       for (int base = 0; base < TILE; base += WARP * VECTOR) {
         const int step = base + lane_id() * VECTOR;
         const T* source = origin + i64(tile) * TILE + step;
         const int left = bounds.remaining - step;
-        if (!ALIGNED && !goes_on && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
+        if (!ALIGNED && !runs_on && left > 0 && left < VECTOR) fetch_last(source, left, staged + swizzle<T>(step));
         else cp_async(staged + swizzle<T>(step), source, ALIGNED || (left > 0 && bounds.start + step > -VECTOR));
       }
       return;

@@ -37,6 +37,24 @@ struct TileBounds {
   DEVICE bool is_inside() const { return start >= 0 && remaining >= TILE; }
 };
 
+// Returns a bit for each held step that is padding or lies outside the sequence, in the tile that begins at `time`.
+// `first` is held_step(0), which a caller may hide from the compiler.
+DEVICE u32 dropped_steps(const Params& p, TileBounds bounds, i64 batch, i64 time, int first) {
+  u32 dropped = 0;
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) dropped |= u32(!bounds.holds(first + held_offset(i))) << i;
+  if (!p.mask) return dropped;
+#pragma unroll
+  for (int i = 0; i < HELD; ++i)
+    if (!(dropped >> i & 1)) dropped |= u32(!p.is_token(batch, time + first + held_offset(i))) << i;
+  return dropped;
+}
+
+DEVICE void drop(float (&values)[HELD], u32 dropped) {
+#pragma unroll
+  for (int i = 0; i < HELD; ++i) values[i] = dropped >> i & 1 ? 0.f : values[i];
+}
+
 // Of all tiles that are not their sequence's first, no two begin closer than this.
 constexpr int CHECKPOINT_STEPS = TILE - CACHE_LINE_BYTES / 2;
 

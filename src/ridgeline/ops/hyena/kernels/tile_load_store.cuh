@@ -104,9 +104,9 @@ struct TileLoadStore {
                                : column_of(p, slot, optimization_barrier(first_channel));
   }
 
-  DEVICE bool has_next_row(int slot) const {
+  DEVICE bool runs_on(int slot) const {
     return SHORT_TAPS == 0 && optimization_barrier(first_channel) + 1 < int(p.channels) &&
-           array<false>(slot).stride[1] >= VECTOR;
+           array<false>(slot).can_run_on(1, VECTOR);
   }
 
   // Tiles are aligned in x1, and so in every tensor that lies a whole number of vectors from it.
@@ -156,7 +156,7 @@ struct TileLoadStore {
       if (!is_moved<OUT>(slot)) continue;
       const Row row(array<OUT>(slot), origins.of[slot], time);
       if (OUT) row.write<false>(array<OUT>(slot), 0, bounds, staged + slot * TILE);
-      else row.fetch<false>(array<OUT>(slot), 0, bounds, has_next_row(slot), staged + slot * TILE);
+      else row.fetch<false>(array<OUT>(slot), 0, bounds, runs_on(slot), staged + slot * TILE);
     }
   }
 };
@@ -259,7 +259,7 @@ struct TileLoadStore {
                          (array.stride[0] % VECTOR == 0 || p.sequences == 1 || p.cu_seqlens);
     found.origin[vector] = is_run && aligned ? origin : nullptr;
     // A load may run on past the last channel, into the next step.
-    const bool shifts = !(is_run && aligned) && first >= 0 && is_adjacent && array.stride[2] >= 2 * VECTOR;
+    const bool shifts = !(is_run && aligned) && first >= 0 && is_adjacent && array.can_run_on(2, 2 * VECTOR);
     found.shifted[vector] = shifts ? origin : nullptr;
     found.batch_stride[vector] = array.stride[0], found.step_stride[vector] = array.stride[2];
   }

@@ -58,7 +58,7 @@ struct TileLoader {
 #pragma unroll 1
       for (int row = optimization_barrier(first_row()); row < ROWS;
            row += COPY_ROWS, source += COPY_ROWS * stride, target += TARGET_STEP) {
-        // In the last row, a whole vector could reach past the end of the allocation.
+        // The last row has none to run on into.
         if (SHIFTED && row - HALO == bounds.remaining - 1 && left < VECTOR) {
 #pragma unroll 1
           for (int i = 0; i < left; ++i) target[i] = bounds.holds(row - HALO) ? source[i] : T{};

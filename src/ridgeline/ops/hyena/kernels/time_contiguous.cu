@@ -29,11 +29,11 @@ struct Mainloop {
   template <bool PLAIN>
   DEVICE void fetch(int tile) const {
     const TileBounds bounds = PLAIN ? TileBounds::interior() : work.bounds(tile);
-    const bool goes_on = !PLAIN && work.offset + optimization_barrier(work.length) + VECTOR <= p.length;
+    const bool runs_on = !PLAIN && work.offset + optimization_barrier(work.length) + VECTOR <= p.length;
     Staged& staged = shared.ring[u32(tile) % RING];
-    x1.fetch<PLAIN>(p.x1, tile, bounds, goes_on, staged.x1);
-    if (GATED) v.fetch<PLAIN>(p.v, tile, bounds, goes_on, staged.v);
-    if (GATED && !bounds.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, bounds, goes_on, staged.gate);
+    x1.fetch<PLAIN>(p.x1, tile, bounds, runs_on, staged.x1);
+    if (GATED) v.fetch<PLAIN>(p.v, tile, bounds, runs_on, staged.v);
+    if (GATED && !bounds.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, bounds, runs_on, staged.gate);
   }
 
   DEVICE void fetch_burst(int first) const {
@@ -54,16 +54,10 @@ struct Mainloop {
     float u[HELD], y[HELD];
     load_input(u, staged);
 
-    u32 dropped = 0;  // a bit for each held step that is padding or lies outside the sequence
+    u32 dropped = 0;
     if (!PLAIN && (!bounds.is_inside() || p.mask)) {
-      const int first = optimization_barrier(held_step(0));
-#pragma unroll
-      for (int i = 0; i < HELD; ++i) {
-        const int step = first + held_offset(i);
-        const bool counts = bounds.holds(step) && p.is_token(work.batch, work.offset + work.time(tile) + step);
-        dropped |= u32(!counts) << i;
-        u[i] = counts ? u[i] : 0.f;
-      }
+      dropped = dropped_steps(p, bounds, work.batch, work.offset + work.time(tile), optimization_barrier(held_step(0)));
+      drop(u, dropped);
     }
 
 #if SAVES_CHECKPOINTS

@@ -53,9 +53,8 @@ struct Cursor {
     return *reinterpret_cast<Fragment*>(advance(advance(reinterpret_cast<char*>(origin), start, gap), offset, gap));
   }
 
-  // Whether a fragment that reaches past the end of the row stays inside the tensor. Its start always does.
-  DEVICE bool goes_on(const PatchBounds& bounds) const {
-    return optimization_barrier(int(bounds.channel)) + 1 < int(bounds.channels) && array.stride[1] >= WIDTH;
+  DEVICE bool runs_on(const PatchBounds& bounds) const {
+    return optimization_barrier(int(bounds.channel)) + 1 < int(bounds.channels) && array.can_run_on(1, WIDTH);
   }
 
   DEVICE Element& element(int row, int step) const { return origin[array.offset(0, row, step)]; }
@@ -94,7 +93,7 @@ struct Window {
       fragment = {};
       if (cursor.has_vectors && bounds.holds(step, FRAGMENT_STEPS)) fragment = cursor.fragment(step);
       else if (step + FRAGMENT_STEPS <= low || step >= bounds.high) continue;
-      else if (CUTS && low == bounds.low && cursor.has_vectors && cursor.goes_on(bounds))
+      else if (CUTS && low == bounds.low && cursor.has_vectors && cursor.runs_on(bounds))
         cut(fragment, cursor, bounds, optimization_barrier(step));
       else gather(fragment, cursor, state, bounds, optimization_barrier(step), low);
     }

@@ -106,7 +106,7 @@ def _scan(passes: str, setting: Setting, device: torch.device) -> Instance:
     if passes == "forward":
         run, route = partial(function, *inputs), _route(scan, forward)
     elif passes == "backward":
-        backward = backward._replace(kept=operations.TRAINING_SCAN(TrainingScanCall(*forward), unchecked)[-1])
+        backward = backward._replace(checkpoints=operations.TRAINING_SCAN(TrainingScanCall(*forward), unchecked)[-1])
         run, route = partial(operations.SCAN_BACKWARD, backward, unchecked), _route(scan, backward)
     else:
         run, route = partial(baselines.both_passes, function, inputs, dy), _route(scan, forward, backward)

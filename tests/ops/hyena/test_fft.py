@@ -121,11 +121,11 @@ def test_empty(device, shape):
     dense=st.booleans(),
     backward=st.booleans(),
 )
-def test_routes_waste_little_work_and_memory(sizes, share, dense, gradients):
+def test_routes_waste_little_work_and_memory(sizes, share, dense, backward):
     batch, groups, channels_per_group, length = sizes
     taps = max(int(length**share), 1)
     route = fft_routes.choose(
-        GPUS[2], fft_routes.Shape(batch, groups * channels_per_group, length, groups, taps, 2, dense, gradients)
+        GPUS[2], fft_routes.Shape(batch, groups * channels_per_group, length, groups, taps, 2, dense, backward)
     )
     assert dense or route.name == "split"
     assert route.hop + taps - 1 <= route.size <= max(4 * route.hop, 2048)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 SETUP := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 
-.PHONY: demo test test-gpu memcheck racecheck lint cross-compile
+.PHONY: demo test test-gpu memcheck racecheck lint cross-compile docs
 
 demo: $(SETUP)
 	$(BIN)/python -m ridgeline info
@@ -19,7 +19,7 @@ test-gpu: $(SETUP)
 memcheck racecheck: $(SETUP)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $@ --error-exitcode 1 --target-processes all \
 		--report-api-errors no --kernel-name kns=ridgeline_ \
-		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu tests/test_every_route.py
+		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu tests/ops/test_every_route.py
 
 lint: $(SETUP)
 	$(BIN)/python -m ruff check .
@@ -29,6 +29,9 @@ lint: $(SETUP)
 
 cross-compile: $(SETUP)
 	$(BIN)/python -m pytest -q -n auto -m cross_compile
+
+docs: $(SETUP)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

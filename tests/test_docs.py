@@ -26,8 +26,10 @@ SHAPES = {
 }
 PRINTED = {
     "README.md": "2 x Mamba mixer",
+    "index.md": "2 x Mamba mixer",
     "mlp.md": "2 x fused MLP, silu, recomputed",
     "nvfp4-models.md": "14 x NVFP4 linear layer",
+    "profiling.md": "Self CPU",
     "transformers.md": "2 x Mamba mixer",
 }
 
@@ -111,4 +113,4 @@ def test_every_link_has_a_target(page):
 
 def test_the_figures_are_those_of_the_results_file():
     found = results.load(ROOT / "benchmarks" / "results" / "h200.json")
-    assert (ROOT / "docs" / "figures.md").read_text() == markdown.page(found)
+    assert (ROOT / "docs" / "reference" / "figures.md").read_text() == markdown.page(found)

@@ -17,7 +17,7 @@ _TITLES = {
     "nvfp4": "NVFP4",
     "hadamard": "Hadamard transform",
     "training": "Training",
-    "neighbours": "Neighbours",
+    "neighbours": "Shape cliffs",
 }
 _SHORTEST_LOSS = 1.02  # anything less is within the noise between runs
 

@@ -18,7 +18,7 @@ from ridgeline.bench import target_checks
 MIB = 2**20
 _DTYPES = {"bfloat16": "", "float16": ", fp16", "float32": ", fp32"}
 _FEWEST_FOR_A_MEAN = 3
-_COLUMNS = ("case", "route", "error", "µs", "floor", "x roofline", "target", "MiB")
+_COLUMNS = ("case", "route", "error", "µs", "roofline", "x roofline", "target", "MiB")
 
 
 def number(value: float | None, unit: float = 1) -> str:

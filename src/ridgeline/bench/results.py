@@ -1,4 +1,4 @@
-"""The results file. docs/benchmarks.md describes its format."""
+"""The results file. docs/reference/formats.md describes its format."""
 
 from __future__ import annotations
 

@@ -61,10 +61,10 @@ def selective_state_update(
 
     Args:
         state: (rows, dim, N) or (rows, heads, dim, N), in any floating dtype.
-        x, dt, z: (batch, dim) or (batch, heads, dim).
+        x: (batch, dim) or (batch, heads, dim), as are `dt` and `z`.
         A: (dim, N) or (heads, dim, N).
-        B, C: (batch, N) or (batch, groups, N).
-        D, dt_bias: (dim,) or (heads, dim).
+        B: (batch, N) or (batch, groups, N), as is `C`.
+        D: (dim,) or (heads, dim), as is `dt_bias`.
         state_batch_indices: (batch,), each token's row of `state`. A negative one marks padding.
     """
     if checks.require_tensor("state", state).dim() == 4:

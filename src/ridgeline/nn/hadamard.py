@@ -54,6 +54,7 @@ class Hadamard(nn.Module):
             self.signs.copy_(2 * torch.randint(2, self.signs.shape, generator=generator, device="cpu") - 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Transform the last axis of `x`."""
         if self.width is not None:
             rows_of("x", x, "width")
             shape("x", x, (*x.shape[:-1], self.width), "(..., width)")

@@ -24,10 +24,15 @@ def _run(call: BlockCall) -> list[Tensor]:
 
 
 class HyenaState(NamedTuple):
-    """What a `HyenaMixer` remembers, oldest step first."""
+    """What a `HyenaMixer` remembers, oldest step first.
 
-    short: Tensor  # (sequences, 3 * channels, short_taps - 1)
-    inner: Tensor  # (sequences, channels, taps - 1), or (sequences, channels, modes) in float32
+    Attributes:
+        short: `(sequences, 3 * channels, short_taps - 1)`.
+        inner: `(sequences, channels, taps - 1)`, or `(sequences, channels, modes)` in float32.
+    """
+
+    short: Tensor
+    inner: Tensor
 
 
 class HyenaMixer(nn.Module):
@@ -51,7 +56,8 @@ class HyenaMixer(nn.Module):
         short_weight: (3 * channels, short_taps), last tap current, as in `torch.nn.Conv1d`.
         short_bias: (3 * channels,) or None.
         taps: (groups, taps), lag 0 first, or None.
-        residues, log_poles: (groups, modes) or None. They are made in float32 when `dtype` has 16 bits.
+        residues: (groups, modes) or None. It is made in float32 when `dtype` has 16 bits.
+        log_poles: Likewise.
         skip: (channels,) or None.
     """
 

@@ -18,10 +18,15 @@ _WIDTH_PER_RANK = 16  # of the default step projection
 
 
 class MambaState(NamedTuple):
-    """What a `MambaMixer` remembers."""
+    """What a `MambaMixer` remembers.
 
-    conv: Tensor  # (sequences, d_inner, d_conv - 1), oldest step first
-    scan: Tensor  # (sequences, d_inner, d_state) in float32
+    Attributes:
+        conv: `(sequences, d_inner, d_conv - 1)`, oldest step first.
+        scan: `(sequences, d_inner, d_state)` in float32.
+    """
+
+    conv: Tensor
+    scan: Tensor
 
 
 class StepProjection(nn.Linear):
@@ -82,12 +87,14 @@ class MambaMixer(nn.Module):
         d_conv: Taps of the convolution.
         expand: The inner width, `d_inner`, over `d_model`.
         dt_rank: Rank of the step's projection; "auto" is `ceil(d_model / 16)`.
-        dt_min, dt_max: Range of the initial steps.
+        dt_min: The smallest initial step size.
+        dt_max: The largest.
         conv_bias: Whether the convolution has a bias.
         bias: Whether the input and output projections have one.
 
     Attributes:
-        A_log, D: (d_inner, d_state) and (d_inner,). They are made in float32 when `dtype` has 16 bits.
+        A_log: (d_inner, d_state). It is made in float32 when `dtype` has 16 bits.
+        D: (d_inner,), likewise.
     """
 
     def __init__(

@@ -18,6 +18,11 @@ class GatedMLP(nn.Module):
 
     The three layers are `nn.Linear`, and may be quantised to `NVFP4Linear`. While one of them has an adapter or a
     hook, they are called one by one instead. Gate and up weights share an allocation, after `to` and copies too.
+
+    Args:
+        hidden_size: Width of the input and the output.
+        intermediate_size: Width of gate and up.
+        bias: Whether the three layers have biases.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class GatedMLP(nn.Module):
             layer.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map `(..., hidden_size)` to the same shape."""
         code = checks.activation_code(self.activation)
         found = layers.matrices(self.gate_proj, self.up_proj, self.down_proj)
         if found is None:

@@ -97,9 +97,11 @@ class NVFP4Linear(nn.Linear):
 
     @property
     def weight(self) -> NVFP4Tensor:  # type: ignore[override]
+        """The weights, which share the buffers' memory."""
         return NVFP4Tensor(self.codes, self.scales, self.global_scale)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Map `(..., in_features)` to `(..., out_features)`."""
         x = autocast(input) if self.rotation is None else hadamard(input, block_size=self.rotation)
         return LINEAR(LinearCall(x, self.codes, self.scales, self.global_scale, self.bias), checks.linear)[0]
 

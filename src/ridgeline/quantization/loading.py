@@ -143,6 +143,7 @@ def load_model(
 
     Args:
         source: A folder, or a name on the Hugging Face Hub.
+        device: Where the model is put.
         dtype: Of the weights that are not quantised, and so of the activations. By default, as stored.
         revision: A branch, tag or commit on the Hub.
     """

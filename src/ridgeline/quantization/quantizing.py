@@ -74,7 +74,7 @@ def quantize_model(
         search: Choose block scales by least squares; see `quantize`.
         skip: Further layers to leave dense, by whole components of their names: `"down_proj"`, `"layers.0"`, `"*_b"`.
         device: Where to compute. Each layer goes there for a moment, and stays where it was.
-        progress: Hears each layer's name, the layers done, and their number.
+        progress: Called with each layer's name, the number of layers done, and their total.
         rotation: A power of two. Each layer's input and weights are rotated in Hadamard blocks of that size, or of
             the largest power of two that divides its width. Measure the model's output first: it can get worse.
         share_scales: Give q, k and v one global scale, and gate and up another. Servers that join them need that.

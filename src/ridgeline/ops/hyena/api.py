@@ -40,13 +40,15 @@ def hyena_fir(
     With `u = x1 * v`, `y[t] = x2[t] * (sum_j taps[j] * u[t - j] + skip * u[t])`.
 
     Args:
-        x1, x2, v: (batch, channels, length), of one dtype.
-        taps: (groups, K), lag 0 first. Channel `c` uses row `c // (channels / groups)`.
-        skip: (channels,).
-        initial_state: (sequences, channels, K - 1), the values of `u` before the first step, oldest first.
+        x1: The gate before the filter, `(batch, channels, length)`.
+        x2: The gate after it, of the same shape and dtype.
+        v: The values, of the same shape and dtype.
+        taps: `(groups, K)`, lag 0 first. Channel `c` uses row `c // (channels / groups)`.
+        skip: `(channels,)`.
+        initial_state: `(sequences, channels, K - 1)`, the values of `u` before the first step, oldest first.
         return_final_state: Return `(y, state)`. The state has the activations' dtype.
-        cu_seqlens: (sequences + 1,) integer boundaries of sequences packed into a batch of 1.
-        padding_mask: (batch, length). Where it is zero, `u` and `y` are zero.
+        cu_seqlens: `(sequences + 1,)` integer boundaries of sequences packed into a batch of 1.
+        padding_mask: `(batch, length)`. Where it is zero, `u` and `y` are zero.
 
     Returns:
         `y`, channel-last if `x1` is, or `(y, state)`.
@@ -69,12 +71,16 @@ def hyena_modal(
     cu_seqlens: Tensor | None = None,
     padding_mask: Tensor | None = None,
 ) -> Any:
-    """Like `hyena_fir`, with the never truncated filter `h[t] = sum_s residues[s] * exp(log_poles[s] * t)`.
+    """Apply a gated causal filter that is a sum of decaying exponentials, and is never truncated.
+
+    This is `hyena_fir` with the filter `h[t] = sum_s residues[s] * exp(log_poles[s] * t)`. The arguments that are not
+    listed here mean what they do there.
 
     Args:
-        residues, log_poles: (groups, modes), real. Log-poles are at most 0 for a stable filter, and minus infinity
-            is a mode that forgets at once.
-        initial_state: (sequences, channels, modes), where `s[t] = exp(log_poles) * s[t - 1] + u[t]`.
+        residues: `(groups, modes)`, real.
+        log_poles: `(groups, modes)`, real. They are at most 0 for a stable filter, and minus infinity is a mode that
+            forgets at once.
+        initial_state: `(sequences, channels, modes)`, where `s[t] = exp(log_poles) * s[t - 1] + u[t]`.
         return_final_state: Return `(y, state)`. The state is float32.
     """
     weights = (residues, require_tensor("log_poles", log_poles), skip)
@@ -103,10 +109,12 @@ def hyena_modal_step(
 
 
 def modal_filter(residues: Tensor, log_poles: Tensor, length: int) -> Tensor:
-    """Return `h[t] = sum_s residues[s] * exp(log_poles[s] * t)` as (groups, length) in float32.
+    """Return `h[t] = sum_s residues[s] * exp(log_poles[s] * t)` as `(groups, length)` in float32.
 
     Args:
-        residues, log_poles: (groups, modes).
+        residues: `(groups, modes)`.
+        log_poles: `(groups, modes)`.
+        length: The number of steps, from `t = 0`.
     """
     return MODAL_FILTER(ModalFilterCall(residues, log_poles, integer("length", length, least=0)), checks.modal_filter)[
         0
@@ -117,8 +125,9 @@ def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None = None, *, gate: Tensor |
     """Return `(causal convolution of u with h + skip * u) * gate`, through fp32 FFTs.
 
     Args:
-        u, gate: (batch, channels, length), of one dtype.
-        h: (groups, K) of any length, lag 0 first.
-        skip: (channels,).
+        u: `(batch, channels, length)`.
+        h: `(groups, K)` of any length, lag 0 first.
+        skip: `(channels,)`.
+        gate: Of the shape and dtype of `u`.
     """
     return FFT_CONV(FftCall(autocast(u), h, skip, autocast(gate)), checks.fft_conv)[0]

@@ -32,17 +32,22 @@ def selective_scan(
 ) -> Any:
     """Run Mamba's selective scan. Its gradients, through both states too, are the same on every run.
 
-    With `dt = delta + delta_bias`, through softplus if asked, each step is
-    `h = exp(dt * A) * h + dt * B * u` and `y = (C . h + D * u) * silu(z)`.
+    With `dt = delta + delta_bias`, each step is `h = exp(dt * A) * h + dt * B * u` and
+    `y = (C . h + D * u) * silu(z)`.
 
     Args:
-        u, delta, z: (batch, channels, length), of one dtype.
-        A: (channels, N), real.
-        B, C: (batch, N, length), (batch, groups, N, length), or (channels, N) for one that is constant in time.
-        D, delta_bias: (channels,).
-        initial_state: (sequences, channels, N).
+        u: The input, `(batch, channels, length)`.
+        delta: The step sizes, of the shape and dtype of `u`.
+        A: `(channels, N)`, real.
+        B: `(batch, N, length)`, `(batch, groups, N, length)`, or `(channels, N)` if it is constant in time.
+        C: Any of the shapes that `B` may have.
+        D: `(channels,)`.
+        z: The gate, of the shape and dtype of `u`. Without it the output is not gated.
+        delta_bias: `(channels,)`.
+        delta_softplus: Pass `dt` through softplus.
+        initial_state: `(sequences, channels, N)`.
         return_final_state: Return `(y, state)`. The state is float32.
-        cu_seqlens: (sequences + 1,) integer boundaries of sequences packed into a batch of 1.
+        cu_seqlens: `(sequences + 1,)` integer boundaries of sequences packed into a batch of 1.
 
     Returns:
         `y`, channel-last if `u` is, or `(y, state)`.
@@ -65,10 +70,12 @@ def selective_scan_step(
     *,
     state: Tensor,
 ) -> Tensor:
-    """Run `selective_scan` on one (batch, channels) token, updating the float32 (batch, channels, N) `state` in place.
+    """Run `selective_scan` on one `(batch, channels)` token.
 
     Args:
-        B, C: (batch, N) or (batch, groups, N). For a constant one, pass `B.expand(batch, channels, N)`.
+        B: `(batch, N)` or `(batch, groups, N)`. For a constant one, pass `B.expand(batch, channels, N)`.
+        C: Likewise.
+        state: `(batch, channels, N)` in float32. It is updated in place.
     """
     call = scan_call(u, delta, A, B, C, D, z, delta_bias, bool(delta_softplus), state, True)
     return operations.scan_step(call, checks.scan_step)

@@ -28,12 +28,17 @@ def gated_mlp(
 ) -> Tensor:
     """Return `(act(x @ w_gate.T + b_gate) * (x @ w_up.T + b_up)) @ w_down.T + b_down`.
 
+    Each weight has the dtype of `x`, or is a frozen `NVFP4Tensor`. Biases may be float32 beside 16-bit input.
+
     Args:
-        x: `(..., intermediate)`.
-        w_gate, w_up: `(intermediate, intermediate)`. Each weight has the dtype of `x`, or is a frozen `NVFP4Tensor`.
+        x: `(..., hidden)`.
+        w_gate: `(intermediate, hidden)`.
+        w_up: `(intermediate, hidden)`.
         w_down: `(outputs, intermediate)`.
         activation: `"silu"`, `"gelu"` (exact), `"gelu_tanh"`, `"relu2"` or `"identity"`.
-        b_gate, b_up, b_down: One value for each row of their weight. They may be float32 beside 16-bit input.
+        b_gate: `(intermediate,)`.
+        b_up: `(intermediate,)`.
+        b_down: `(outputs,)`.
         recompute: Save no intermediate activations for the backward pass, which recomputes them chunk by chunk.
         chunk_rows: The most rows whose intermediate activations exist at once, without gradients or with `recompute`.
             By default it depends on the shape.

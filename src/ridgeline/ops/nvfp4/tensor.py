@@ -69,6 +69,7 @@ class NVFP4Tensor:
 
     @property
     def device(self) -> torch.device:
+        """The device of all three parts."""
         return self.codes.device
 
     @property
@@ -78,6 +79,7 @@ class NVFP4Tensor:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all three parts."""
         return self.codes.nbytes + self.scales.nbytes + self.global_scale.nbytes
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

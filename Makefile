@@ -10,7 +10,7 @@ demo: $(SETUP)
 	$(BIN)/python -m ridgeline bench --quick
 
 test: $(SETUP)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not cross_compile"
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not cross_compile and not gpu"
 
 test-gpu: $(SETUP)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu

@@ -1,6 +1,7 @@
 """One suite for three back ends: the PyTorch fallback, the kernels emulated on a CPU, and the GPU."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import sys
@@ -41,6 +42,10 @@ if hidden := [name for name in ("mamba_ssm", "causal_conv1d") if importlib.util.
 
 GUARD, SENTINEL = 4096, 123  # which every dtype holds
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of PyTorch and transformers again
 
 
 def pytest_runtest_setup(item):

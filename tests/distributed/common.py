@@ -1,6 +1,7 @@
 """Start ranks, and compare a sharded call with the same call on the whole sequence."""
 
 import copy
+import multiprocessing
 import os
 from datetime import timedelta
 
@@ -15,6 +16,7 @@ from tests.ops.mamba.common import WITH_TIME, conv_inputs, scan_inputs
 
 FUNCTIONS = ["hyena_fir", "hyena_modal", "causal_conv1d", "selective_scan"]
 MIXERS = ["fir7", "fir128", "modal16", "mamba"]
+SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils"]  # done once for all ranks
 
 
 def _rank_main(rank, ranks, backend, file, main, arguments):
@@ -30,7 +32,9 @@ def _rank_main(rank, ranks, backend, file, main, arguments):
 
 
 def spawn(main, ranks, folder, *arguments, backend="gloo"):
-    torch.multiprocessing.spawn(_rank_main, (ranks, backend, folder / "store", main, arguments), ranks)
+    multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
+    arguments = (ranks, backend, folder / "store", main, arguments)
+    torch.multiprocessing.start_processes(_rank_main, arguments, ranks, start_method="forkserver")
 
 
 class Problem:

@@ -19,7 +19,7 @@ COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "emulator"
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-strict-aliasing", "-fno-exceptions"]
-RUNTIME_FLAGS = ["-O2", "-fno-semantic-interposition"]
+RUNTIME_FLAGS = ["-O3", "-fno-semantic-interposition"]
 KERNEL_FLAGS = [
     "-Og",
     *("-fno-gnu-unique", "-fvisibility-inlines-hidden", "-fno-asynchronous-unwind-tables"),

@@ -166,6 +166,9 @@ def test_an_accelerated_mlp_compiles_whole(real_device, kind):
 @pytest.fixture
 def smol_and_text(smol, prose, real_device):
     model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32).to(real_device)
+    if real_device.type == "cpu":  # every layer runs the same code
+        model.config.num_hidden_layers = 4
+        del model.model.layers[4:]
     tokens = transformers.AutoTokenizer.from_pretrained(smol)(prose.read_text(), return_tensors="pt").input_ids
     return model, tokens.to(real_device)
 

@@ -14,6 +14,8 @@ from tests.ops.nvfp4.common import E4M3, sixes
 from tests.quantization import models
 from tests.quantization.models import LAYER, edit_json, edit_tensors, logits, quantised_layers, safetensors, snapshot
 
+pytestmark = pytest.mark.filterwarnings("ignore::ridgeline.nvfp4.CheckpointWarning")  # test_other_readers checks it
+
 SHARDED = {"max_shard_bytes": 20000}
 
 

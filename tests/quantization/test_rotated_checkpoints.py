@@ -15,6 +15,8 @@ from ridgeline.integrations.nvfp4.rotations import StoredRotation
 from tests.quantization import models
 from tests.quantization.models import logits, quantised_layers, transformers
 
+pytestmark = pytest.mark.filterwarnings("ignore::ridgeline.nvfp4.CheckpointWarning")  # test_other_readers checks it
+
 safetensors = pytest.importorskip("safetensors.torch")
 
 

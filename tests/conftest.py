@@ -28,6 +28,9 @@ settings.register_profile(
 )
 settings.load_profile("ridgeline")
 
+# Inductor spends seconds on probing the CPU's vector units and on their headers, and Ridgeline is opaque to it anyway.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

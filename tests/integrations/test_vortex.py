@@ -14,6 +14,7 @@ from tests.common import assert_accurate, is_emulated
 
 pytestmark = pytest.mark.usefixtures("vortex")
 only_portable = pytest.mark.parametrize("device", ["portable"], indirect=True)
+ONE_LAYER_OF_EACH_KIND = {f"{kind}_layer_idxs": [i] for i, kind in enumerate(("hcs", "hcm", "hcl", "attn"))}
 PARTS = [f"blocks.{layer}.{part}" for layer in range(7) for part in ("filter", "mlp") if (layer, part) != (3, "filter")]
 
 
@@ -23,7 +24,8 @@ def build(device):
 
     def build_model(dtype=torch.float32, **changes):
         plain = dict.fromkeys(("use_hcs_kernel", "use_hcm_kernel", "use_hcl_kernel", "use_flash_attn"), False)
-        model = evo2_model.random(evo2_model.settings("tiny") | plain | changes)
+        layers = ONE_LAYER_OF_EACH_KIND | {"num_layers": 4} if is_emulated(device) else {}
+        model = evo2_model.random(evo2_model.settings("tiny") | layers | plain | changes)
         return model.float() if dtype == torch.float32 else model
 
     with evo2_model.vortex_on(device), torch.backends.cudnn.flags(allow_tf32=False):
@@ -69,7 +71,7 @@ def test_one_pass_chunks_and_steps_equal_vortex(build, device, changes):
     batch, cuts = (1, [0, 1, 2, 5, 140, 141]) if is_emulated(device) else (2, [0, 1, 2, 3, 5, 6, 140, 141, 142, 420])
     model, tokens = build(**changes), dna(batch, cuts[-1], device)
     expected = model(tokens)[0]
-    assert list(ridgeline.accelerate(model).replaced) == PARTS
+    assert list(ridgeline.accelerate(model).replaced) == PARTS[: 2 * len(model.blocks) - 1]
     assert_same_logits(model(tokens)[0], expected)
     assert_same_logits(continue_cache(model, new_cache(model, batch, cuts[-1]), tokens, cuts), expected)
 

@@ -39,7 +39,7 @@ def tiled_kernels(gpu, element, modal, size, options=OPTIONS):
 
 
 def training_kernels(gpu, element, modal, size, options=OPTIONS, channel_tiles=None):
-    """The backward kernels, and the forward ones for packed sequences, checkpoints and summaries."""
+    """The backward kernels, and the forward ones for packed sequences, checkpoints and aggregates."""
     for features, blocks in _fitting(gpu, element, modal, size, options):
         for route in _forward_routes(gpu, features, blocks)[:channel_tiles]:
             if varlen := routes.varlen(route, gpu, features):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_DIRECT_TAPS = 256
+_DIRECT_TAPS = 32  # beyond these, a float64 FFT is far faster, above all through autograd
 
 
 def _per_channel(rows: Tensor, channels: int) -> Tensor:

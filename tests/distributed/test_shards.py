@@ -93,7 +93,7 @@ def test_any_shards_equal_one_process(device, name, lengths, has_state, has_mask
 
 
 @pytest.mark.parametrize("name", ["hyena_modal", "selective_scan", "modal16"])
-def test_long_shards_are_summed_up_in_parts(device, name):
+def test_the_aggregates_of_long_shards_are_found_in_parts(device, name):
     problem = Problem(name, [4200, 2100, 2100], device, channels=2)
     for (own, _), right in zip(on_threads(problem)[0], problem.in_one_process()[0], strict=True):
         assert_all_accurate(own, right, name)

@@ -163,7 +163,7 @@ def mamba_steps_and_shards(patch, device):
 
 
 def without_cublas(patch):
-    """racecheck crashes in cuBLAS's own bf16 products."""
+    """racecheck crashes in cuBLAS's own bf16 GEMMs."""
 
     def on_the_cpu(function):
         return lambda *operands, out: out.copy_(function(*[x.cpu().float() for x in operands]))

@@ -32,7 +32,7 @@ class Setting:
     taps: int | None  # None for the modal filter
     channels: int
     length: int
-    members: int = 16  # channels in a group of a finite filter
+    channels_per_group: int = 16  # of a finite filter
     dtype: torch.dtype = torch.bfloat16
     channel_last: bool = False
     with_baselines: bool = False
@@ -41,7 +41,7 @@ class Setting:
 
     @property
     def groups(self) -> int:
-        return self.channels if self.taps is None else self.channels // self.members
+        return self.channels if self.taps is None else self.channels // self.channels_per_group
 
     @property
     def label(self) -> str:
@@ -189,7 +189,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     neighbours: list[dict[str, Any]] = [
         {"length": lengths[0] - 1},
         {"length": lengths[-1] - 1},
-        {"channels": channels * 15 // 32, "members": 15},  # on a GPU, Evo 2 1B
+        {"channels": channels * 15 // 32, "channels_per_group": 15},  # on a GPU, Evo 2 1B
         {"dtype": torch.float16},
         {"dtype": torch.float32},
     ]

@@ -18,8 +18,8 @@ _HEADLINES = {
     ("mamba", "scan forward"): "Selective scan",
     ("mamba", "scan backward"): "Selective scan, backward",
     ("mamba", "conv forward"): "Causal convolution",
-    ("nvfp4", "linear, 1 row"): "NVFP4 product, 1 row",
-    ("nvfp4", "linear, 16 rows"): "NVFP4 product, 16 rows",
+    ("nvfp4", "linear, 1 row"): "NVFP4 GEMV, 1 row",
+    ("nvfp4", "linear, 16 rows"): "NVFP4 GEMM, 16 rows",
     ("mlp", "inference"): "Gated MLP",
     ("hadamard", "n = 4,096"): "Hadamard transform",
 }

@@ -107,7 +107,7 @@ def show(results: dict[str, Any], *, quiet: bool = False) -> None:
     if any(case["name"].startswith("scan") for case in results["cases"]):
         console.print("On a GPU, a scan's roofline is the time of its exponentials where that is longer.")
     if any(case["family"] == "mlp" for case in results["cases"]):
-        console.print("An MLP with many rows is bound by its products instead, so compare it with the bare ones.")
+        console.print("An MLP with many rows is bound by its GEMMs instead, so compare it with the bare products.")
     console.print("The error is the relative RMS against float64. MiB is the peak, the output included.")
     console.print("After a baseline's name stands its time over Ridgeline's.")
     for setting, cases in groupby(results["cases"], _setting):

@@ -40,7 +40,7 @@ def _sequences(label: str, base: Setting, changes: dict[str, dict[str, Any]], bo
 
 
 def _usual_changes(base: Setting) -> dict[str, dict[str, Any]]:
-    odd = {"channels": base.channels - 1, "members": 15}
+    odd = {"channels": base.channels - 1, "channels_per_group": 15}
     changes: dict[str, dict[str, Any]] = {"odd length": {"length": base.length - 1}, "odd width": odd}
     if base.kind != "block":
         changes |= {"channel-last": {"channel_last": True}, "channel-last, odd width": odd | {"channel_last": True}}

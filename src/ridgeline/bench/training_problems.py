@@ -35,13 +35,15 @@ class Setting:
     length: int
     dtype: torch.dtype = torch.bfloat16
     batch: int = 1
-    members: int = 16  # channels in a group of a finite filter
+    channels_per_group: int = 16  # of a finite filter
     size: int | None = None  # modes, states or the convolution's taps, if not as in the published models
     channel_last: bool | None = None  # by default as in each mixer
 
     @property
     def filters(self) -> hyena.Setting:
-        usual = hyena.Setting(self.taps, self.channels, self.length, self.members, self.dtype, bool(self.channel_last))
+        usual = hyena.Setting(
+            self.taps, self.channels, self.length, self.channels_per_group, self.dtype, bool(self.channel_last)
+        )
         return replace(usual, batch=self.batch, modes=self.size or usual.modes)
 
     @property

@@ -28,8 +28,10 @@ def _modal(operation: Operation, forward: Operation, reverse: Operation) -> Recu
     def rates(call: Any) -> Tensor:
         groups, modes = call.log_poles.shape
         channels = calls.extents(call)[0]
-        members = call.log_poles.to(working_dtype(call[0]))[:, None].expand(groups, channels // max(groups, 1), modes)
-        return members.flatten(0, 1)
+        per_channel = call.log_poles.to(working_dtype(call[0]))[:, None].expand(
+            groups, channels // max(groups, 1), modes
+        )
+        return per_channel.flatten(0, 1)
 
     return Recurrence(
         partial(operation, check=unchecked),

@@ -44,7 +44,7 @@ def test_signs_gaps_and_the_inverse(kernel_device, guard_bands, size, dtype):
 
 
 @pytest.mark.parametrize("size", SIZES)
-def test_every_size_on_the_portable_path(size):
+def test_every_size_on_the_pytorch_fallback(size):
     x = torch.randn(1 + 2000 // size, size).to(DTYPES[SIZES.index(size) % 3])
     check(x, inverse=size % 3 == 1, signs=random_signs(size, "cpu"))
 

@@ -191,7 +191,7 @@ def test_only_the_final_state_has_a_gradient(device, kind):
 
 
 @pytest.mark.parametrize("kind", ["fir7", "modal16"])
-def test_the_rows_kernel_takes_a_block_that_no_band_fits(kernel_device, monkeypatch, kind):
+def test_the_time_contiguous_kernel_takes_a_block_that_no_channel_tile_fits(kernel_device, monkeypatch, kind):
     monkeypatch.setattr(
         backward_routes,
         "kernel_routes",

@@ -102,7 +102,7 @@ def test_time_is_split_only_when_the_gpu_would_starve():
     lengths=st.lists(st.sampled_from([0, 1, 2, 5, 100, 254, 255, 256, 700]), min_size=1, max_size=7),
     cuts=st.integers(1, 3),
 )
-def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind, form, lengths, cuts):
+def test_varlen_equals_separate_calls(kernel_device, monkeypatch, kind, form, lengths, cuts):
     torch.manual_seed(0)
     monkeypatch.setattr(routes, "choose", lambda *a: replace(CHOOSE(*a), segments=1 if kind == "modal16" else cuts))
     forget_plans()
@@ -125,7 +125,7 @@ def test_joined_sequences_equal_separate_calls(kernel_device, monkeypatch, kind,
 
 
 @pytest.mark.parametrize("has_varlen", [False, True])
-def test_packed_sequences_on_a_gpu_that_cannot_join_them(kernel_device, monkeypatch, has_varlen):
+def test_packed_sequences_on_a_gpu_without_the_varlen_kernel(kernel_device, monkeypatch, has_varlen):
     """The GPU that can is the control: at an odd width, another rule would forbid it on any GPU."""
     gpu, chosen = devices.gpu(kernel_device), []
     if has_varlen and gpu.architecture >= routes._BLACKWELL:
@@ -155,7 +155,7 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
     chosen = []
     monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
     if form == "block":
-        channels = 4 if kind == "fir128" else 3  # at odd widths, so large a filter is not joined
+        channels = 4 if kind == "fir128" else 3  # at odd widths, so large a filter has no varlen kernel
         mixer, z = make_mixer(kind, channels, kernel_device), torch.randn(batch, length, 3 * channels).to(kernel_device)
         z[0] = math.nan
         y, exact = mixer(z), mixer_reference(mixer, z[1:])

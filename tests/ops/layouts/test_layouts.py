@@ -156,7 +156,7 @@ def check_seeds(name, seeds, device, most):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_portable_path(name):
+def test_the_pytorch_fallback(name):
     check_seeds(name, range(12), torch.device("cpu"), 2**11)
 
 

@@ -80,7 +80,7 @@ def test_gradients_repeat_bit_for_bit_in_bounded_memory(large_gpu, setting):
     assert timing.peak_bytes(lambda: both_passes(scan, inputs, dy), device) <= 6 * dy.nbytes + 2**21
 
 
-def test_the_portable_path_never_holds_all_the_states():
+def test_the_pytorch_fallback_never_holds_all_the_states():
     setting, device = mamba.Setting(1, 64, 2048, states=64, dtype=torch.float32), torch.device("cpu")
     inputs, dy = setting.scan_inputs(device), setting.sequence(device)
     assert timing.peak_bytes(lambda: both_passes(scan, inputs, dy), device) < setting.states * dy.nbytes / 2

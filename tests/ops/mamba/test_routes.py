@@ -41,7 +41,7 @@ def hopper(kernel_device):
 @pytest.mark.parametrize("tiling", tilings(routes.forward_candidates))
 def test_forward_tilings(hopper, monkeypatch, tiling):
     force(monkeypatch, forward=ScanRoute("forced", tiling), backward=ScanRoute("forced", GENERAL))
-    channels = -(-(tiling.channels + 1) // 8) * 8  # aligned rows, with a whole band and part of one
+    channels = -(-(tiling.channels + 1) // 8) * 8  # aligned rows, with a whole channel tile and part of one
     check(scan_inputs((1, channels, 2 * tiling.chunk + 8), hopper, **MIXED))
     check(scan_inputs((1, 5, tiling.chunk + 3), hopper, **MIXED, sequences=3), [0, 9, tiling.chunk, tiling.chunk + 3])
 

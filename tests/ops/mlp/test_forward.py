@@ -160,7 +160,7 @@ def test_weights_are_not_copied(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dense", [True, False], ids=["fused", "cuBLAS"])
-def test_more_than_2_to_31_hidden_values(large_gpu, dense):
+def test_more_than_2_to_31_intermediate_values(large_gpu, dense):
     arguments = operands(58256, 64, 36864, "cuda", torch.bfloat16)
     if not dense:
         arguments |= {name: LAYOUTS["transposed"](arguments[name]) for name in NAMES[1:4]}

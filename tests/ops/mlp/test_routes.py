@@ -82,7 +82,7 @@ def test_gradient_routes(kernel_device, runnable, guard_bands, monkeypatch, rout
 
 @pytest.mark.parametrize("layout", ["stacked", "swapped", "apart"])
 @pytest.mark.parametrize("width", [64, 431])
-def test_cublas_takes_one_product_only_for_weights_side_by_side(kernel_device, monkeypatch, layout, width):
+def test_cublas_takes_one_gemm_only_for_weights_side_by_side(kernel_device, monkeypatch, layout, width):
     monkeypatch.setattr(routes, "choose", lambda *_: None)
     arguments = operands((3, 100), 24, width, kernel_device, torch.bfloat16)
     check_forward(arguments)  # the plan has met the other layout first

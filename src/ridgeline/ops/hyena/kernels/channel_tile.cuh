@@ -16,7 +16,7 @@ constexpr int ROWS = HALO + TILE;
 constexpr int POSITIONS = STREAMS * TILE_CHANNELS;
 constexpr int GROUPS = TRIPLES ? 1 : STREAMS, GROUP = POSITIONS / GROUPS;
 constexpr int SLACK = SHIFTED ? VECTOR : 0;
-static_assert(HALO <= RUN && TILE_CHANNELS % VECTOR == 0, "unsupported band");
+static_assert(HALO <= RUN && TILE_CHANNELS % VECTOR == 0, "unsupported channel tile");
 
 using Exchanged = Choose<SAME<T, bf16>, bf16, f32>::Type;
 

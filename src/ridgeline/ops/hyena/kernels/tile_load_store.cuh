@@ -174,7 +174,7 @@ struct TileLoadStore {
   static constexpr int RUN = TILE * VECTORS / THREADS;
   static constexpr int PITCH = TILE + CACHE_LINE_BYTES / VECTORS / sizeof(T);  // spreads a warp over all banks
   static constexpr int LAYER = VECTORS * PITCH + (SHIFTED ? VECTOR : 0);       // the same element of every vector
-  static_assert(TILE_CHANNELS % VECTOR == 0 && VECTORS <= 8, "unsupported band");
+  static_assert(TILE_CHANNELS % VECTOR == 0 && VECTORS <= 8, "unsupported channel tile");
   using Across = Vector<T, VECTOR>;
   using Along = Vector<T, RUN>;
 

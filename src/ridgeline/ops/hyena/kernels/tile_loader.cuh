@@ -6,7 +6,7 @@ constexpr int GROUP_VECTORS = (GROUP + SLACK) / VECTOR, ROW_VECTORS = GROUPS * G
 constexpr int ALIKE_ROWS = SHIFTED && RUN < VECTOR ? VECTOR : RUN;  // after which gaps and shifts repeat
 constexpr int LOADER_THREADS = SHIFTED ? THREADS : THREADS * 3 / 4;
 constexpr int COPY_ROWS = LOADER_THREADS / ROW_VECTORS / ALIKE_ROWS * ALIKE_ROWS;  // that the block copies at once
-static_assert(COPY_ROWS > 0, "unsupported band");
+static_assert(COPY_ROWS > 0, "unsupported channel tile");
 
 // Copies the same 16 bytes of every COPY_ROWS-th row.
 struct TileLoader {

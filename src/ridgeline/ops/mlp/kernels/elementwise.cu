@@ -14,10 +14,10 @@ struct Params {
 
 // Each THREADS rows are dealt out vector by vector, which keeps the numbers that are divided small.
 KERNEL(THREADS, 1, Params) {
-  u32 band = blockIdx.x;
-  u32 row = p.vectors.take(band) * THREADS + threadIdx.x;
+  u32 row_tile = blockIdx.x;
+  u32 row = p.vectors.take(row_tile) * THREADS + threadIdx.x;
   const int output = p.vectors.take(row) * N;
-  const i64 own_row = i64(band) * THREADS + row;
+  const i64 own_row = i64(row_tile) * THREADS + row;
   const OutputVector<N> out(p.epilogue, own_row, output);
   const auto input = [&](int i) { return out.load(p.inputs[i].at<INPUT>(own_row) + output); };
   griddepcontrol_wait();

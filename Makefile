@@ -28,13 +28,13 @@ lint: $(SETUP)
 	$(BIN)/python -m mypy
 
 cross-compile: $(SETUP)
-	$(BIN)/python -m pytest -q -n auto -m cross_compile
+	$(BIN)/python -m pytest -q -n auto tests/ops/test_cross_compile.py
 
 docs: $(SETUP)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --no-compile --editable ".[dev]"
-	.venv/bin/python -m pip install --no-compile --editable ".[mlx]" || echo "MLX has no wheel for this system, so its tests will be skipped"
+	.venv/bin/python -m pip install --no-compile --editable ".[dev,mlx]" || \
+		{ echo "Trying without MLX, whose tests will then be skipped"; .venv/bin/python -m pip install --no-compile --editable ".[dev]"; }
 	touch $@

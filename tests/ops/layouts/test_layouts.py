@@ -174,7 +174,7 @@ def test_kernels(name, first, nan_filled):
 
 @pytest.mark.parametrize("strided", ["gate", "v", "dy"])
 def test_a_factor_of_a_split_fft_has_its_own_strides(kernel_device, strided):
-    length = 4500
+    length = 12289  # the edge kernel has a variant for contiguous time only with the largest segments
     operands = {name: torch.randn(1, 1, length).to(kernel_device) for name in ("u", "gate", "v", "dy")}
     operands[strided] = torch.randn(1, 1, 2 * length).to(kernel_device)[..., ::2]
     h = (torch.randn(1, length) / length**0.5).to(kernel_device)

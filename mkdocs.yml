@@ -15,6 +15,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}

@@ -43,6 +43,7 @@ nav:
       - moving.md
   - Guides:
       - guides/evo2.md
+      - guides/vortex.md
       - guides/transformers.md
       - guides/nvfp4-models.md
       - guides/training.md
@@ -52,10 +53,12 @@ nav:
       - guides/mlp.md
       - guides/nvfp4.md
       - guides/hadamard.md
+      - guides/norm.md
       - guides/profiling.md
   - Reference:
       - API:
           - reference/api/ridgeline.md
+          - reference/api/models.md
           - reference/api/nn.md
           - reference/api/nvfp4.md
           - reference/api/distributed.md

@@ -16,11 +16,13 @@ from ridgeline.bench import markdown, results
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHAPES = {
+    "evo2.md": {"scores": (2,), "track": (70,), "effects": (2,), "vectors": (1, 64), "logits": (1, 21, 512)},
     "hadamard.md": {"y": (8, 13696)},
     "hyena.md": {"y": (2, 1000, 64), "token": (2, 64)},
     "mamba.md": {"token": (2, 32)},
     "mlp.md": {"y": (2, 100, 64)},
     "moving.md": {"weight": (3, 16)},
+    "norm.md": {"q": (2, 100, 4, 64)},
     "nvfp4.md": {"y": (2, 5, 256)},
     "training.md": {"z": (1, 700, 192)},
 }
@@ -82,7 +84,7 @@ def start_under_torchrun(page, request):
 RUNNERS = {
     "adding-a-kernel.md": paste_beside_its_kernel,
     "distributed.md": start_under_torchrun,
-    "evo2.md": paste_with_evo2_installed,
+    "vortex.md": paste_with_evo2_installed,
 }
 
 

@@ -15,6 +15,19 @@ STATE = f"{MAMBA_STATE}, padding_mask=None"
 SHARD = "*, group=None, initial_state=None, return_final_state=False"
 SCAN = "u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False"
 SIGNATURES = {
+    "models.Evo2": "(config)",
+    "models.Evo2.from_pretrained": "(source, *, config=None, device=None, dtype=None, fp8='auto', weights=None)",
+    "models.Evo2.random": "(size_or_config, *, seed=0, device=None, dtype=None)",
+    "models.Evo2.forward": "(self, tokens, *, cu_seqlens=None, cache=None)",
+    "models.Evo2.log_probs": "(self, sequence, *, overlap=None, chunk_size=None)",
+    "models.Evo2.score": "(self, sequences, *, reduce='mean', both_strands=False, overlap=None, chunk_size=None)",
+    "models.Evo2.score_variants": "(self, reference, variants, *, window=8192, chunk_size=None)",
+    "models.Evo2.embed": "(self, sequences, layers, *, pool='mean', chunk_size=None)",
+    "models.Evo2.save_pretrained": "(self, folder)",
+    "models.Evo2Cache": "()",
+    "models.Evo2Cache.fork": "(self)",
+    "rms_norm": "(x, weight, eps=1e-06, *, residual=None, eps_outside=False)",
+    "rotary": "(x, cos, sin)",
     "hyena_fir": f"(x1, x2, v, taps, skip=None, {STATE})",
     "hyena_modal": f"(x1, x2, v, residues, log_poles, skip=None, {STATE})",
     "hyena_fir_step": "(x1, x2, v, taps, skip=None, *, state)",
@@ -139,10 +152,11 @@ def test_what_pickled_models_name_stays_in_place(name):
 
 def test_every_exported_name_is_listed():
     modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4, "distributed.": ridgeline.distributed}
+    modules["models."] = ridgeline.models
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     exceptions = {"FallbackError", "FallbackWarning", "nvfp4.CheckpointWarning"}
-    assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "nn", "nvfp4"}
+    assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "models", "nn", "nvfp4"}
 
 
 def test_import_needs_no_context_no_triton_and_no_compiler():

@@ -25,7 +25,7 @@ FAMILY_FILES = {
 }
 
 
-@pytest.mark.parametrize("family", ["hyena", "mamba", "mlp", "nvfp4", "hadamard"])
+@pytest.mark.parametrize("family", ["hyena", "mamba", "mlp", "nvfp4", "hadamard", "norm"])
 def test_every_family_has_the_same_shape(family):
     assert {path.name for path in (PACKAGE / "ops" / family).iterdir()} >= FAMILY_FILES
 
@@ -35,7 +35,7 @@ def test_the_wheel_is_pure_and_holds_every_source(tmp_path):
     (wheel,) = builders.WheelBuilder(str(Path(__file__).parents[1])).build(
         directory=str(tmp_path), versions=["standard"]
     )
-    sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh")]
+    sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".json")]
     assert wheel.endswith("py3-none-any.whl")
     assert {path.relative_to(PACKAGE.parent).as_posix() for path in sources} <= set(zipfile.ZipFile(wheel).namelist())
 
@@ -78,6 +78,8 @@ def loaded(monkeypatch):
         ),
         pytest.param(lambda n: nvfp4.linear(new(n // 200 + 1, 4096), nvfp4.quantize(new(4096, 4096))), 15, id="nvfp4"),
         pytest.param(lambda n: ridgeline.hadamard(new(n, 4096)), 1, id="hadamard"),
+        pytest.param(lambda n: ridgeline.rms_norm(new(n, 4096), new(4096)), 1, id="rms_norm"),
+        pytest.param(lambda n: ridgeline.rotary(new(2, n, 32, 128), new(n, 64), new(n, 64)), 1, id="rotary"),
     ],
 )
 def test_200_lengths_draw_on_a_small_set_of_kernels(loaded, call, most):
@@ -116,6 +118,6 @@ def test_memory_grows_with_the_length_alone(loaded, monkeypatch, function, input
         sizes.append(0)
         torch.autograd.grad(y, leaves, y)
     # The longer of two FFTs may be the only one that needs chunks, whose size the manual bounds.
-    slab_bytes = max(2**27, 3 * y.nbytes // 4) if function is ridgeline.fft_conv else 0
+    workspace_bytes = max(2**27, 3 * y.nbytes // 4) if function is ridgeline.fft_conv else 0
     for short, long in zip(sizes[:2], sizes[2:], strict=True):
-        assert short < long <= 11 * short + slab_bytes
+        assert short < long <= 11 * short + workspace_bytes

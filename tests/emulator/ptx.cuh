@@ -18,7 +18,8 @@ alignas(1024) static char shared[SHARED_BYTES + 128];
 }
 
 extern "C" {
-float expf(float), expm1f(float), fabsf(float), fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
+float expf(float), expm1f(float), fabsf(float), sqrtf(float);
+float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 
 // Both arguments must have one type, since CUDA would convert between signed and unsigned without a word.

@@ -10,10 +10,12 @@ import pytest
 
 from ridgeline.runtime import nvrtc
 from tests.common import ELEMENTS, GPUS
+from tests.ops.attention import variants as attention_variants
 from tests.ops.hadamard import variants as hadamard_variants
 from tests.ops.hyena import variants
 from tests.ops.mamba import variants as mamba_variants
 from tests.ops.mlp import variants as mlp_variants
+from tests.ops.norm import variants as norm_variants
 from tests.ops.nvfp4 import variants as nvfp4_variants
 
 pytestmark = pytest.mark.cross_compile
@@ -21,6 +23,8 @@ pytestmark = pytest.mark.cross_compile
 
 def kernels(gpu):
     exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
+    yield from attention_variants.kernels(exhaustive)
+    yield from norm_variants.kernels(exhaustive)
     yield from hadamard_variants.kernels(gpu, exhaustive)
     yield from mamba_variants.kernels(gpu, exhaustive)
     yield from mlp_variants.kernels(gpu, exhaustive)

@@ -229,6 +229,18 @@ def hadamard(patch, device, size, dtype):
     return ridgeline.hadamard(x[:, :size].contiguous()), [ridgeline.hadamard(x[:3, 16:], **each) for each in options]
 
 
+@route([1, 20, 128, 1000, 1920, 4099, 16384], DTYPES)
+def rms_norm(patch, device, width, dtype):
+    x, residual, weight = (torch.randn(shape).to(device, dtype) for shape in ((131, width), (131, width), width))
+    results = ridgeline.rms_norm(x.requires_grad_(), weight.requires_grad_(), residual=residual)
+    return results, torch.autograd.grad(results, (x, weight), results)
+
+
+@route([2, 20, 128], DTYPES)
+def rotary(patch, device, dim, dtype):
+    return ridgeline.rotary(torch.randn(2, 67, 3, dim).to(device, dtype), *torch.randn(2, 67, dim // 2).to(device))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("call", CALLS)
 def test_results_are_written_whole(monkeypatch, nan_filled, call):

@@ -16,6 +16,7 @@ _TITLES = {
     "mlp": "Gated MLP",
     "nvfp4": "NVFP4",
     "hadamard": "Hadamard transform",
+    "norm": "RMSNorm and rotary",
     "training": "Training",
     "neighbours": "Shape cliffs",
 }

@@ -41,6 +41,8 @@ def _setting(case: dict[str, Any]) -> str:
     shape = case["shape"]
     if "intermediate" in shape:
         return f"{case['family']}: {case['dtype']}, " + ", ".join(f"{name} {size:,}" for name, size in shape.items())
+    if "tokens" in shape:
+        return f"{case['family']}: {case['dtype']}, {shape['tokens']:,} tokens, width {shape['width']:,}"
     if "width" in shape:
         return f"{case['family']}: {case['dtype']}, 2^{math.log2(shape['rows'] * shape['width']):.0f} values"
     if "outputs" in shape:

@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, nvfp4, results, shape_cliffs, timing, training
+from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, norm, nvfp4, results, shape_cliffs, timing, training
 from ridgeline.bench.case import Case, Instance, Results
 from ridgeline.runtime.device import why_no_kernels
 
@@ -25,6 +25,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "mlp": mlp.cases,
     "nvfp4": nvfp4.cases,
     "hadamard": hadamard.cases,
+    "norm": norm.cases,
     "training": training.cases,
     "neighbours": shape_cliffs.cases,
 }

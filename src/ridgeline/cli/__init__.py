@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 
 from ridgeline import __version__
-from ridgeline.cli import bench, info, quantize, show
+from ridgeline.cli import bench, info, quantize, show, verify
 from ridgeline.io import signals
 from ridgeline.runtime import device as devices
 
-_COMMANDS = {"info": info, "bench": bench, "show": show, "quantize": quantize}
+_COMMANDS = {"info": info, "bench": bench, "show": show, "quantize": quantize, "verify": verify}
 
 
 def _parser() -> argparse.ArgumentParser:

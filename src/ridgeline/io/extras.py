@@ -6,8 +6,8 @@ import importlib
 from typing import Any
 
 
-def require(name: str) -> Any:
+def require(name: str, extra: str = "transformers") -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ImportError(f"this needs {error.name}; install Ridgeline with its transformers extra") from error
+        raise ImportError(f"this needs {error.name}; install Ridgeline with its {extra} extra") from error

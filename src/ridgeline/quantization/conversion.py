@@ -86,13 +86,6 @@ def _tokenizer(folder: Path, source: str) -> Any:
         return require_transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or devices.best_device()).device
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"the device {name!r} cannot be used: {error}") from None
-
-
 def _files_to_copy(folder: Path, out: Path, outdated: set[str]) -> tuple[list[Path], list[Path]]:
     """Return those to copy and those to leave. A file of the user's in `out`, such as a README, is not replaced."""
     copied, left = extra_content.other_files(folder)
@@ -118,7 +111,7 @@ class Conversion:
     def __init__(
         self, source: str, out: Path, device: str | None, text_file: Path | None, most_tokens: int, **options: Any
     ) -> None:
-        self.out, self.device, self._options = out, _device(device), options
+        self.out, self.device, self._options = out, devices.usable(device), options
         checks.integer("--eval-tokens", most_tokens, 1)
         checked_rotation("--rotation", options.get("rotation"))
         _check_target(out)

@@ -7,7 +7,7 @@ A call with a field `saved_parts` returns one result, and after it the tensors t
 finds them in the place of their gradients. It is their only holder, unless the graph is retained, so it can free each
 one when it has used it.
 
-Any call type may have a method `for_backward`, which drops what the backward pass does not need saved.
+Any call type may have a method `for_backward(results)`, which returns the call with only what the backward pass needs.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def inputs(call: Any) -> list[int]:
 
 def save(ctx: Any, call: Any, results: Sequence[Tensor]) -> None:
     ctx.call = type(call)(*[None if isinstance(a, Tensor) else a for a in call])
-    call = call.for_backward() if hasattr(call, "for_backward") else call
+    call = call.for_backward(results) if hasattr(call, "for_backward") else call
     extra = results[1:] if hasattr(call, "saved_parts") else results[-1:] if hasattr(call, "saves_last") else ()
     ctx.save_for_backward(*[a if isinstance(a, Tensor) else None for a in call], *extra)
 

@@ -62,3 +62,11 @@ def best_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def usable(name: torch.device | str | None) -> torch.device:
+    """Return the device that a user named, with its index, or the best one."""
+    try:
+        return torch.empty(0, device=best_device() if name in (None, "") else name).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"the device {name!r} cannot be used: {error}") from None

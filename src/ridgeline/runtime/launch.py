@@ -21,6 +21,7 @@ from ridgeline.runtime.nvrtc import Variant
 
 WARP = 32
 VECTOR_BYTES = 16
+FRAGMENT = 8  # values, as in fragments.cuh
 ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 # These mirror `Dtype` and `Array` in arrays.cuh.

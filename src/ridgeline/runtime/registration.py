@@ -16,6 +16,7 @@ _SCHEMA_TYPES = {
     bool: "bool",
     int: "SymInt",
     int | None: "SymInt?",
+    float: "float",
     float | None: "float?",
     torch.dtype: "ScalarType",
 }

@@ -324,3 +324,20 @@ def hadamard(draw):
     operands["signs"] = signs(draw, draw.one_of(size, size * blocks)) if draw.flip() else None
     options = {"scale": draw.one_of(None, 0.5 / size**0.5), "block_size": size, "inverse": draw.flip()}
     return Case(partial(ridgeline.hadamard, **options), operands, frozen=("signs",))
+
+
+@case("rms_norm")
+def rms_norm(draw):
+    width, rows = draw.sizes((3, 16, 100, 128, 1000, 1920, 4099, 8200), ROWS)
+    x, stream = rows_of(draw, rows, width), draw.one_of(draw.dtype, torch.float32)
+    residual = draw.laid_out(torch.randn(x.shape).to(stream)) if draw.flip() else None
+    function = partial(ridgeline.rms_norm, eps=draw.one_of(1e-6, 0.3), eps_outside=draw.flip())
+    return Case(function, {"x": x, "weight": draw.optional(width), "residual": residual})
+
+
+@case("rotary")
+def rotary(draw):
+    dim, heads, length, batch = draw.sizes((2, 20, 32, 128), (1, 2, 5), LENGTHS, BATCHES)
+    tables = {name: torch.randn(*draw.one_of((), (batch,)), length, dim // 2) for name in ("cos", "sin")}
+    x = draw.laid_out(torch.randn(batch, length, heads, dim).to(draw.dtype))
+    return Case(ridgeline.rotary, {"x": x} | {name: draw.parameter(table) for name, table in tables.items()})

@@ -18,7 +18,7 @@ class HadamardCall(NamedTuple):
     block_size: int | None
     inverse: bool
 
-    def for_backward(self) -> Any:
+    def for_backward(self, _results: Any) -> Any:
         return self._replace(x=None)  # type: ignore[arg-type]
 
 

@@ -21,7 +21,7 @@ class LinearCall(NamedTuple):
     bias: Tensor | None = None
     transposed: bool = False  # x @ W, which is the gradient of x @ W.T, and the reverse
 
-    def for_backward(self) -> Any:
+    def for_backward(self, _results: Any) -> Any:
         return self._replace(x=None)  # type: ignore[arg-type]
 
 

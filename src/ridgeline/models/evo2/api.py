@@ -1,0 +1,179 @@
+"""The public class: the network, with the jobs that it is used for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline.io import checkpoints
+from ridgeline.models.evo2 import config as configs
+from ridgeline.models.evo2 import embeddings, files, passes, scoring, tokens
+from ridgeline.models.evo2 import variants as variant_effects
+from ridgeline.models.evo2 import weights as states
+from ridgeline.models.evo2.model import Network, require_range
+from ridgeline.runtime import device as devices
+from ridgeline.runtime.checks import integer
+
+
+def _placement(device: torch.device | str | None, dtype: torch.dtype | None) -> tuple[torch.device, torch.dtype]:
+    device = devices.usable(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    dtype = (torch.float32 if device.type == "cpu" else torch.bfloat16) if dtype is None else dtype
+    require_range(dtype)
+    return device, dtype
+
+
+class Evo2(Network):
+    """Evo 2, a language model of DNA. Make one with `from_pretrained` or `random`.
+
+    Sequences are strings. As in the evo2 package, letter case counts and `U` is not `T`. The jobs run without
+    gradients. Their `chunk_size`, the most tokens in a block at once, by default follows the free memory.
+    """
+
+    @classmethod
+    def _holding(cls, config: configs.Config, state: dict[str, Tensor]) -> Evo2:
+        with torch.device("meta"):
+            model = cls(config)
+        model.load_state_dict(state, assign=True)
+        return model.eval().requires_grad_(False)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        fp8: str = "auto",
+        weights: str | None = None,
+    ) -> Evo2:
+        """Load a model, frozen and in evaluation mode. No code from the checkpoint is run.
+
+        Args:
+            source: A released name such as `"evo2_7b"`, a repository on the Hub, one of Arc's `.pt` files, or a folder
+                that `save_pretrained` wrote.
+            config: One of evo2's YAML files, a mapping of its keys, or a released name. A `.pt` file needs it unless
+                it has a released model's name.
+            device: By default the GPU, if there is one.
+            dtype: By default bfloat16 on a GPU and float32 on a CPU. float16 is refused.
+            fp8: Must be `"auto"`, which gives FP8 input projections to the models that were trained with them.
+            weights: Must be None, which keeps the weights as they are stored.
+        """
+        if fp8 != "auto":
+            raise ValueError(f"fp8 is {fp8!r}, expected 'auto'")
+        if weights is not None:
+            raise ValueError(f"weights is {weights!r}, expected None")
+        place, chosen = _placement(device, dtype), None if config is None else configs.read(config)
+        path = files.locate(source, chosen is not None)
+        if path.is_dir():
+            if chosen is not None:
+                raise ValueError(f"config is for Arc's .pt files, and {path} is a folder, which has its own")
+            own = files.read_config(path)
+            return cls._holding(own, states.from_own(checkpoints.map_tensors(path), own, *place, path))
+        if (chosen := chosen or configs.RELEASED.get(path.stem)) is None:
+            raise ValueError(f"{path} has no released model's name, and its shapes do not say all; pass config=")
+        return cls._holding(chosen, states.from_arc(files.read_arc(path), chosen, *place, path))
+
+    @classmethod
+    def random(
+        cls,
+        size_or_config: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        seed: int = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Evo2:
+        """Make a model with random weights, for tests and timings. A seed's weights depend on the kind of device.
+
+        Args:
+            size_or_config: `"tiny"`, `"1b"`, `"7b"`, `"20b"` or `"40b"`, or a `config` as for `from_pretrained`.
+        """
+        config = configs.read(size_or_config)
+        return cls._holding(config, states.random(config, integer("seed", seed, 0), *_placement(device, dtype)))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder of safetensors for `from_pretrained`. It replaces an earlier one only once it is whole."""
+        files.write(self, Path(folder).expanduser())
+
+    @torch.no_grad()
+    def log_probs(self, sequence: str, *, overlap: int | None = None, chunk_size: int | None = None) -> Tensor:
+        """Return the log-probability of each base but the first, given those before it, as float32 `(length - 1,)`.
+
+        Args:
+            overlap: Take a sequence that is longer than the model's context in windows that overlap by so many bases.
+                Without it, such a sequence is refused.
+        """
+        encoded = [tokens.encode("sequence", sequence, 1)]
+        return next(scoring.log_probs(self, encoded, passes.chunk_size(self, chunk_size), overlap))
+
+    @torch.no_grad()
+    def score(
+        self,
+        sequences: Iterable[str],
+        *,
+        reduce: str = "mean",
+        both_strands: bool = False,
+        overlap: int | None = None,
+        chunk_size: int | None = None,
+    ) -> Tensor:
+        """Return each sequence's log-likelihood in float32. Beyond rounding, it does not depend on the others.
+
+        Args:
+            reduce: `"mean"` or `"sum"` of its `log_probs`.
+            both_strands: Average the score with that of the reverse complement.
+            overlap: As for `log_probs`.
+        """
+        if reduce not in ("mean", "sum"):
+            raise ValueError(f"reduce is {reduce!r}, expected 'mean' or 'sum'")
+        forward = tokens.encode_all(sequences, 2)
+        strands = [forward, [tokens.reverse_complement(each) for each in forward]] if both_strands else [forward]
+        scores = torch.empty(len(strands), len(forward), dtype=torch.float32, device=self.device)
+        for row, strand in zip(scores, strands, strict=True):
+            for i, terms in enumerate(scoring.log_probs(self, strand, passes.chunk_size(self, chunk_size), overlap)):
+                row[i] = terms.mean() if reduce == "mean" else terms.sum()
+        return scores.mean(0)
+
+    @torch.no_grad()
+    def score_variants(
+        self,
+        reference: str,
+        variants: Iterable[tuple[int, str, str]],
+        *,
+        window: int = 8192,
+        chunk_size: int | None = None,
+    ) -> Tensor:
+        """Return each variant window's mean log-likelihood minus the reference window's, in float32.
+
+        Args:
+            reference: One sequence, of any length.
+            variants: Each is `(position, ref, alt)`, counted from 1 as in VCF. All are checked before any is scored.
+            window: It starts `window // 2` bases before the variant, and is cut at the reference's ends. An insertion
+                lengthens it, up to the model's context.
+        """
+        encoded = tokens.encode("reference", reference, 2)
+        return variant_effects.score(self, encoded, variants, window, passes.chunk_size(self, chunk_size))
+
+    @torch.no_grad()
+    def embed(
+        self,
+        sequences: Iterable[str],
+        layers: str | Sequence[str],
+        *,
+        pool: str | None = "mean",
+        chunk_size: int | None = None,
+    ) -> dict[str, Any]:
+        """Return the outputs of modules by their names. Only the blocks up to the last of them run.
+
+        Args:
+            layers: Names such as `"blocks.28.mlp.l3"` or `"blocks.26"`.
+            pool: `"mean"` over the bases, or the `"last"` base's. Either gives float32 `(sequences, width)`. None
+                gives a list with each sequence's `(length, width)`, on the CPU and in the model's dtype.
+        """
+        encoded, names = tokens.encode_all(sequences, 1), [layers] if isinstance(layers, str) else list(layers)
+        scoring.require_context(self, encoded, "cut it into pieces")
+        return embeddings.embed(self, encoded, names, pool, passes.chunk_size(self, chunk_size))

@@ -1,0 +1,38 @@
+"""What the model remembers between calls, and what a block knows of the call that it is in."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+
+class Evo2Cache:
+    """The state after the tokens so far. It starts empty, and each call that is given it adds a chunk of any length.
+
+    Attributes:
+        length: The number of tokens so far.
+    """
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._batch: int | None = None
+        self._states: dict[int, Any] = {}  # by block. A call replaces the dictionary, and overwrites nothing in it.
+
+    def fork(self) -> Evo2Cache:
+        """Return a cache that goes on from here on its own. It shares this one's tensors, so it costs no memory."""
+        return copy.copy(self)
+
+
+@dataclass
+class Span:
+    """The tokens that pass through a block in one call."""
+
+    tokens: Tensor  # (batch, length)
+    start: int = 0  # the first one's position
+    cu_seqlens: Tensor | None = None
+    lengths: list[int] | None = None  # of the packed sequences
+    states: dict[int, Any] | None = None  # by block, if they are carried. Each block replaces its own.
+    attended: Tensor | None = None  # the heads' outputs, if they were computed ahead

@@ -1,0 +1,102 @@
+"""The FP8 input projections that the 1B, 20B and 40B were trained with.
+
+Their weights also depend on the lossy accumulator of Hopper's FP8 tensor cores, above all in block 0. That block's
+projection sees only the token, so it is a table, which is computed once with the accumulator emulated.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline.models.evo2.config import VOCABULARY
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = torch.finfo(E4M3).max
+_SMALLEST_NORMAL = torch.finfo(E4M3).tiny
+_HOPPER = 9
+_GEMM_MULTIPLE = 16
+_STEP = 32  # products that a tensor core adds at once
+_FRACTION_BITS, _FLOAT32_FRACTION_BITS = 13, 23
+_CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**26}  # products at a time: a CPU does best within its cache
+
+
+def to_e4m3(x: Tensor, scale: Tensor) -> Tensor:
+    return (x.float() * scale).clamp_(-LARGEST, LARGEST).to(E4M3)
+
+
+def _truncated(x: Tensor, fraction_bits: int) -> Tensor:
+    return (x.view(torch.int32) & -(1 << (_FLOAT32_FRACTION_BITS - fraction_bits))).view(torch.float32)
+
+
+def _exponents(x: Tensor) -> Tensor:
+    """Return two to the power of each value's exponent in E4M3, or 0 for a zero."""
+    return _truncated(x.abs().clamp(min=_SMALLEST_NORMAL), 0).masked_fill_(x == 0, 0)
+
+
+def hopper_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b.T` of E4M3 matrices as Hopper's fast accumulation gives it. Every step is exact in float32.
+
+    A step aligns its products and the running sum to the largest exponent among them, cutting each toward zero at 13
+    fraction bits, and cuts their total likewise.
+    """
+    total = torch.zeros(len(a), len(b), dtype=torch.float32, device=a.device)
+    rows = max(_CHUNK_VALUES.get(a.device.type, _CHUNK_VALUES["cpu"]) // (len(b) * _STEP), 1)
+    for a_step, b_step in zip(a.split(_STEP, 1), b.split(_STEP, 1), strict=True):
+        a_step, b_step = a_step.float(), b_step.float().T.contiguous()
+        b_exponents = _exponents(b_step)
+        for sums, factors in zip(total.split(rows), a_step.split(rows), strict=True):
+            largest = (_exponents(factors)[..., None] * b_exponents).amax(1).maximum(_truncated(sums.abs(), 0))
+            unit = largest.masked_fill_(largest == 0, 1) * 2.0**-_FRACTION_BITS
+            units = (factors[..., None] * b_step).div_(unit[:, None]).trunc_().sum(1) + (sums / unit).trunc()
+            sums.copy_(_truncated(units * unit, _FRACTION_BITS))
+    return total
+
+
+def token_table(embeddings: Tensor, norm: Tensor, eps: float, weight: Tensor, scales: Tensor) -> Tensor:
+    """Return block 0's projection of every token. The norm rounds as vortex's does, since E4M3 magnifies any change."""
+    x, norm = embeddings.bfloat16(), norm.bfloat16()
+    normed = norm * (x / (x.norm(dim=-1, keepdim=True) * x.shape[-1] ** -0.5 + eps))
+    products = hopper_matmul(to_e4m3(normed, scales[0]), to_e4m3(weight, scales[1]))
+    return (products * scales.reciprocal().prod()).bfloat16()
+
+
+def _refuse_gradients(x: Tensor) -> None:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("FP8 projections have no gradients; call the model under torch.no_grad(), or use a 7B")
+
+
+class TokenTable(nn.Module):
+    table: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("table", torch.empty(VOCABULARY, 3 * width))
+
+    def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
+        _refuse_gradients(x)
+        return nn.functional.embedding(tokens, self.table)
+
+
+class FP8Projection(nn.Module):
+    """An FP8 GEMM on Hopper. Other devices accumulate otherwise, and do better with the input left unrounded."""
+
+    codes: Tensor  # the E4M3 weights as bytes, which `to(dtype)` leaves alone
+    scales: Tensor  # what the input and the weights are multiplied by before they are rounded
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("codes", torch.empty(3 * width, width, dtype=torch.uint8))
+        self.register_buffer("scales", torch.empty(2, dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> Tensor:
+        _refuse_gradients(x)
+        weight, inverses = self.codes.view(E4M3), self.scales.float().reciprocal()
+        is_hopper = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == _HOPPER
+        if not is_hopper or x.dtype == torch.float64 or x.shape[-1] % _GEMM_MULTIPLE:
+            return nn.functional.linear(x, (weight.float() * inverses[1]).to(x.dtype))
+        rows = to_e4m3(x.flatten(0, 1), self.scales[0])
+        y = torch._scaled_mm(
+            rows, weight.T, inverses[0].clone(), inverses[1].clone(), out_dtype=x.dtype, use_fast_accum=True
+        )
+        return y.unflatten(0, x.shape[:2])

@@ -1,0 +1,108 @@
+"""Run sequences of any lengths in bounded memory. Short ones share a batch, and a long one goes a layer at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline.models.evo2.attention import attend
+from ridgeline.models.evo2.cache import Span
+from ridgeline.models.evo2.model import AttentionBlock, Network
+from ridgeline.models.evo2.tokens import as_tensor
+from ridgeline.nn import layers
+from ridgeline.runtime.checks import integer
+
+_SMALLEST_CHUNK, _CPU_CHUNK, _LARGEST_CHUNK = 2**8, 2**12, 2**14  # tokens. More would not speed the GEMMs up.
+_FREE_SHARE = 8  # the residual stream of a long sequence needs most of the free memory
+_LIVE_WIDTHS = 10  # the most of a block's activations that exist at once, in widths of the stream
+_GROUP_BYTES = 2**30  # of q, k and v for a group of heads
+
+
+def chunk_size(model: Network, chosen: int | None) -> int:
+    """Return how many tokens pass through a block at once."""
+    if chosen is not None:
+        return integer("chunk_size", chosen, 1)
+    if (device := model.device).type != "cuda":
+        return _CPU_CHUNK
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    fitting = free // _FREE_SHARE // (_LIVE_WIDTHS * model.embedding_layer.weight[0].nbytes)
+    return 1 << min(max(fitting, _SMALLEST_CHUNK), _LARGEST_CHUNK).bit_length() - 1
+
+
+def chunks(length: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _can_attend_ahead(block: Any) -> bool:
+    """Whether the modules before the heads do nothing that their weights do not say."""
+    if not isinstance(block, AttentionBlock):
+        return False
+    attention = block.inner_mha_cls
+    has_hooks = any(map(layers.has_hooks, (block, block.pre_norm, attention, attention.rotary_emb)))
+    return not has_hooks and layers.matrices(attention.Wqkv) is not None and isinstance(attention.Wqkv.weight, Tensor)
+
+
+def _attend_ahead(block: Any, stream: Tensor, tokens: Tensor, size: int) -> Tensor:
+    """Return the outputs of all heads, found a few heads at a time, so that all keys and values never exist at once."""
+    attention, (_, length, width) = block.inner_mha_cls, stream.shape
+    dim = width // attention.heads
+    weight, attended = attention.Wqkv.weight.view(3, attention.heads, dim, width), torch.empty_like(stream)
+    for heads in chunks(attention.heads, max(_GROUP_BYTES // (3 * length * dim * stream.element_size()), 1)):
+        rows, count = weight[:, heads].flatten(0, 2), heads.stop - heads.start
+        qkv = stream.new_empty(1, length, 3 * count, dim)
+        for part in chunks(length, size):
+            projected = torch.nn.functional.linear(block.pre_norm(stream[:, part]), rows).unflatten(2, (-1, dim))
+            qk, qkv[:, part, 2 * count :] = projected.split(2 * count, 2)
+            qkv[:, part, : 2 * count] = attention.rotary_emb(qk, Span(tokens[:, part], part.start))
+        attended.unflatten(2, (-1, dim))[:, :, heads] = attend(*qkv.chunk(3, 2))
+        del qkv  # before the next group's is allocated
+    return attended
+
+
+def _update(block: Any, stream: Tensor, tokens: Tensor, size: int) -> None:
+    """Take the stream through one block, in place."""
+    attended = _attend_ahead(block, stream, tokens, size) if _can_attend_ahead(block) else None
+    states: dict[int, Any] = {}
+    for part in chunks(stream.shape[1], size):
+        span = Span(
+            tokens[:, part], part.start, states=states, attended=None if attended is None else attended[:, part]
+        )
+        stream[:, part] = block(stream[:, part], span)
+
+
+def _batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
+    first = total = 0
+    for i, length in enumerate(lengths):
+        if total and total + length > size:
+            yield slice(first, i)
+            first, total = i, 0
+        total += length
+    if total:
+        yield slice(first, len(lengths))
+
+
+def run(
+    model: Network, sequences: Sequence[bytes], size: int, depth: int | None = None
+) -> Iterator[tuple[list[int], Tensor, Tensor]]:
+    """Yield, batch by batch and in order, the sequences' lengths, their tokens and the stream after `depth` blocks.
+
+    The last two hold the sequences end to end, as `(1, tokens)` and `(1, tokens, width)`.
+    """
+    every_length = [len(sequence) for sequence in sequences]
+    for batch in _batches(every_length, size):
+        lengths, tokens = every_length[batch], as_tensor(b"".join(sequences[batch]), model.device)[None]
+        if lengths[0] > size:
+            stream = model._embed(tokens)
+            for block in list(model.blocks)[:depth]:
+                _update(block, stream, tokens, size)
+        elif len(set(lengths)) == 1:
+            stream = model._stream(Span(tokens.view(len(lengths), -1)), depth).flatten(0, 1)[None]
+        else:
+            bounds = torch.tensor([0, *accumulate(lengths)], device=model.device)
+            stream = model._stream(Span(tokens, cu_seqlens=bounds, lengths=lengths), depth)
+        yield lengths, tokens, stream
+        del stream

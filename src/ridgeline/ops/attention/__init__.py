@@ -1,0 +1,1 @@
+"""What attention needs round PyTorch's own kernel: rotary position embeddings."""

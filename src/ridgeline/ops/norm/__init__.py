@@ -1,0 +1,1 @@
+"""RMSNorm, fused with the residual sum before it."""

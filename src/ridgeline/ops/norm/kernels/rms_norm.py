@@ -1,0 +1,98 @@
+"""Plan launches of rms_norm.cu and rms_norm_backward.cu."""
+
+from __future__ import annotations
+
+import struct
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ridgeline.ops.norm import calls, routes
+from ridgeline.ops.norm.calls import NormBackwardCall, NormCall
+from ridgeline.ops.norm.routes import Route
+from ridgeline.runtime import device as devices
+from ridgeline.runtime import reduction
+from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, Kernel, Planner, ceil_div, integers, kernel_name
+from ridgeline.runtime.layouts import as_rows
+from ridgeline.runtime.operands import Requirement, ensure_layout
+from ridgeline.runtime.plans import Implementation
+
+_HERE = Path(__file__).parent
+
+
+def _macros(route: Route, element: str, stream: str, weight: str) -> dict[str, Any]:
+    geometry = {"LANES": route.lanes, "ROWS": route.rows, "HELD": route.held, "WHOLE": route.whole}
+    return {"ELEMENT": element, "STREAM": stream, "WEIGHT": weight, **geometry, "PDL": 1}
+
+
+@cache
+def forward_kernel(route: Route, element: str, stream: str, weight: str, has_residual: bool) -> Kernel:
+    name = kernel_name("rms_norm_forward", element, residual=has_residual)
+    macros = _macros(route, element, stream, weight)
+    return Kernel(_HERE / "rms_norm.cu", route.threads, route.totals_bytes, name=name, **macros, RESIDUAL=has_residual)
+
+
+@cache
+def backward_kernel(route: Route, element: str, stream: str, weight: str) -> Kernel:
+    return Kernel(
+        _HERE / "rms_norm_backward.cu",
+        route.threads,
+        route.backward_shared_bytes,
+        name=kernel_name("rms_norm_backward", element),
+        **_macros(route, element, stream, weight),
+        BLOCKS_PER_SM=route.backward_blocks_per_sm,
+    )
+
+
+def _names(*tensors: torch.Tensor | None) -> list[str]:
+    return ["f32" if tensor is None else ELEMENT_NAMES[tensor.dtype] for tensor in tensors]
+
+
+def _sizes(call: Any) -> bytes:
+    return integers(*as_rows(call[0]).shape, call.eps_outside) + struct.pack("d", call.eps)
+
+
+def _with_dense_rows(call: Any, names: tuple[str, ...], plan: Any) -> Implementation:
+    route = routes.choose(call[0].shape[-1])
+    rows = Requirement(VECTOR_BYTES if route.whole else 1, as_rows)
+    return ensure_layout(call, dict.fromkeys(names, rows), lambda call: plan(call, route))
+
+
+def _plan_forward(call: NormCall, route: Route) -> Implementation:
+    results = calls.results(call)
+    planner = Planner(call, results)
+    if call.x.numel():
+        types = _names(call.x, results.get("h", call.x), call.weight)
+        x, residual, y, h = (planner.array(name, as_rows) for name in ("x", "residual", "y", "h"))
+        fields = x, residual, planner.array("weight"), y, h, _sizes(call)
+        planner.launch(
+            forward_kernel(route, *types, "h" in results), ceil_div(len(as_rows(call.x)), route.rows), *fields
+        )
+    return planner.plan()
+
+
+def _plan_backward(call: NormBackwardCall, route: Route) -> Implementation:
+    rows, width = as_rows(call.h).shape
+    ctas = min(ceil_div(rows, route.rows), devices.gpu(call.h.device).sm_count * route.backward_blocks_per_sm)
+    shape = (ctas, 1, reduction.padded(width))
+    scratch = {"partials": call.h.new_empty(shape, dtype=torch.float32)} if call.want_dweight else {}
+    planner = Planner(call, calls.gradients(call), scratch)
+    h, dy, dh, dx = (planner.array(name, as_rows) for name in ("h", "dy", "dh", "dx"))
+    fields = h, planner.array("weight"), dy, dh, dx, planner.array("partials"), _sizes(call), integers(ctas)
+    planner.launch(backward_kernel(route, *_names(call.dy, call.h, call.weight)), ctas, *fields)
+    if call.want_dweight:
+        target = planner.array("dweight", lambda whole: whole[None, None])
+        reduction.launch(planner, [reduction.Job(planner.array("partials"), target, ctas, 1, 1, width)])
+    return planner.plan()
+
+
+def plan_forward(call: NormCall) -> Implementation:
+    return _with_dense_rows(call, ("x", "residual", "weight"), _plan_forward)
+
+
+def plan_backward(call: NormBackwardCall) -> Implementation:
+    if call.h.numel() == 0:
+        return lambda call: [gradient.zero_() for gradient in calls.gradients(call).values()]
+    return _with_dense_rows(call, ("h", "weight", "dy", "dh"), _plan_backward)

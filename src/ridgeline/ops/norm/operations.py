@@ -1,0 +1,46 @@
+"""The family's operations: each joins its kernel to its PyTorch fallback."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ridgeline.ops.norm import calls, portable, routes
+from ridgeline.ops.norm.calls import NormBackwardCall, NormCall
+from ridgeline.ops.norm.kernels import rms_norm
+from ridgeline.runtime.dispatch import Operation, as_list, unchecked
+
+_WEIGHT = NormCall._fields.index("weight")
+
+
+def _too_wide(call: Any) -> str | None:
+    return routes.why_no_kernel(call[0].shape[-1])
+
+
+def _gradients(call: NormCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
+    """`call.x` is the sum here. Its two terms have the same gradient."""
+    dy, dh = (*gradients, None)[:2]
+    dx, dweight = dh, None
+    if dy is not None:
+        backward = NormBackwardCall(call.x, call.weight, dy, dh, call.eps, call.eps_outside, _WEIGHT in wanted)
+        dx, dweight = (*NORM_BACKWARD(backward, unchecked), None)[:2]
+    return [dweight if i == _WEIGHT else dx for i in wanted]
+
+
+NORM_BACKWARD = Operation(
+    "rms_norm_gradients",
+    NormBackwardCall,
+    plan=lambda call, _: rms_norm.plan_backward(call),
+    portable=portable.rms_norm_backward,
+    allocate=as_list(calls.gradients),
+    why_no_kernel=_too_wide,
+)
+NORM = Operation(
+    "rms_norm",
+    NormCall,
+    plan=lambda call, _: rms_norm.plan_forward(call),
+    portable=portable.rms_norm,
+    allocate=as_list(calls.results),
+    why_no_kernel=_too_wide,
+    gradients=_gradients,
+)

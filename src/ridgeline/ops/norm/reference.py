@@ -1,0 +1,21 @@
+"""The definition, for tests and the benchmark. In the activations' dtype it has the error of plain PyTorch."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    eps_outside: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> list[Tensor]:
+    h = x.to(dtype) if residual is None else x.to(dtype) + residual.to(torch.promote_types(dtype, residual.dtype))
+    rms = torch.linalg.vector_norm(h.double(), dim=-1, keepdim=True) / max(h.shape[-1], 1) ** 0.5
+    y = (h.double() / (rms + eps if eps_outside else (rms**2 + eps).sqrt())).to(dtype)
+    y = y if weight is None else y * weight.to(dtype)
+    return [y] if residual is None else [y, h]

@@ -1,0 +1,37 @@
+"""ridgeline verify, on a small model that stands in for a released one."""
+
+import pytest
+import torch
+
+from ridgeline import cli
+from ridgeline.models import Evo2
+from ridgeline.models.evo2 import config, verification
+from tests.models import arc
+
+
+def test_arc_s_sequences():
+    assert [len(sequence) for sequence in verification.sequences().values()] == [6538, 7056, 6160, 7616]
+
+
+@pytest.mark.parametrize(("offset", "status", "word"), [(0.0009, 0, "PASS"), (-0.0011, 1, "FAIL")])
+def test_the_loss_beside_arc_s(tmp_path, monkeypatch, capsys, offset, status, word):
+    stored, sequences = arc.checkpoint(), {"first": arc.dna(40), "second": arc.dna(90)}
+    torch.save(stored, path := tmp_path / "evo2_7b.pt")
+    loss = sum(-arc.log_probs(stored, each).mean().bfloat16().item() for each in sequences.values()) / 2
+    monkeypatch.setitem(config.RELEASED, "evo2_7b", config.read(arc.keys()))
+    monkeypatch.setitem(verification.ARC_LOSSES, "evo2_7b", loss + offset)
+    monkeypatch.setattr(verification, "sequences", lambda: sequences)
+    Evo2.from_pretrained(path, device="cpu").save_pretrained(tmp_path / "evo2_7b")
+    for source in (path, tmp_path / "evo2_7b"):
+        assert cli.main(["verify", "--model", str(source), "--device", "cpu"]) == status
+        assert f"{word}: the loss of evo2_7b is {loss:.4f}, and Arc's {loss + offset:.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--model", "evo2_7b_262k"], "no loss for evo2_7b_262k"), (["--device", "gpu"], "the device 'gpu'")],
+)
+def test_a_mistake_is_named_before_any_download(capsys, arguments, message):
+    with pytest.raises(SystemExit):
+        cli.main(["verify", *arguments])
+    assert message in capsys.readouterr().err

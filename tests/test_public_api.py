@@ -17,7 +17,7 @@ SCAN = "u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False
 SIGNATURES = {
     "models.Evo2": "(config)",
     "models.Evo2.from_pretrained": "(source, *, config=None, device=None, dtype=None, fp8='auto', weights=None)",
-    "models.Evo2.random": "(size_or_config, *, seed=0, device=None, dtype=None)",
+    "models.Evo2.random": "(size_or_config, *, seed=0, device=None, dtype=None, fp8='auto')",
     "models.Evo2.forward": "(self, tokens, *, cu_seqlens=None, cache=None)",
     "models.Evo2.log_probs": "(self, sequence, *, overlap=None, chunk_size=None)",
     "models.Evo2.score": "(self, sequences, *, reduce='mean', both_strands=False, overlap=None, chunk_size=None)",

@@ -18,7 +18,7 @@ alignas(1024) static char shared[SHARED_BYTES + 128];
 }
 
 extern "C" {
-float expf(float), expm1f(float), fabsf(float), sqrtf(float);
+float expf(float), expm1f(float), fabsf(float), rintf(float), sqrtf(float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 
@@ -95,6 +95,17 @@ inline u32 compare_pairs(u32 a, u32 b) {
 template <bool HIGH>
 inline u32 repeat_half(u32 pair) {
   return (HIGH ? pair >> 16 : pair & 0xffff) * 0x10001;
+}
+
+inline u16 pack_e4m3(float low, float high) {
+  const auto byte = [](float value) -> u32 {
+    if (value != value) return 0x7f;
+    const float size = min(fabsf(value), 448.f);
+    const int exponent = max(int(__float_as_uint(size) >> 23) - 127, -6);
+    const int steps = rintf(size / __uint_as_float((exponent - 3 + 127) << 23));  // 16 carries into the exponent
+    return __float_as_uint(value) >> 31 << 7 | (exponent + 6) * 8 + steps;
+  };
+  return byte(high) << 8 | byte(low);
 }
 
 #define multiply_add_bf16(...) emulator::multiply_add(false, __VA_ARGS__)

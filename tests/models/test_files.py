@@ -103,7 +103,7 @@ def test_two_parts_from_the_hub_and_from_a_folder(file, stored, tmp_path, monkey
 
     (folder / "evo2_40b.pt.part1").write_bytes(content[5000:])
     monkeypatch.setitem(config.RELEASED, "evo2_40b", config.read(arc.keys()))
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(folder))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder))
     monkeypatch.setattr(hub, "hf_hub_download", lambda repository, name: asked.append(repository) or folder / name)
     for source in ("evo2_40b", "arcinstitute/evo2_40b", folder / "evo2_40b.pt.part0"):
         assert_near(Evo2.from_pretrained(source, device="cpu").log_probs(SEQUENCE), arc.log_probs(stored, SEQUENCE))

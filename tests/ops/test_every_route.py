@@ -24,6 +24,7 @@ from ridgeline.ops.mamba import routes as scan_routes
 from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
 from ridgeline.ops.mlp import routes as mlp_routes
 from ridgeline.ops.mlp.routes import Mode
+from ridgeline.ops.norm import api as norm
 from ridgeline.ops.nvfp4 import routes as nvfp4_routes
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver, launch
@@ -234,6 +235,13 @@ def rms_norm(patch, device, width, dtype):
     x, residual, weight = (torch.randn(shape).to(device, dtype) for shape in ((131, width), (131, width), width))
     results = ridgeline.rms_norm(x.requires_grad_(), weight.requires_grad_(), residual=residual)
     return results, torch.autograd.grad(results, (x, weight), results)
+
+
+@route([16, 1920, 11264, 22528], DTYPES)
+def to_fp8(patch, device, width, dtype):
+    x, other = torch.randn(2, 131, width).to(device, dtype)
+    found = [norm.to_fp8(x), norm.to_fp8(x, other), norm.rms_norm_fp8(x[:, :8192], None, residual=other[:, :8192])[0]]
+    return [rows.codes.float() * rows.scales for rows in found]
 
 
 @route([2, 20, 128], DTYPES)

@@ -11,7 +11,7 @@ import torch
 from ridgeline.runtime import nvrtc
 
 OLDEST_ARCHITECTURE = 80
-HOPPER = 90
+ADA, HOPPER = 89, 90
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "ALLOC_FAILED")
 
 

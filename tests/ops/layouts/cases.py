@@ -13,6 +13,7 @@ from ridgeline import nvfp4
 from ridgeline.compat import vortex
 from ridgeline.nvfp4 import NVFP4Tensor
 from ridgeline.ops.mlp.calls import ACTIVATIONS
+from ridgeline.ops.norm import api as norm
 from tests.ops.nvfp4.common import E4M3, random_bytes
 
 LENGTHS = (1, 5, 24, 63, 256, 301, 512, 1000, 1403, 2048, 4099, 9000)
@@ -333,6 +334,21 @@ def rms_norm(draw):
     residual = draw.laid_out(torch.randn(x.shape).to(stream)) if draw.flip() else None
     function = partial(ridgeline.rms_norm, eps=draw.one_of(1e-6, 0.3), eps_outside=draw.flip())
     return Case(function, {"x": x, "weight": draw.optional(width), "residual": residual})
+
+
+@case("to_fp8", "rms_norm_fp8")
+def to_fp8(draw, name):
+    width, rows = draw.sizes((16, 128, 1008, 1920, 8208), ROWS)
+    operands = {"x": rows_of(draw, rows, width)}
+    other = draw.laid_out(torch.randn(operands["x"].shape).to(draw.dtype)) if draw.flip() else None
+    operands |= {"factor": other} if name == "to_fp8" else {"weight": draw.optional(width), "residual": other}
+
+    def run(**given):
+        found = getattr(norm, name)(**given)
+        rounded, *h = (found,) if isinstance(found, norm.FP8Rows) else found
+        return rounded.codes.view(torch.uint8), rounded.scales, *h
+
+    return Case(run, operands, frozen=tuple(operands), is_exact=True)
 
 
 @case("rotary")

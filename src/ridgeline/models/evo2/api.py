@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ridgeline.io import checkpoints
 from ridgeline.models.evo2 import config as configs
-from ridgeline.models.evo2 import embeddings, files, passes, scoring, tokens
+from ridgeline.models.evo2 import dynamic_fp8, embeddings, files, passes, scoring, tokens
 from ridgeline.models.evo2 import variants as variant_effects
 from ridgeline.models.evo2 import weights as states
 from ridgeline.models.evo2.model import Network, require_range
@@ -20,10 +20,16 @@ from ridgeline.runtime import device as devices
 from ridgeline.runtime.checks import integer
 
 
-def _placement(device: torch.device | str | None, dtype: torch.dtype | None) -> tuple[torch.device, torch.dtype]:
+def _placement(
+    device: torch.device | str | None, dtype: torch.dtype | None, fp8: str
+) -> tuple[torch.device, torch.dtype]:
     device = devices.usable(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     dtype = (torch.float32 if device.type == "cpu" else torch.bfloat16) if dtype is None else dtype
     require_range(dtype)
+    if fp8 not in ("auto", "all"):
+        raise ValueError(f"fp8 is {fp8!r}, expected 'auto' or 'all'")
+    if fp8 == "all":
+        dynamic_fp8.require_hardware(device, dtype)
     return device, dtype
 
 
@@ -35,10 +41,13 @@ class Evo2(Network):
     """
 
     @classmethod
-    def _holding(cls, config: configs.Config, state: dict[str, Tensor]) -> Evo2:
+    def _holding(cls, config: configs.Config, state: dict[str, Tensor], fp8: str) -> Evo2:
         with torch.device("meta"):
             model = cls(config)
         model.load_state_dict(state, assign=True)
+        if fp8 == "all":
+            state.clear()  # so that each dense weight is freed as it is replaced
+            dynamic_fp8.convert(model.blocks, config)
         return model.eval().requires_grad_(False)
 
     @classmethod
@@ -61,23 +70,22 @@ class Evo2(Network):
                 it has a released model's name.
             device: By default the GPU, if there is one.
             dtype: By default bfloat16 on a GPU and float32 on a CPU. float16 is refused.
-            fp8: Must be `"auto"`, which gives FP8 input projections to the models that were trained with them.
+            fp8: `"auto"` gives FP8 input projections to the models that were trained with them. `"all"` also runs the
+                other linear layers after block 0 in FP8, which is faster and less accurate.
             weights: Must be None, which keeps the weights as they are stored.
         """
-        if fp8 != "auto":
-            raise ValueError(f"fp8 is {fp8!r}, expected 'auto'")
         if weights is not None:
             raise ValueError(f"weights is {weights!r}, expected None")
-        place, chosen = _placement(device, dtype), None if config is None else configs.read(config)
+        place, chosen = _placement(device, dtype, fp8), None if config is None else configs.read(config)
         path = files.locate(source, chosen is not None)
         if path.is_dir():
             if chosen is not None:
                 raise ValueError(f"config is for Arc's .pt files, and {path} is a folder, which has its own")
             own = files.read_config(path)
-            return cls._holding(own, states.from_own(checkpoints.map_tensors(path), own, *place, path))
+            return cls._holding(own, states.from_own(checkpoints.map_tensors(path), own, *place, path), fp8)
         if (chosen := chosen or configs.RELEASED.get(path.stem)) is None:
             raise ValueError(f"{path} has no released model's name, and its shapes do not say all; pass config=")
-        return cls._holding(chosen, states.from_arc(files.read_arc(path), chosen, *place, path))
+        return cls._holding(chosen, states.from_arc(files.read_arc(path), chosen, *place, path), fp8)
 
     @classmethod
     def random(
@@ -87,6 +95,7 @@ class Evo2(Network):
         seed: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        fp8: str = "auto",
     ) -> Evo2:
         """Make a model with random weights, for tests and timings. A seed's weights depend on the kind of device.
 
@@ -94,10 +103,14 @@ class Evo2(Network):
             size_or_config: `"tiny"`, `"1b"`, `"7b"`, `"20b"` or `"40b"`, or a `config` as for `from_pretrained`.
         """
         config = configs.read(size_or_config)
-        return cls._holding(config, states.random(config, integer("seed", seed, 0), *_placement(device, dtype)))
+        return cls._holding(
+            config, states.random(config, integer("seed", seed, 0), *_placement(device, dtype, fp8)), fp8
+        )
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder of safetensors for `from_pretrained`. It replaces an earlier one only once it is whole."""
+        if any(isinstance(module, dynamic_fp8.FP8Linear) for module in self.modules()):
+            raise ValueError("fp8='all' has rounded the weights; save the model without it, and pass it when loading")
         files.write(self, Path(folder).expanduser())
 
     @torch.no_grad()

@@ -48,8 +48,8 @@ def _join(parts: list[Path], whole: Path) -> Path:
 
 
 def _download(name: str, repository: str) -> Path:
-    hub = require("huggingface_hub", "evo2")
-    joined = Path(hub.constants.HF_HUB_CACHE).parent / f"{name}.pt"  # where the evo2 package keeps it too
+    hub, constants = require("huggingface_hub", "evo2"), require("huggingface_hub.constants", "evo2")
+    joined = Path(constants.HF_HUB_CACHE).parent / f"{name}.pt"  # where the evo2 package keeps it too
     if name in RELEASED and joined.is_file():
         return joined
     try:

@@ -15,7 +15,7 @@ E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
 _SMALLEST_NORMAL = torch.finfo(E4M3).tiny
 _HOPPER = 9
-_GEMM_MULTIPLE = 16
+GEMM_MULTIPLE = 16
 _STEP = 32  # products that a tensor core adds at once
 _FRACTION_BITS, _FLOAT32_FRACTION_BITS = 13, 23
 _CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**26}  # products at a time: a CPU does best within its cache
@@ -93,7 +93,7 @@ class FP8Projection(nn.Module):
         _refuse_gradients(x)
         weight, inverses = self.codes.view(E4M3), self.scales.float().reciprocal()
         is_hopper = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == _HOPPER
-        if not is_hopper or x.dtype == torch.float64 or x.shape[-1] % _GEMM_MULTIPLE:
+        if not is_hopper or x.dtype == torch.float64 or x.shape[-1] % GEMM_MULTIPLE:
             return nn.functional.linear(x, (weight.float() * inverses[1]).to(x.dtype))
         rows = to_e4m3(x.flatten(0, 1), self.scales[0])
         y = torch._scaled_mm(

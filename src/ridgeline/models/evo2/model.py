@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from ridgeline.models.evo2.attention import Attention
 from ridgeline.models.evo2.cache import Evo2Cache, Span
 from ridgeline.models.evo2.config import MEDIUM_TAPS, SHORT_TAPS, VOCABULARY, Config
+from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
 from ridgeline.models.evo2.fp8 import FP8Projection, TokenTable
 from ridgeline.nn import HyenaMixer, layers
 from ridgeline.ops.mlp.api import gated_mlp
-from ridgeline.ops.norm.api import rms_norm
-from ridgeline.runtime import checks
+from ridgeline.ops.norm.api import FP8Rows, rms_norm, rms_norm_fp8, to_fp8
+from ridgeline.runtime import checks, torch_private
 
 
 def require_range(dtype: torch.dtype) -> None:
@@ -32,8 +34,8 @@ class Norm(nn.Module):
         super().__init__()
         self.scale, self.eps = nn.Parameter(torch.empty(config.width)), config.eps
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        return rms_norm(x, self.scale, self.eps, residual=residual, eps_outside=True)
+    def forward(self, x: Tensor, residual: Tensor | None = None, *, fp8: bool = False) -> Any:
+        return (rms_norm_fp8 if fp8 else rms_norm)(x, self.scale, self.eps, residual=residual, eps_outside=True)
 
 
 class MLP(nn.Module):
@@ -46,7 +48,9 @@ class MLP(nn.Module):
         self.l2 = nn.Linear(config.width, config.mlp_width, bias=False)
         self.l3 = nn.Linear(config.mlp_width, config.width, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | FP8Rows) -> Tensor:
+        if isinstance(x, FP8Rows):
+            return self.l3(to_fp8(self.l1(x), self.l2(x)))
         if layers.matrices(self.l1, self.l2, self.l3) is not None:
             return gated_mlp(x, self.l1.weight, self.l2.weight, self.l3.weight, self.activation)
         gate = self.l1(x)  # a layer has a hook or an adapter, so it must be called
@@ -64,12 +68,22 @@ class Block(nn.Module):
     def mix(self, x: Tensor, span: Span) -> Tensor:
         raise NotImplementedError
 
+    @property
+    def first_projection(self) -> nn.Module:
+        raise NotImplementedError
+
+    def passes_fp8(self, *receivers: nn.Module) -> bool:
+        """Whether a norm may hand these layers its result in FP8. A hook or an adapter would expect a plain tensor."""
+        if any(type(layer) is not FP8Linear for layer in receivers) or torch_private.may_have_global_hooks():
+            return False
+        return not any(layers.has_hooks(module) for module in self.modules() if module is not self)
+
     def forward(self, x: Tensor, span: Span) -> Tensor:
-        mixed = self.mix(self.pre_norm(x), span)
+        mixed = self.mix(self.pre_norm(x, fp8=self.passes_fp8(self.first_projection)), span)
         if layers.has_hooks(self.post_norm):  # which expect the sum, and one result
             x = x + mixed
             return x + self.mlp(self.post_norm(x))
-        normed, x = self.post_norm(mixed, x)
+        normed, x = self.post_norm(mixed, x, fp8=self.passes_fp8(*self.mlp.children()))
         return x + self.mlp(normed)
 
 
@@ -77,6 +91,10 @@ class AttentionBlock(Block):
     def __init__(self, config: Config, index: int) -> None:
         super().__init__(config, index)
         self.inner_mha_cls = Attention(config, index)
+
+    @property
+    def first_projection(self) -> nn.Module:
+        return self.inner_mha_cls.Wqkv
 
     def mix(self, x: Tensor, span: Span) -> Tensor:
         return self.inner_mha_cls(x, span)
@@ -98,6 +116,10 @@ class HyenaBlock(Block):
         else:
             self.filter = HyenaMixer(width, modes=config.modes)
         self.out_filter_dense = nn.Linear(width, width)
+
+    @property
+    def first_projection(self) -> nn.Module:
+        return self.projections
 
     def mix(self, x: Tensor, span: Span) -> Tensor:
         z = self.projections(x, span.tokens) if isinstance(self.projections, TokenTable) else self.projections(x)

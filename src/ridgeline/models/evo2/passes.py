@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ridgeline.models.evo2 import dynamic_fp8
 from ridgeline.models.evo2.attention import attend
 from ridgeline.models.evo2.cache import Span
+from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
 from ridgeline.models.evo2.model import AttentionBlock, Network
 from ridgeline.models.evo2.tokens import as_tensor
 from ridgeline.nn import layers
+from ridgeline.runtime import torch_private
 from ridgeline.runtime.checks import integer
 
 _SMALLEST_CHUNK, _CPU_CHUNK, _LARGEST_CHUNK = 2**8, 2**12, 2**14  # tokens. More would not speed the GEMMs up.
@@ -42,21 +45,36 @@ def _can_attend_ahead(block: Any) -> bool:
     if not isinstance(block, AttentionBlock):
         return False
     attention = block.inner_mha_cls
-    has_hooks = any(map(layers.has_hooks, (block, block.pre_norm, attention, attention.rotary_emb)))
-    return not has_hooks and layers.matrices(attention.Wqkv) is not None and isinstance(attention.Wqkv.weight, Tensor)
+    modules = block, block.pre_norm, attention, attention.rotary_emb, attention.Wqkv
+    if torch_private.may_have_global_hooks() or any(map(layers.has_hooks, modules)):
+        return False
+    kind = type(attention.Wqkv)
+    return kind is FP8Linear or (kind is nn.Linear and layers.is_plain(attention.Wqkv.weight))
+
+
+def _projection(block: Any, heads: slice) -> Callable[[Tensor], Tensor]:
+    """Return what takes the stream to q, k and v of these heads."""
+    layer = block.inner_mha_cls.Wqkv
+
+    def own_rows(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (3, block.inner_mha_cls.heads, -1))[:, heads].flatten(0, 2)
+
+    if isinstance(layer, FP8Linear):
+        codes, scales = own_rows(layer.codes), own_rows(layer.scales)
+        return lambda x: dynamic_fp8.linear(block.pre_norm(x, fp8=True), codes, scales)
+    weight = own_rows(layer.weight)
+    return lambda x: nn.functional.linear(block.pre_norm(x), weight)
 
 
 def _attend_ahead(block: Any, stream: Tensor, tokens: Tensor, size: int) -> Tensor:
     """Return the outputs of all heads, found a few heads at a time, so that all keys and values never exist at once."""
     attention, (_, length, width) = block.inner_mha_cls, stream.shape
-    dim = width // attention.heads
-    weight, attended = attention.Wqkv.weight.view(3, attention.heads, dim, width), torch.empty_like(stream)
+    dim, attended = width // attention.heads, torch.empty_like(stream)
     for heads in chunks(attention.heads, max(_GROUP_BYTES // (3 * length * dim * stream.element_size()), 1)):
-        rows, count = weight[:, heads].flatten(0, 2), heads.stop - heads.start
+        project, count = _projection(block, heads), heads.stop - heads.start
         qkv = stream.new_empty(1, length, 3 * count, dim)
         for part in chunks(length, size):
-            projected = torch.nn.functional.linear(block.pre_norm(stream[:, part]), rows).unflatten(2, (-1, dim))
-            qk, qkv[:, part, 2 * count :] = projected.split(2 * count, 2)
+            qk, qkv[:, part, 2 * count :] = project(stream[:, part]).unflatten(2, (-1, dim)).split(2 * count, 2)
             qkv[:, part, : 2 * count] = attention.rotary_emb(qk, Span(tokens[:, part], part.start))
         attended.unflatten(2, (-1, dim))[:, :, heads] = attend(*qkv.chunk(3, 2))
         del qkv  # before the next group's is allocated

@@ -1,4 +1,4 @@
-"""The family's public function."""
+"""The family's functions. Those that round to FP8 serve Ridgeline's models, and are not public."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ridgeline.ops.norm import checks
-from ridgeline.ops.norm.calls import NormCall
-from ridgeline.ops.norm.operations import NORM
+from ridgeline.ops.norm.calls import FP8Rows, NormCall, ToFP8Call
+from ridgeline.ops.norm.operations import NORM, NORM_FP8, TO_FP8
 
 
 def rms_norm(
@@ -30,3 +30,20 @@ def rms_norm(
     """
     results = NORM(NormCall(x, weight, residual, checks.as_eps(eps), bool(eps_outside)), checks.rms_norm)
     return results[0] if residual is None else tuple(results)
+
+
+def to_fp8(x: Tensor, factor: Tensor | None = None) -> FP8Rows:
+    """Round `x * factor` to E4M3, under a scale for each row that brings its largest value between 128 and 256."""
+    codes, scales = TO_FP8(ToFP8Call(x, factor), checks.to_fp8)
+    return FP8Rows(codes, scales, x.dtype)
+
+
+def rms_norm_fp8(
+    x: Tensor, weight: Tensor | None, eps: float = 1e-6, *, residual: Tensor | None = None, eps_outside: bool = False
+) -> Any:
+    """Return what `rms_norm` does, with `to_fp8(y)` in place of `y`, from one kernel."""
+    codes, scales, *h = NORM_FP8(
+        NormCall(x, weight, residual, checks.as_eps(eps), bool(eps_outside)), checks.rms_norm_fp8
+    )
+    y = FP8Rows(codes, scales, x.dtype)
+    return y if residual is None else (y, h[0])

@@ -1,10 +1,11 @@
-"""The arguments of both directions, and the layouts of their results."""
+"""The operations' arguments, and the layouts of their results."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -30,9 +31,31 @@ class NormBackwardCall(NamedTuple):
     want_dweight: bool
 
 
+class ToFP8Call(NamedTuple):
+    x: Tensor
+    factor: Tensor | None
+
+
+class FP8Rows(NamedTuple):
+    """It stands for `codes * scales`, a tensor of `dtype`."""
+
+    codes: Tensor  # E4M3
+    scales: Tensor  # float32 powers of two, `(..., 1)`
+    dtype: torch.dtype
+
+
 def results(call: NormCall) -> dict[str, Tensor]:
     y = call.x.new_empty(call.x.shape)
     return {"y": y} if call.residual is None else {"y": y, "h": call.residual.new_empty(y.shape)}
+
+
+def fp8_rows(call: NormCall | ToFP8Call) -> dict[str, Tensor]:
+    codes = call.x.new_empty(call.x.shape, dtype=torch.float8_e4m3fn)
+    return {"y": codes, "scales": call.x.new_empty((*codes.shape[:-1], 1), dtype=torch.float32)}
+
+
+def fp8_results(call: NormCall) -> dict[str, Tensor]:
+    return fp8_rows(call) if call.residual is None else fp8_rows(call) | {"h": call.residual.new_empty(call.x.shape)}
 
 
 def gradients(call: NormBackwardCall) -> dict[str, Tensor]:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from ridgeline.ops.norm.calls import NormCall
+from ridgeline.ops.norm.calls import NormCall, ToFP8Call
 from ridgeline.runtime import checks
+from ridgeline.runtime.dispatch import needs_gradients
 
+FP8_MULTIPLE = 16  # of the dimensions of an FP8 GEMM
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -30,3 +32,27 @@ def rms_norm(call: NormCall) -> None:
             )
     if call.eps != 0 and not _FLOAT32.tiny <= call.eps <= _FLOAT32.max:
         raise ValueError(f"eps is {call.eps}, expected 0 or a positive number that float32 holds")
+
+
+def _fp8(call: NormCall | ToFP8Call) -> None:
+    if (width := call.x.shape[-1]) == 0 or width % FP8_MULTIPLE:
+        raise ValueError(f"x has a width of {width}, and FP8 needs a positive multiple of {FP8_MULTIPLE}")
+    if call.x.dtype == torch.float64:
+        raise TypeError("x has dtype torch.float64, and FP8 takes float32, float16 or bfloat16")
+    if needs_gradients(call):
+        raise RuntimeError("rounding to FP8 has no gradients; call it under torch.no_grad()")
+
+
+def rms_norm_fp8(call: NormCall) -> None:
+    rms_norm(call)
+    _fp8(call)
+
+
+def to_fp8(call: ToFP8Call) -> None:
+    x, factor = call
+    checks.rows_of("x", x, "width")
+    if factor is not None:
+        checks.shape("factor", checks.require_beside("factor", factor, x), x.shape, "the input's shape")
+        if factor.dtype != x.dtype:
+            raise TypeError(f"factor has dtype {factor.dtype}, expected {x.dtype} like x")
+    _fp8(call)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ridgeline.ops.norm import calls, portable, routes
-from ridgeline.ops.norm.calls import NormBackwardCall, NormCall
+from ridgeline.ops.norm.calls import NormBackwardCall, NormCall, ToFP8Call
 from ridgeline.ops.norm.kernels import rms_norm
+from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Operation, as_list, unchecked
 
 _WEIGHT = NormCall._fields.index("weight")
@@ -38,9 +39,27 @@ NORM_BACKWARD = Operation(
 NORM = Operation(
     "rms_norm",
     NormCall,
-    plan=lambda call, _: rms_norm.plan_forward(call),
+    plan=lambda call, _: rms_norm.plan_forward(call, fp8=False),
     portable=portable.rms_norm,
     allocate=as_list(calls.results),
     why_no_kernel=_too_wide,
     gradients=_gradients,
+)
+NORM_FP8 = Operation(
+    "rms_norm_fp8",
+    NormCall,
+    plan=lambda call, _: rms_norm.plan_forward(call, fp8=True),
+    portable=portable.rms_norm_fp8,
+    allocate=as_list(calls.fp8_results),
+    why_no_kernel=lambda call: routes.why_no_fp8_kernel(call.x.shape[-1], routes.WIDEST, devices.gpu(call.x.device)),
+)
+TO_FP8 = Operation(
+    "to_fp8",
+    ToFP8Call,
+    plan=lambda call, _: rms_norm.plan_to_fp8(call),
+    portable=portable.to_fp8,
+    allocate=as_list(calls.fp8_rows),
+    why_no_kernel=lambda call: routes.why_no_fp8_kernel(
+        call.x.shape[-1], routes.WIDEST_TO_FP8, devices.gpu(call.x.device)
+    ),
 )

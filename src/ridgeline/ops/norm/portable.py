@@ -1,12 +1,15 @@
-"""RMSNorm and its gradients in PyTorch."""
+"""The family's operations in PyTorch."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from ridgeline.ops.norm.calls import NormBackwardCall, NormCall
+from ridgeline.ops.norm.calls import NormBackwardCall, NormCall, ToFP8Call
 from ridgeline.runtime.layouts import flat_rows, working_dtype
+
+_EXPONENT_BITS = 0x7F800000
+_HEADROOM = 128  # a row's largest code is from this to twice this
 
 
 def _statistics(h: Tensor, call: NormCall | NormBackwardCall) -> tuple[Tensor, Tensor]:
@@ -38,3 +41,15 @@ def rms_norm_backward(call: NormBackwardCall) -> list[Tensor]:
     if call.weight is not None and call.want_dweight:
         found.append(flat_rows(dy * normalised).sum(0).to(call.weight.dtype))
     return found
+
+
+def to_fp8(call: ToFP8Call) -> list[Tensor]:
+    values = (call.x if call.factor is None else call.x * call.factor).float()
+    binade = (values.view(torch.int32) & _EXPONENT_BITS).amax(-1, keepdim=True).view(torch.float32)
+    scales = (binade / _HEADROOM).clamp(min=torch.finfo(torch.float32).tiny)
+    return [(values / scales).to(torch.float8_e4m3fn), scales]
+
+
+def rms_norm_fp8(call: NormCall) -> list[Tensor]:
+    y, *h = rms_norm(call)
+    return [*to_fp8(ToFP8Call(y, None)), *h]

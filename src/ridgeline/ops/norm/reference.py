@@ -19,3 +19,11 @@ def rms_norm(
     y = (h.double() / (rms + eps if eps_outside else (rms**2 + eps).sqrt())).to(dtype)
     y = y if weight is None else y * weight.to(dtype)
     return [y] if residual is None else [y, h]
+
+
+def to_fp8(x: Tensor) -> Tensor:
+    """Return the values that the codes and scales stand for."""
+    x = x.double()
+    scales = (x.abs().amax(-1, keepdim=True).log2().floor() - 7).clamp(min=-126).exp2()
+    steps = scales * ((x / scales).abs().log2().floor().clamp(min=-6) - 3).exp2()
+    return (x / steps).round() * steps

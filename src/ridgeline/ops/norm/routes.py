@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ridgeline.runtime.device import ADA, Gpu
 from ridgeline.runtime.launch import FRAGMENT, WARP, ceil_div, next_power_of_two
 
 _FEWEST_THREADS = 128
 _MOST_THREADS = 512  # on an SM in the backward pass, which leaves each 128 registers
-_HELD = (2, 4)
+_HELD = (2, 4, 6)
 _FLOAT_BYTES = 4
-# Rows that are no whole number of fragments take more registers.
-WIDEST_RAGGED, WIDEST = (_MOST_THREADS * held * FRAGMENT for held in _HELD)
+# Rows that are no whole number of fragments take more registers, and rounding alone takes fewer.
+WIDEST_RAGGED, WIDEST, WIDEST_TO_FP8 = (_MOST_THREADS * held * FRAGMENT for held in _HELD)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ def why_no_kernel(width: int) -> str | None:
     if width <= (WIDEST_RAGGED if width % FRAGMENT else WIDEST):
         return None
     return f"the kernels take rows of up to {WIDEST_RAGGED} values, or {WIDEST} in multiples of {FRAGMENT}, got {width}"
+
+
+def why_no_fp8_kernel(width: int, widest: int, gpu: Gpu) -> str | None:
+    if gpu.architecture < ADA:
+        return f"FP8 needs sm_{ADA} or newer, and the GPU is sm_{gpu.architecture}"
+    return None if width <= widest else f"the kernel takes rows of up to {widest} values, got {width}"
 
 
 def choose(width: int) -> Route:

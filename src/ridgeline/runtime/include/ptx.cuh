@@ -120,6 +120,13 @@ DEVICE u32 e4m3_to_f16(u16 bytes) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
   return pair;
 }
+
+// Rounds to nearest even, and saturates at 448.
+DEVICE u16 pack_e4m3(float low, float high) {
+  u16 bytes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
+}
 #endif
 
 DEVICE float unpack_f16(u16 bits) {

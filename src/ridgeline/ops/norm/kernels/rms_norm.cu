@@ -1,11 +1,14 @@
 // Fused residual add and RMSNorm: h = x + residual, and y = weight * h / sqrt(mean(h^2) + eps), or with eps outside the
 // root. The row stays in registers between the reduction and the scaling, so it is read once.
 //
-// Parameters: those of rows.cuh, RESIDUAL.
+// Parameters: those of rows.cuh, RESIDUAL, FP8 (y is stored as codes and scales).
 #include "rows.cuh"
+#if FP8
+#include "fp8_rows.cuh"
+#endif
 
 struct Params {
-  Array x, residual, weight, y, h;
+  Array x, residual, weight, y, scales, h;
   Sizes sizes;
 };
 
@@ -31,7 +34,8 @@ KERNEL(THREADS, 1, Params) {
     }
     if (RESIDUAL) store_fragment(p.h.at<STREAM>(row), own_column(j), width, h[j]);
   }
-  sum_over_row(squares, shared_memory<WarpTotals<1>>());
+  auto& totals = shared_memory<WarpTotals<1>[1 + FP8]>();
+  sum_over_row(squares, totals[0]);
 
   const float scale = Statistics(squares[0], p.sizes).scale;
 #pragma unroll
@@ -39,6 +43,9 @@ KERNEL(THREADS, 1, Params) {
 #pragma unroll
     for (int i = 0; i < FRAGMENT; ++i) h[j][i] *= scale;
     apply_weight(h[j], p.weight, own_column(j), width);
-    store_fragment(p.y.at<ELEMENT>(row), own_column(j), width, h[j]);
+    if (!FP8) store_fragment(p.y.at<ELEMENT>(row), own_column(j), width, h[j]);
   }
+#if FP8
+  store_fp8_row(h, p.y, p.scales, row, width, totals[1]);
+#endif
 }

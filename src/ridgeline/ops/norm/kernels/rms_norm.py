@@ -1,16 +1,16 @@
-"""Plan launches of rms_norm.cu and rms_norm_backward.cu."""
+"""Plan launches of rms_norm.cu, rms_norm_backward.cu and to_fp8.cu."""
 
 from __future__ import annotations
 
 import struct
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ridgeline.ops.norm import calls, routes
-from ridgeline.ops.norm.calls import NormBackwardCall, NormCall
+from ridgeline.ops.norm.calls import NormBackwardCall, NormCall, ToFP8Call
 from ridgeline.ops.norm.routes import Route
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
@@ -28,10 +28,16 @@ def _macros(route: Route, element: str, stream: str, weight: str) -> dict[str, A
 
 
 @cache
-def forward_kernel(route: Route, element: str, stream: str, weight: str, has_residual: bool) -> Kernel:
-    name = kernel_name("rms_norm_forward", element, residual=has_residual)
-    macros = _macros(route, element, stream, weight)
-    return Kernel(_HERE / "rms_norm.cu", route.threads, route.totals_bytes, name=name, **macros, RESIDUAL=has_residual)
+def forward_kernel(route: Route, element: str, stream: str, weight: str, has_residual: bool, fp8: bool) -> Kernel:
+    name = kernel_name("rms_norm_forward", element, residual=has_residual, fp8=fp8)
+    macros = _macros(route, element, stream, weight) | {"RESIDUAL": has_residual, "FP8": fp8}
+    return Kernel(_HERE / "rms_norm.cu", route.threads, route.totals_bytes * (2 if fp8 else 1), name=name, **macros)
+
+
+@cache
+def to_fp8_kernel(route: Route, element: str, has_factor: bool) -> Kernel:
+    name, macros = kernel_name("to_fp8", element, gated=has_factor), _macros(route, element, element, element)
+    return Kernel(_HERE / "to_fp8.cu", route.threads, route.totals_bytes, name=name, **macros, FACTOR=has_factor)
 
 
 @cache
@@ -60,16 +66,22 @@ def _with_dense_rows(call: Any, names: tuple[str, ...], plan: Any) -> Implementa
     return ensure_layout(call, dict.fromkeys(names, rows), lambda call: plan(call, route))
 
 
-def _plan_forward(call: NormCall, route: Route) -> Implementation:
-    results = calls.results(call)
+def _plan_forward(call: NormCall, route: Route, fp8: bool) -> Implementation:
+    results = calls.fp8_results(call) if fp8 else calls.results(call)
     planner = Planner(call, results)
     if call.x.numel():
-        types = _names(call.x, results.get("h", call.x), call.weight)
-        x, residual, y, h = (planner.array(name, as_rows) for name in ("x", "residual", "y", "h"))
-        fields = x, residual, planner.array("weight"), y, h, _sizes(call)
-        planner.launch(
-            forward_kernel(route, *types, "h" in results), ceil_div(len(as_rows(call.x)), route.rows), *fields
-        )
+        kernel = forward_kernel(route, *_names(call.x, results.get("h", call.x), call.weight), "h" in results, fp8)
+        x, residual, y, scales, h = (planner.array(name, as_rows) for name in ("x", "residual", "y", "scales", "h"))
+        fields = x, residual, planner.array("weight"), y, scales, h, _sizes(call)
+        planner.launch(kernel, ceil_div(len(as_rows(call.x)), route.rows), *fields)
+    return planner.plan()
+
+
+def _plan_to_fp8(call: ToFP8Call, route: Route) -> Implementation:
+    planner, (rows, width) = Planner(call, calls.fp8_rows(call)), as_rows(call.x).shape
+    kernel = to_fp8_kernel(route, ELEMENT_NAMES[call.x.dtype], call.factor is not None)
+    arrays = (planner.array(name, as_rows) for name in ("x", "factor", "y", "scales"))
+    planner.launch(kernel, ceil_div(rows, route.rows), *arrays, integers(rows, width))
     return planner.plan()
 
 
@@ -88,8 +100,12 @@ def _plan_backward(call: NormBackwardCall, route: Route) -> Implementation:
     return planner.plan()
 
 
-def plan_forward(call: NormCall) -> Implementation:
-    return _with_dense_rows(call, ("x", "residual", "weight"), _plan_forward)
+def plan_forward(call: NormCall, fp8: bool) -> Implementation:
+    return _with_dense_rows(call, ("x", "residual", "weight"), partial(_plan_forward, fp8=fp8))
+
+
+def plan_to_fp8(call: ToFP8Call) -> Implementation:
+    return _with_dense_rows(call, ("x", "factor"), _plan_to_fp8)
 
 
 def plan_backward(call: NormBackwardCall) -> Implementation:

@@ -1,4 +1,4 @@
-// What both directions of RMSNorm share. LANES threads hold a row in registers, HELD fragments each, and a CTA has ROWS
+// What the family's kernels share. LANES threads hold a row in registers, HELD fragments each, and a CTA has ROWS
 // rows at a time. LANES is a power of two up to a warp, and whole warps beyond.
 //
 // Parameters: ELEMENT (of x and y), STREAM (of the residual and the sum), WEIGHT, LANES, ROWS, HELD, WHOLE.
@@ -19,13 +19,14 @@ DEVICE int own_column(int fragment) { return (fragment * LANES + threadIdx.x % L
 template <int COUNT>
 using WarpTotals = float[ROWS][ROW_WARPS][COUNT];
 
-// All-reduce: every lane gets its row's totals, added in a fixed order. All threads of the CTA must call it.
-template <int COUNT>
-DEVICE void sum_over_row(float (&values)[COUNT], WarpTotals<COUNT>& totals) {
+// All-reduce: every lane gets its row's totals, combined in a fixed order from 0. All threads of the CTA must call it.
+template <int COUNT, class Combine>
+DEVICE void reduce_over_row(float (&values)[COUNT], WarpTotals<COUNT>& totals, Combine combine) {
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) {
 #pragma unroll
-    for (int step = 1; step < LANES && step < WARP; step *= 2) values[i] += __shfl_xor_sync(ALL_LANES, values[i], step);
+    for (int step = 1; step < LANES && step < WARP; step *= 2)
+      values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], step));
     if (ROW_WARPS > 1 && lane_id() == 0) totals[own_row()][threadIdx.x % LANES / WARP][i] = values[i];
   }
   if constexpr (ROW_WARPS > 1) {
@@ -34,9 +35,14 @@ DEVICE void sum_over_row(float (&values)[COUNT], WarpTotals<COUNT>& totals) {
     for (int i = 0; i < COUNT; ++i) {
       values[i] = 0.f;
 #pragma unroll
-      for (int warp = 0; warp < ROW_WARPS; ++warp) values[i] += totals[own_row()][warp][i];
+      for (int warp = 0; warp < ROW_WARPS; ++warp) values[i] = combine(values[i], totals[own_row()][warp][i]);
     }
   }
+}
+
+template <int COUNT>
+DEVICE void sum_over_row(float (&values)[COUNT], WarpTotals<COUNT>& totals) {
+  reduce_over_row(values, totals, [](float a, float b) { return a + b; });
 }
 
 struct Statistics {

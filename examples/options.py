@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ridgeline.io import outputs
 from ridgeline.io.extras import require
 
 
@@ -26,18 +26,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _is_same_file(first: Path, second: Path) -> bool:
-    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
-
-
 def check_outputs(
-    parser: argparse.ArgumentParser, outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()
+    parser: argparse.ArgumentParser, written: Iterable[Path | None], inputs: Iterable[Path | None] = ()
 ) -> None:
-    """Refuse, before the work, a file that cannot be written or would replace an input or another output."""
-    taken = list(filter(None, inputs))
-    for path in filter(None, outputs):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            parser.error(f"cannot write {path}: it must be a file in a writable folder")
-        if any(_is_same_file(path, other) for other in taken):
-            parser.error(f"cannot write {path}: that would overwrite another of this run's files")
-        taken.append(path)
+    try:
+        outputs.check(written, inputs)
+    except ValueError as error:
+        parser.error(str(error))

@@ -22,9 +22,10 @@ from rich.progress import Progress
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
+from ridgeline.io.sequences import read as read_fasta
+
 try:
     import dna_model
-    import fasta
     from dna_model import BASES, START, UNKNOWN
     from matplotlib.figure import Figure
 except ImportError as missing:
@@ -158,8 +159,8 @@ def plot(runs: dict[str, Any], baseline: float, path: Path) -> None:
 def main() -> None:
     parser, arguments = parse_arguments()
     try:
-        records = [bases for _, bases in fasta.read(arguments.fasta)]
-    except (OSError, ValueError) as error:
+        records = [record.bases.decode() for record in read_fasta(arguments.fasta)]
+    except (ImportError, OSError, ValueError) as error:
         parser.error(str(error))
     try:
         training, others = split(records, arguments.bases)

@@ -7,11 +7,11 @@ import os
 import sys
 from pathlib import Path
 
-import evo2_model
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ridgeline.bench import baselines
 from ridgeline.io import checkpoints
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver
@@ -155,4 +155,4 @@ def prose():
 def vortex():
     pytest.importorskip("triton", reason="vtx imports Triton")
     with torch.no_grad():
-        yield evo2_model.import_vortex()
+        yield baselines.vortex()

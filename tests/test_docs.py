@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from ridgeline.bench import markdown, results
+from ridgeline.bench.evo2_baselines import vortex_on
+from tests import vortex_models
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -56,14 +58,14 @@ def paste_beside_its_kernel(page, request):
 def paste_with_evo2_installed(page, request):
     """The `evo2` package needs a download, so a stand-in loads a small checkpoint with vortex as it would."""
     pytest.importorskip("triton", reason="vtx imports Triton")
-    import evo2_model
-
-    settings = evo2_model.settings("tiny") | {"use_flash_attn": False}
+    settings = vortex_models.settings("tiny") | {"use_flash_attn": False}
     settings |= {f"use_{kind}_kernel": False for kind in ("hcs", "hcm", "hcl")}
-    package = SimpleNamespace(Evo2=lambda _name: SimpleNamespace(model=evo2_model.load(Path("weights.pt"), settings)))
+    package = SimpleNamespace(
+        Evo2=lambda _name: SimpleNamespace(model=vortex_models.load(Path("weights.pt"), settings))
+    )
     request.getfixturevalue("monkeypatch").setitem(sys.modules, "evo2", package)
-    with evo2_model.vortex_on(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
-        torch.save(evo2_model.random(settings).state_dict(), "weights.pt")
+    with vortex_on(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        torch.save(vortex_models.random(settings).state_dict(), "weights.pt")
         model = paste(page)["model"]
     assert all(weight.grad.isfinite().all() for name, weight in model.named_parameters() if ".filter." in name)
 

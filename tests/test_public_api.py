@@ -105,6 +105,10 @@ SIGNATURES = {
     "return_final_states=False, final_states_out=None, activation=None)",
     "compat.causal_conv1d.causal_conv1d_update": "(x, conv_state, weight, bias=None, activation=None, "
     "cache_seqlens=None, conv_state_indices=None)",
+    "compat.evo2.Evo2": "(model_name='evo2_7b', local_path=None, use_kernels=False)",
+    "compat.evo2.Evo2.forward": "(self, input_ids, return_embeddings=False, layer_names=None)",
+    "compat.evo2.Evo2.score_sequences": "(self, seqs, batch_size=1, prepend_bos=False, reduce_method='mean', "
+    "average_reverse_complement=False)",
     "compat.vortex.hcs_depthwise_conv": "(u, weight)",
     "compat.vortex.hcs_conv": "(x1, x2, v, weight, bias=None, *, gated_bias=False, padding_mask=None)",
     "compat.vortex.hcm_fft_conv": "(u, k, D, dropout_mask, gelu=False, k_rev=None, bidirectional=False, "

@@ -5,11 +5,12 @@ import io
 from itertools import pairwise
 from types import SimpleNamespace
 
-import evo2_model
 import pytest
 import torch
 
 import ridgeline
+from ridgeline.bench.evo2_baselines import vortex_on
+from tests import vortex_models
 from tests.common import assert_accurate, is_emulated
 
 pytestmark = pytest.mark.usefixtures("vortex")
@@ -25,10 +26,10 @@ def build(device):
     def build_model(dtype=torch.float32, **changes):
         plain = dict.fromkeys(("use_hcs_kernel", "use_hcm_kernel", "use_hcl_kernel", "use_flash_attn"), False)
         layers = ONE_LAYER_OF_EACH_KIND | {"num_layers": 4} if is_emulated(device) else {}
-        model = evo2_model.random(evo2_model.settings("tiny") | layers | plain | changes)
+        model = vortex_models.random(vortex_models.settings("tiny") | layers | plain | changes)
         return model.float() if dtype == torch.float32 else model
 
-    with evo2_model.vortex_on(device), torch.backends.cudnn.flags(allow_tf32=False):
+    with vortex_on(device), torch.backends.cudnn.flags(allow_tf32=False):
         yield build_model
 
 
@@ -195,7 +196,7 @@ def test_gradients_equal_vortex(build, device, changes, request):
 def test_a_loaded_checkpoint_is_fine_tuned(build, device, tmp_path):
     torch.save(build(torch.bfloat16).state_dict(), tmp_path / "weights.pt")
     model, tokens = (
-        evo2_model.load(tmp_path / "weights.pt", evo2_model.settings("tiny")),
+        vortex_models.load(tmp_path / "weights.pt", vortex_models.settings("tiny")),
         dna(1, 30, device).repeat(1, 10),
     )
     for weight in model.parameters():

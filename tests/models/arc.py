@@ -4,9 +4,10 @@ import io
 import math
 import random
 
-import evo2_model
 import torch
 from torch.nn.functional import conv1d, gelu, pad
+
+from tests import vortex_models
 
 KINDS = ("hcs", "hcm", "hcl", "attn")
 WIDTH, HEADS, MLP, GROUPS, DIVISOR = 32, 2, 48, 4, 4
@@ -16,7 +17,7 @@ def keys(**changes):
     sizes = {"hidden_size": WIDTH, "num_filters": WIDTH, "num_attention_heads": HEADS, "inner_mlp_size": MLP}
     sizes |= {"hcs_filter_groups": GROUPS, "hcm_filter_groups": GROUPS, "rotary_emb_scaling_factor": DIVISOR}
     layers = {f"{kind}_layer_idxs": [i] for i, kind in enumerate(KINDS)} | {"num_layers": len(KINDS)}
-    return evo2_model.settings("tiny") | sizes | layers | {"use_flash_attn": False} | changes
+    return vortex_models.settings("tiny") | sizes | layers | {"use_flash_attn": False} | changes
 
 
 def dna(length, seed=0):

@@ -4,12 +4,12 @@ import json
 import math
 from pathlib import Path
 
-import evo2_model
 import pytest
 import torch
 
 from ridgeline.models import Evo2
 from ridgeline.models.evo2 import config, weights
+from tests import vortex_models
 from tests.common import DATA
 from tests.models import arc
 from tests.models.test_model import assert_near
@@ -34,14 +34,14 @@ def test_the_40b_s_cycle_restarts():
 
 def test_a_yaml_file_is_corrected_where_arc_s_are_wrong(tmp_path):
     changes = {"inner_mlp_size": 11008, "use_interpolated_rotary_pos_emb": False, "max_seqlen": 32768}
-    keys = evo2_model.settings("7b") | changes | {"use_fp8_input_projections": True}
+    keys = vortex_models.settings("7b") | changes | {"use_fp8_input_projections": True}
     (path := tmp_path / "7b.yml").write_text("".join(f"{key}: {value}\r\n" for key, value in keys.items()))
     assert config.read(path) == config.RELEASED["evo2_7b_base"]
 
 
 def test_a_1b_without_fp8_is_honoured_with_a_warning():
     with pytest.warns(UserWarning, match="FP8 is off"):
-        assert not config.read(evo2_model.settings("1b") | {"use_interpolated_rotary_pos_emb": False}).fp8
+        assert not config.read(vortex_models.settings("1b") | {"use_interpolated_rotary_pos_emb": False}).fp8
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,15 @@
 
 from itertools import pairwise
 
-import evo2_model
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ridgeline.bench.evo2_baselines import vortex_on
 from ridgeline.models import Evo2, Evo2Cache
 from ridgeline.models.evo2 import fp8
+from tests import vortex_models
 from tests.models import arc
 
 
@@ -30,8 +31,8 @@ def test_logits_are_the_definition_s(file, stored, device):
 
 def test_logits_are_vortex_s(vortex, file, load, real_device):
     given = tokens(arc.dna(200), real_device)
-    with evo2_model.vortex_on(real_device), torch.backends.cudnn.flags(allow_tf32=False):
-        theirs = evo2_model.load(file, arc.keys(use_hcs_kernel=False, use_hcm_kernel=False, use_hcl_kernel=False))
+    with vortex_on(real_device), torch.backends.cudnn.flags(allow_tf32=False):
+        theirs = vortex_models.load(file, arc.keys(use_hcs_kernel=False, use_hcm_kernel=False, use_hcl_kernel=False))
         narrow = theirs(given)[0].float()
         theirs.blocks[3].inner_mha_cls.rotary_emb._seq_len_cached = 0
         expected = theirs.float()(given)[0]

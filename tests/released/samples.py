@@ -14,6 +14,8 @@ import torch
 
 import ridgeline
 from ridgeline import nn, nvfp4
+from ridgeline.bench.evo2_baselines import vortex_on
+from tests import vortex_models
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "initializer_range": 0.3, "pad_token_id": 0}
 TOKENS = torch.arange(18).view(2, 9) * 7 % 32
@@ -82,11 +84,9 @@ def _with_stored_rotations(folder):
 
 
 def _vortex_layers():
-    import evo2_model
-
-    with evo2_model.vortex_on(torch.device("cpu")):
-        settings = evo2_model.settings("tiny") | {"hidden_size": 8, "num_filters": 8, "inner_mlp_size": 16}
-        block = _accelerated(evo2_model.random(settings | {"state_size": 2}).float()).blocks[2]
+    with vortex_on(torch.device("cpu")):
+        settings = vortex_models.settings("tiny") | {"hidden_size": 8, "num_filters": 8, "inner_mlp_size": 16}
+        block = _accelerated(vortex_models.random(settings | {"state_size": 2}).float()).blocks[2]
     block.filter.config = block.filter.config.copy()  # vortex's own kind of dictionary cannot be unpickled
     return block.filter
 

@@ -7,6 +7,7 @@ import torch
 
 import ridgeline
 from ridgeline import cli, nvfp4
+from ridgeline.bench import baselines
 from tests.common import DATA
 from tests.released import samples
 from tests.released.samples import MODULES, TOKENS, output
@@ -77,7 +78,7 @@ def test_pickled_models(release, real_device):
 
 def test_a_pickled_layer_of_vortex(release):
     pytest.importorskip("triton", reason="vtx imports Triton")
-    pytest.importorskip("evo2_model").import_vortex()
+    assert baselines.vortex()
     cascade, z, y = unpickle(release / "vortex_cascade.pt")
     assert_same(output(cascade, z)[0], y)
     assert ridgeline.restore(cascade).restored

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
-from ridgeline.bench import target_checks
+from ridgeline.bench import jobs, target_checks
 from ridgeline.bench.report import MIB, dimensions, interruptions, number
 from ridgeline.bench.target_checks import over_roofline
 
@@ -154,6 +154,9 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
             if family == "neighbours"
             else (_by_dtype if family == "hadamard" else _by_case)(own)
         )
+    if results.get("jobs"):
+        yield from ("", "## Whole jobs")
+        yield from _table(jobs.HEADER, map(jobs.cells, results["jobs"]))
     yield from _host_times(results)
 
 

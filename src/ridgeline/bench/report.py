@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ridgeline.bench import target_checks
+from ridgeline.bench import jobs, target_checks
 
 MIB = 2**20
 _DTYPES = {"bfloat16": "", "float16": ", fp16", "float32": ", fp32"}
@@ -100,9 +100,7 @@ def interruptions(results: dict[str, Any]) -> Iterator[str]:
         yield f"The run was stopped with {unreached} of its cases left."
 
 
-def show(results: dict[str, Any], *, quiet: bool = False) -> None:
-    console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)  # names from a file are text
-    console.print(Text.assemble((results["device"], "bold"), f", PyTorch {results['versions']['torch']}"))
+def _show_cases(results: dict[str, Any], console: Console) -> None:
     console.print(
         f"The roofline is a case's bytes at {results['bandwidth_gb_s']:,.0f} GB/s, an elementwise kernel's rate."
     )
@@ -131,9 +129,25 @@ def show(results: dict[str, Any], *, quiet: bool = False) -> None:
         console.print("\nMissed targets, the furthest first", style="bold")
     for case, measure, found, limit in misses:
         console.print(f"{case['name']} ({dimensions(case)}): {found:.2f} times {measure}, against {limit:.2f}.")
-    for line in interruptions(results):
-        console.print(f"\n{line}")
     host = sorted(case["host_us"] for case in results["cases"] if case.get("host_us"))
     if host:
         plain = results["plain_host_us"]
         console.print(f"\nMedian host time of an eager call: {host[len(host) // 2]:.0f} µs ({plain:.0f} µs for x + x).")
+
+
+def _show_jobs(results: dict[str, Any], console: Console) -> None:
+    table = Table(*jobs.HEADER, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    for job in results["jobs"]:
+        table.add_row(*map(Text, jobs.cells(job)))
+    console.print(Text("\nWhole jobs, with random weights. GiB is the peak, the weights included.", "bold"), table)
+
+
+def show(results: dict[str, Any], *, quiet: bool = False) -> None:
+    console = Console(markup=False, emoji=False, highlight=False, quiet=quiet)  # names from a file are text
+    console.print(Text.assemble((results["device"], "bold"), f", PyTorch {results['versions']['torch']}"))
+    if results["cases"]:
+        _show_cases(results, console)
+    if results.get("jobs"):
+        _show_jobs(results, console)
+    for line in interruptions(results):
+        console.print(f"\n{line}")

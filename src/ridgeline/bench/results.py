@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import json
 import platform
+from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -70,16 +71,29 @@ def bandwidth(results: dict[str, Any]) -> float:
     return results["bandwidth_gb_s"] / _BYTES_A_MICROSECOND_IN_GB_S
 
 
+def is_job(row: dict[str, Any]) -> bool:
+    return "model" in row
+
+
+def rows(results: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the operations' cases and the whole jobs."""
+    return [*results["cases"], *results.get("jobs", ())]
+
+
+def by_kind(mixed: Collection[dict[str, Any]]) -> dict[str, Any]:
+    return {"cases": [row for row in mixed if not is_job(row)], "jobs": [row for row in mixed if is_job(row)]}
+
+
 def identity(case: dict[str, Any]) -> tuple[Any, ...]:
-    """Return what tells a case from all others."""
+    """Return what tells a case or a job from all others."""
+    if is_job(case):
+        return case["family"], case["name"], case["model"]
     return case["family"], case["name"], case["dtype"], frozenset(case["shape"].items())
 
 
 def faults(results: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the cases that raised an error or gave a wrong result."""
-    return [
-        case for case in results["cases"] if case.get("failed") or ("error" in case and not case["error"]["passes"])
-    ]
+    return [case for case in rows(results) if case.get("failed") or ("error" in case and not case["error"]["passes"])]
 
 
 def save(results: dict[str, Any], path: Path) -> None:

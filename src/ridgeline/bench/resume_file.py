@@ -41,12 +41,12 @@ class ResumeFile:
             self._written = time.monotonic()
 
     def close(self, found: dict[str, Any]) -> None:
-        if found.get("unreached") or not found["cases"]:
+        if found.get("unreached") or not results.rows(found):
             self._write_unfinished(found)
         else:
             results.save(found, self.path)
             self.unfinished.unlink(missing_ok=True)
 
     def _write_unfinished(self, found: dict[str, Any]) -> None:
-        if found["cases"]:
+        if results.rows(found):
             results.save(found, self.unfinished)

@@ -14,12 +14,27 @@ from unittest import mock
 
 import torch
 
-from ridgeline.bench import accuracy, hadamard, hyena, mamba, mlp, norm, nvfp4, results, shape_cliffs, timing, training
+from ridgeline.bench import (
+    accuracy,
+    evo2,
+    hadamard,
+    hyena,
+    jobs,
+    mamba,
+    mlp,
+    norm,
+    nvfp4,
+    results,
+    shape_cliffs,
+    timing,
+    training,
+)
 from ridgeline.bench.case import Case, Instance, Results
+from ridgeline.bench.jobs import Job
 from ridgeline.runtime.device import why_no_kernels
 
 Progress = Callable[[str, int, int], None]  # hears each case's name, the cases done, and their number
-FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
+FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case | Job]]] = {
     "hyena": hyena.cases,
     "mamba": mamba.cases,
     "mlp": mlp.cases,
@@ -28,6 +43,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case]]] = {
     "norm": norm.cases,
     "training": training.cases,
     "neighbours": shape_cliffs.cases,
+    "evo2": evo2.jobs,
 }
 
 
@@ -104,16 +120,18 @@ def start(device: torch.device, quick: bool) -> dict[str, Any]:
     return results.empty(device, quick, timing.bandwidth(device), timing.plain_host_us(device))
 
 
-def _described(family: str, case: Case, device: torch.device, bandwidth: float) -> dict[str, Any]:
+def _described(family: str, case: Case | Job, device: torch.device, bandwidth: float) -> dict[str, Any]:
+    if isinstance(case, Job):
+        return case.described(family)
     row: dict[str, Any] = {"family": family, "name": case.name, "dtype": str(case.dtype).removeprefix("torch.")}
     roofline_us = max(case.moved_bytes / bandwidth, case.exponentials / timing.exponential_rate(device))
     row |= {"shape": case.shape, "floor_us": roofline_us, "target": case.target, "peer_target": case.baseline_target}
     return row | ({"neighbour": case.neighbour} if case.neighbour else {})
 
 
-def _outcome(case: Case, device: torch.device) -> dict[str, Any]:
+def _outcome(case: Case | Job, device: torch.device) -> dict[str, Any]:
     try:
-        return _measure(case, device)
+        return jobs.measure(case, device) if isinstance(case, Job) else _measure(case, device)
     except torch.OutOfMemoryError as error:
         return {"skipped": results.summarise(error)}
     except Exception as error:  # one case's fault should not cost the others
@@ -124,13 +142,13 @@ def _outcome(case: Case, device: torch.device) -> dict[str, Any]:
 
 def measure(
     found: dict[str, Any],
-    cases: Sequence[tuple[str, Case]],
+    cases: Sequence[tuple[str, Case | Job]],
     device: torch.device,
     progress: Progress,
     keep: Callable[[dict[str, Any]], None],
 ) -> None:
     """Add to `found` each of the families' cases that it has no figures for. `keep` gets it after each."""
-    rows = {results.identity(row): row for row in found["cases"]}
+    rows = {results.identity(row): row for row in results.rows(found)}
     described = [(_described(family, case, device, results.bandwidth(found)), case) for family, case in cases]
     measured = {key for key, row in rows.items() if "skipped" not in row}
     left = [(row, case) for row, case in described if results.identity(row) not in measured]
@@ -140,5 +158,5 @@ def measure(
         for row, case in left:
             progress(f"{row['family']}: {case.name}", len(cases) - found["unreached"], len(cases))
             rows[results.identity(row)] = row | _outcome(case, device)
-            found |= {"cases": list(rows.values()), "unreached": found["unreached"] - 1}
+            found |= results.by_kind(rows.values()) | {"unreached": found["unreached"] - 1}
             keep(found)

@@ -8,11 +8,22 @@ import sys
 from collections.abc import Sequence
 
 from ridgeline import __version__
-from ridgeline.cli import bench, info, quantize, show, verify
+from ridgeline.cli import bench, embed, info, quantize, score, show, variants, verify
 from ridgeline.io import signals
 from ridgeline.runtime import device as devices
 
-_COMMANDS = {"info": info, "bench": bench, "show": show, "quantize": quantize, "verify": verify}
+_COMMANDS = {
+    "score": score,
+    "variants": variants,
+    "embed": embed,
+    "verify": verify,
+    "quantize": quantize,
+    "info": info,
+    "bench": bench,
+    "show": show,
+}
+_MEMORY_REMEDIES = {"quantize": ", or try --device cpu"}
+_MEMORY_REMEDIES |= dict.fromkeys(("score", "variants", "embed", "verify"), ", or try a smaller --chunk-size")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,8 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 def _cause(error: Exception, command: str) -> str | None:
     """Return one line for a failure that a user can mend. Any other is a fault, and keeps its traceback."""
     if devices.is_out_of_memory(error):
-        remedy = "free some of the GPU's or the host's" + (", or try --device cpu" if command == "quantize" else "")
-        return f"out of memory; {remedy}"
+        return f"out of memory; free some of the GPU's or the host's{_MEMORY_REMEDIES.get(command, '')}"
     return " ".join(str(error).split()) if isinstance(error, (ImportError, OSError, ValueError)) else None
 
 

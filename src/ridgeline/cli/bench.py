@@ -7,15 +7,15 @@ import signal
 import sys
 from pathlib import Path
 
-from ridgeline.bench import report
+from ridgeline.bench import report, results
 from ridgeline.bench.resume_file import ResumeFile
 from ridgeline.bench.run import FAMILIES, measure, start
 from ridgeline.cli import bench_output
 from ridgeline.cli.progress import progress_bar
-from ridgeline.io import signals
+from ridgeline.io import outputs, signals
 from ridgeline.runtime import device as devices
 
-HELP = "check and time the operations; exits with 1 if one is wrong or fails"
+HELP = "check and time the operations and whole jobs; exits with 1 if one is wrong or fails"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    bench_output.check_writable(arguments.json)
+    outputs.check([arguments.json])
     bench_output.check_plot(arguments.plot, arguments.json)
     for family in arguments.families:
         if family not in FAMILIES:
@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     cases = [(family, case) for family in families for case in FAMILIES[family](device, arguments.quick)]
     if not cases:
         raise ValueError(f"{', '.join(families)} has cases only on a GPU, and without --quick")
+    if arguments.plot and families == ["evo2"]:
+        raise ValueError("--plot draws operations beside their roofline, and evo2 has only whole jobs")
 
     resume_file = ResumeFile(arguments.json) if arguments.json else None
     if resume_file and not arguments.resume and resume_file.unfinished.exists():
@@ -60,6 +62,6 @@ def run(arguments: argparse.Namespace) -> int:
                 resume_file.close(found)
         finally:  # a full disk should not cost the tables
             status = bench_output.present(found, arguments.plot)
-        if resume_file and found.get("unreached") and found["cases"]:
+        if resume_file and found.get("unreached") and results.rows(found):
             print(f"The results so far are in {resume_file.unfinished}; add --resume to go on.", file=sys.stderr)
     return signals.exit_status(signal.SIGINT) if interrupted else status

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+_SECONDS_BETWEEN_LINES = 30  # in a log
 
 
 @contextmanager
@@ -24,3 +28,44 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
                 print(f"[{done}/{total}] {name}", file=sys.stderr)
 
         yield progress
+
+
+class JobProgress:
+    """A bar on a terminal, and otherwise a line now and then."""
+
+    def __init__(self, name: str, bar: Progress) -> None:
+        self._name, self._bar, self._task = name, bar, bar.add_task("", total=None)
+        self._started: float | None = None
+        self._logged = 0.0
+
+    def notice(self, message: str) -> None:
+        self._bar.console.out(f"{self._name}: {message}", highlight=False)
+
+    def progress(self, computed: float, resumed: int, total: int) -> None:
+        now = time.monotonic()
+        if self._started is None:
+            self._started = self._logged = now
+            self._bar.start()  # not before, since a download has a bar of its own
+        done = round(computed) + resumed
+        text = f"{done:,} of {total:,} bases"
+        if computed and now > self._started:
+            rate = computed / (now - self._started)
+            text += f", {rate:,.0f} bases/s, {timedelta(seconds=round((total - done) / rate))} left"
+        self._bar.update(self._task, description=text, completed=done, total=total)
+        if self._bar.disable and (done == total or now - self._logged >= _SECONDS_BETWEEN_LINES):
+            self.notice(text)
+            self._logged = now
+        if done == total and not self._bar.disable:  # before a table goes to the same terminal
+            self._bar.stop()
+
+
+@contextmanager
+def job_progress(name: str) -> Iterator[JobProgress]:
+    console = Console(stderr=True)
+    columns = (BarColumn(20), TextColumn("{task.description}", markup=False))
+    bar = Progress(*columns, console=console, redirect_stdout=False, disable=not console.is_terminal)
+    try:
+        yield JobProgress(name, bar)
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -91,6 +91,16 @@ def map_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def write_safetensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        require("safetensors.torch").save_file(tensors, path, metadata=metadata)
+    except require("safetensors").SafetensorError as error:  # a full disk
+        raise OSError(f"cannot write {path.name}: {error}") from None
+    path.chmod(usual_mode)  # safetensors makes files that only their owner can read
+
+
 def write_tensors(tensors: dict[str, Tensor], folder: Path, max_shard_size: int | str) -> None:
     split = require("huggingface_hub").split_state_dict_into_shards_factory(
         tensors,
@@ -101,13 +111,7 @@ def write_tensors(tensors: dict[str, Tensor], folder: Path, max_shard_size: int 
     for name, keys in split.filename_to_tensors.items():
         # A copy of one shard at a time, since safetensors refuses tensors that share memory.
         shard = {key: tensors[key].detach().to("cpu", copy=True).contiguous() for key in keys}
-        (folder / name).touch()
-        usual_mode = (folder / name).stat().st_mode
-        try:
-            require("safetensors.torch").save_file(shard, folder / name, metadata={"format": "pt"})
-        except require("safetensors").SafetensorError as error:  # a full disk
-            raise OSError(f"cannot write {name}: {error}") from None
-        (folder / name).chmod(usual_mode)  # safetensors makes files that only their owner can read
+        write_safetensors(shard, folder / name, {"format": "pt"})
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -116,6 +116,35 @@ def _from_keys(keys: Mapping[str, Any]) -> Config:
         raise ValueError(f"the configuration has no {error.args[0]}") from None
 
 
+def vortex_keys(config: Config) -> dict[str, Any]:
+    """Return what `read` takes to be this configuration, and vortex too."""
+    layers = {
+        f"{key}_layer_idxs": [i for i, own in enumerate(config.layers) if own == kind] for key, kind in _KINDS.items()
+    }
+    return (
+        {key: wanted for key, (wanted, _) in _FIXED.items() if wanted is not None}
+        | layers
+        | {
+            "hidden_size": config.width,
+            "num_filters": config.width,
+            "num_layers": len(config.layers),
+            "num_attention_heads": config.heads,
+            "inner_mlp_size": config.mlp_width,
+            "hcs_filter_groups": config.short_groups,
+            "hcm_filter_groups": config.medium_groups,
+            "max_seqlen": config.context,
+            "use_interpolated_rotary_pos_emb": True,
+            "rotary_emb_scaling_factor": config.position_divisor,
+            "rotary_emb_base": config.rotary_base,
+            "use_fp8_input_projections": config.fp8,
+            "state_size": config.modes,
+            "eps": config.eps,
+            "model_parallel_size": 1,
+            "use_flashfft": False,
+        }
+    )
+
+
 def _corrected(config: Config) -> Config:
     """Arc's files ask for FP8 in the 7Bs, which do not need it, and give 7b_base four times its real context."""
     for released in RELEASED.values():

@@ -44,7 +44,7 @@ class _Collector:
                 self.found.append(whole if self._pool is None else whole.sum(0))
 
 
-def _modules(model: Network, layers: Sequence[str]) -> dict[str, nn.Module]:
+def named_modules(model: Network, layers: Sequence[str]) -> dict[str, nn.Module]:
     known = {
         name: each for name, each in model.named_modules() if name and not isinstance(each, (nn.ModuleList, Rotary))
     }
@@ -64,18 +64,23 @@ def _depth(layers: Sequence[str]) -> int | None:
 
 
 def embed(
-    model: Network, sequences: Sequence[bytes], layers: Sequence[str], pool: str | None, size: int
+    model: Network,
+    sequences: Sequence[bytes],
+    layers: Sequence[str],
+    pool: str | None,
+    size: int,
+    progress: passes.Progress = passes.unheard,
 ) -> dict[str, Any]:
     if pool not in _POOLS:
         raise ValueError(f"pool is {pool!r}, expected 'mean', 'last' or None")
     if not sequences:
         raise ValueError("sequences is empty, expected one or more")
-    modules, lengths = _modules(model, layers), [len(sequence) for sequence in sequences]
+    modules, lengths = named_modules(model, layers), [len(sequence) for sequence in sequences]
     collectors = {name: _Collector(lengths, pool) for name in modules}
     with ExitStack() as hooks:
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(collectors[name]))
-        for *_, stream in passes.run(model, sequences, size, _depth(layers)):
+        for *_, stream in passes.run(model, sequences, size, _depth(layers), progress):
             for part in passes.chunks(stream.shape[1], size) if "norm" in layers else ():
                 model.norm(stream[:, part])
             del stream

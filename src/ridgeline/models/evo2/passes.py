@@ -23,6 +23,11 @@ _SMALLEST_CHUNK, _CPU_CHUNK, _LARGEST_CHUNK = 2**8, 2**12, 2**14  # tokens. More
 _FREE_SHARE = 8  # the residual stream of a long sequence needs most of the free memory
 _LIVE_WIDTHS = 10  # the most of a block's activations that exist at once, in widths of the stream
 _GROUP_BYTES = 2**30  # of q, k and v for a group of heads
+Progress = Callable[[float], None]  # hears how many more tokens are through the model, or as good as that
+
+
+def unheard(_tokens: float) -> None:
+    pass
 
 
 def chunk_size(model: Network, chosen: int | None) -> int:
@@ -104,23 +109,26 @@ def _batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
 
 
 def run(
-    model: Network, sequences: Sequence[bytes], size: int, depth: int | None = None
+    model: Network, sequences: Sequence[bytes], size: int, depth: int | None, progress: Progress
 ) -> Iterator[tuple[list[int], Tensor, Tensor]]:
     """Yield, batch by batch and in order, the sequences' lengths, their tokens and the stream after `depth` blocks.
 
     The last two hold the sequences end to end, as `(1, tokens)` and `(1, tokens, width)`.
     """
-    every_length = [len(sequence) for sequence in sequences]
+    every_length, blocks = [len(sequence) for sequence in sequences], list(model.blocks)[:depth]
     for batch in _batches(every_length, size):
         lengths, tokens = every_length[batch], as_tensor(b"".join(sequences[batch]), model.device)[None]
+        share = sum(lengths) / (len(blocks) + 1)
         if lengths[0] > size:
             stream = model._embed(tokens)
-            for block in list(model.blocks)[:depth]:
+            for block in blocks:
                 _update(block, stream, tokens, size)
+                progress(share)
         elif len(set(lengths)) == 1:
             stream = model._stream(Span(tokens.view(len(lengths), -1)), depth).flatten(0, 1)[None]
         else:
             bounds = torch.tensor([0, *accumulate(lengths)], device=model.device)
             stream = model._stream(Span(tokens, cu_seqlens=bounds, lengths=lengths), depth)
+        progress(share if lengths[0] > size else sum(lengths))
         yield lengths, tokens, stream
         del stream

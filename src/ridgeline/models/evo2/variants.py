@@ -55,11 +55,19 @@ def _means(model: Network, prefix: bytes, suffixes: Iterable[bytes], size: int) 
     return found
 
 
+def require_window(model: Network, window: int) -> None:
+    if integer("window", window, 2) > model.config.context:
+        raise ValueError(f"window is {window:,}, and the model was trained on {model.config.context:,}")
+
+
+def reach_of(window: int) -> int:
+    """Return how many of a window's bases lie at its site or after it."""
+    return window - window // 2
+
+
 def score(model: Network, reference: bytes, variants: Iterable[Any], window: int, size: int) -> Tensor:
-    context = model.config.context
-    if integer("window", window, 2) > context:
-        raise ValueError(f"window is {window:,}, and the model was trained on {context:,}")
-    reach = window - window // 2
+    require_window(model, window)
+    context, reach = model.config.context, reach_of(window)
     checked = [_checked(reference, variant, f"variant {i}", reach) for i, variant in enumerate(variants)]
     sites = defaultdict(list)
     for i, (site, ref, alt) in enumerate(checked):

@@ -6,10 +6,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from ridgeline.models.evo2 import files
-from ridgeline.models.evo2.api import Evo2
+from ridgeline.models.evo2.config import RELEASED
+from ridgeline.models.evo2.jobs.model_choice import ModelChoice
 
 TOLERANCE = 0.001
 ARC_LOSSES = {
@@ -31,23 +30,20 @@ class Outcome(NamedTuple):
         return sum(self.losses.values()) / len(self.losses)
 
     @property
-    def expected(self) -> float:
-        return ARC_LOSSES[self.name]
+    def expected(self) -> float | None:
+        return ARC_LOSSES.get(self.name)
 
     @property
     def passes(self) -> bool:
-        return abs(self.loss - self.expected) <= TOLERANCE  # false for NaN
+        return self.expected is not None and abs(self.loss - self.expected) <= TOLERANCE  # false for NaN
 
 
 def sequences() -> dict[str, str]:
     return json.loads(Path(__file__).with_suffix(".json").read_bytes())["sequences"]
 
 
-def verify(source: str, config: str | None, device: torch.device | str | None) -> Outcome:
-    if (name := files.model_name(source)) not in ARC_LOSSES:
-        raise ValueError(
-            f"Arc has published no loss for {name}; the model's name must be one of {', '.join(ARC_LOSSES)}"
-        )
-    model, given = Evo2.from_pretrained(source, config=config, device=device), sequences()
-    losses = -model.score(given.values()).bfloat16()  # as Arc's are rounded
-    return Outcome(name, dict(zip(given, losses.tolist(), strict=True)))
+def verify(choice: ModelChoice) -> Outcome:
+    name = choice.config if choice.config in RELEASED else files.model_name(choice.source)
+    given = sequences()
+    losses = -choice.load().score(given.values(), chunk_size=choice.chunk_size).bfloat16()  # as Arc's are rounded
+    return Outcome(str(name), dict(zip(given, losses.tolist(), strict=True)))

@@ -91,6 +91,19 @@ def arc_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     return found
 
 
+def _has_current_step_last(name: str, config: Config) -> bool:
+    return name.endswith("filter.taps") and config.layers[int(name.split(".")[1])] == "short"
+
+
+def in_vortex_layout(model: Network) -> dict[str, Tensor]:
+    """Return the tensors as vortex holds them in memory, where `Wqkv`'s rows are in Ridgeline's order."""
+    found = {}
+    for name, own in model.state_dict().items():
+        (theirs, axis), tensor = _arc_name(name), own.flip(1) if _has_current_step_last(name, model.config) else own
+        found[theirs] = tensor if axis is None else tensor.unsqueeze(axis)
+    return found
+
+
 def _stored_scales(stored: Mapping[str, Any], index: int, source: object) -> Tensor:
     """Transformer Engine's state is a further `torch.save`, whose first two scales are the input's and the weight's."""
     name = f"blocks.{index}.projections._extra_state"
@@ -118,9 +131,7 @@ def from_arc(
         tensor = _require_finite(theirs, tensor if axis is None else tensor.squeeze(axis), source)
         if name.endswith("Wqkv.weight"):  # stored as (head, q k v, dim)
             return tensor.unflatten(0, (config.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
-        if name.endswith("filter.taps") and config.layers[int(name.split(".")[1])] == "short":
-            return tensor.flip(1)  # only these have the current step last
-        return tensor.contiguous()
+        return tensor.flip(1) if _has_current_step_last(name, config) else tensor.contiguous()
 
     return _with_fp8(dense, lambda index: _stored_scales(stored, index, source), config, dtype)
 

@@ -1,0 +1,42 @@
+"""What the commands that run Evo 2 share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ridgeline import __version__
+from ridgeline.cli.progress import job_progress
+from ridgeline.models.evo2.jobs import runner
+from ridgeline.models.evo2.jobs.model_choice import ModelChoice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("the model")
+    model.add_argument(
+        "--model", default="evo2_7b", help="a released name, a .pt file, a folder, or random:tiny (%(default)s)"
+    )
+    model.add_argument("--config", metavar="YAML", help="evo2's configuration or a released name, for another .pt")
+    model.add_argument("--device", help="where to compute; by default the GPU, if there is one")
+    model.add_argument("--fp8", choices=("auto", "all"), default="auto", help="all is faster, and less accurate")
+    model.add_argument("--chunk-size", type=int, metavar="N", help="bases in a block at once; by default what fits")
+
+
+def add_table_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=lambda text: None if text == "-" else Path(text),
+        metavar="TABLE",
+        help="by default standard output, and the job cannot be resumed",
+    )
+
+
+def choice(arguments: argparse.Namespace) -> ModelChoice:
+    return ModelChoice(arguments.model, arguments.config, arguments.device, arguments.fp8, arguments.chunk_size)
+
+
+def run(job: runner.Job, arguments: argparse.Namespace) -> int:
+    with job_progress(f"ridgeline {arguments.command}") as listener:
+        runner.run(job, choice(arguments), listener, __version__)
+    return 0

@@ -22,16 +22,19 @@ def test_the_loss_beside_arc_s(tmp_path, monkeypatch, capsys, offset, status, wo
     monkeypatch.setitem(verification.ARC_LOSSES, "evo2_7b", loss + offset)
     monkeypatch.setattr(verification, "sequences", lambda: sequences)
     Evo2.from_pretrained(path, device="cpu").save_pretrained(tmp_path / "evo2_7b")
-    for source in (path, tmp_path / "evo2_7b"):
-        assert cli.main(["verify", "--model", str(source), "--device", "cpu"]) == status
+    (renamed := tmp_path / "mine.pt").symlink_to(path)
+    for source in ([path], [tmp_path / "evo2_7b"], [renamed, "--config", "evo2_7b"]):
+        assert cli.main(["verify", "--model", *map(str, source), "--device", "cpu"]) == status
         assert f"{word}: the loss of evo2_7b is {loss:.4f}, and Arc's {loss + offset:.4f}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["--model", "evo2_7b_262k"], "no loss for evo2_7b_262k"), (["--device", "gpu"], "the device 'gpu'")],
-)
-def test_a_mistake_is_named_before_any_download(capsys, arguments, message):
+def test_a_model_without_a_published_loss_does_not_pass(monkeypatch, capsys):
+    monkeypatch.setattr(verification, "sequences", lambda: {"first": arc.dna(40)})
+    assert cli.main(["verify", "--model", "random:tiny", "--device", "cpu"]) == 1
+    assert "NOT VERIFIED: the loss of random:tiny is" in capsys.readouterr().out
+
+
+def test_a_mistake_is_named_before_any_download(capsys):
     with pytest.raises(SystemExit):
-        cli.main(["verify", *arguments])
-    assert message in capsys.readouterr().err
+        cli.main(["verify", "--device", "gpu"])
+    assert "the device 'gpu'" in capsys.readouterr().err

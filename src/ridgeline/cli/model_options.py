@@ -5,10 +5,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+import torch
+
 from ridgeline import __version__
 from ridgeline.cli.progress import job_progress
 from ridgeline.models.evo2.jobs import runner
 from ridgeline.models.evo2.jobs.model_choice import ModelChoice
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     model.add_argument("--config", metavar="YAML", help="evo2's configuration or a released name, for another .pt")
     model.add_argument("--device", help="where to compute; by default the GPU, if there is one")
+    model.add_argument("--dtype", choices=_DTYPES, help="by default bfloat16 on a GPU and float32 on a CPU")
     model.add_argument("--fp8", choices=("auto", "all"), default="auto", help="all is faster, and less accurate")
     model.add_argument("--chunk-size", type=int, metavar="N", help="bases in a block at once; by default what fits")
 
@@ -33,7 +38,8 @@ def add_table_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def choice(arguments: argparse.Namespace) -> ModelChoice:
-    return ModelChoice(arguments.model, arguments.config, arguments.device, arguments.fp8, arguments.chunk_size)
+    dtype = _DTYPES.get(arguments.dtype)
+    return ModelChoice(arguments.model, arguments.config, arguments.device, dtype, arguments.fp8, arguments.chunk_size)
 
 
 def run(job: runner.Job, arguments: argparse.Namespace) -> int:

@@ -31,6 +31,7 @@ class ModelChoice:
     source: str
     config: str | None = None
     device: str | None = None
+    dtype: torch.dtype | None = None
     fp8: str = "auto"
     chunk_size: int | None = None
 
@@ -49,10 +50,10 @@ class ModelChoice:
         if device in (None, "cuda") and (gpu := work_queue.own_gpu()):
             torch.cuda.set_device(device := gpu)
         if not self.is_random:
-            return Evo2.from_pretrained(self.source, config=self.config, device=device, fp8=self.fp8)
+            return Evo2.from_pretrained(self.source, config=self.config, device=device, dtype=self.dtype, fp8=self.fp8)
         if self.config is not None:
             raise ValueError(f"--config is for Arc's .pt files; for random weights, use --model {RANDOM}{self.config}")
-        return Evo2.random(self.source.removeprefix(RANDOM), device=device, fp8=self.fp8)
+        return Evo2.random(self.source.removeprefix(RANDOM), device=device, dtype=self.dtype, fp8=self.fp8)
 
     def describe(self, model: Evo2) -> dict[str, Any]:
         dtype = str(model.embedding_layer.weight.dtype).removeprefix("torch.")

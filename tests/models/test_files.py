@@ -41,7 +41,7 @@ def test_a_yaml_file_is_corrected_where_arc_s_are_wrong(tmp_path):
 
 def test_a_1b_without_fp8_is_honoured_with_a_warning():
     with pytest.warns(UserWarning, match="FP8 is off"):
-        assert not config.read(vortex_models.settings("1b") | {"use_interpolated_rotary_pos_emb": False}).fp8
+        assert not config.read(vortex_models.settings("1b") | {"use_fp8_input_projections": False}).fp8
 
 
 @pytest.mark.parametrize(

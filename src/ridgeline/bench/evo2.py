@@ -125,7 +125,8 @@ def _variants(models: _Models) -> Prepared:
 
 def _long(models: _Models, length: int) -> Prepared:
     genome, model = _dna(length), models.own
-    start = model.log_probs(genome[: 2 * models.window + 1], chunk_size=2 * models.window)  # compiles the kernels too
+    start = model.log_probs(genome[: models.window], chunk_size=models.window)  # in one plain pass
+    model.log_probs(genome[: 4 * models.window], chunk_size=2 * models.window)  # compiles the kernels that carry states
 
     def errors(terms: Tensor) -> dict[str, tuple[float, float]]:
         return {

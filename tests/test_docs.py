@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ridgeline import cli
 from ridgeline.bench import markdown, results
 from ridgeline.bench.evo2_baselines import vortex_on
 from tests import vortex_models
@@ -19,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHAPES = {
     "evo2.md": {"scores": (2,), "track": (70,), "effects": (2,), "vectors": (1, 64), "logits": (1, 21, 512)},
+    "formats.md": {"vectors": (1, 64)},
     "hadamard.md": {"y": (8, 13696)},
     "hyena.md": {"y": (2, 1000, 64), "token": (2, 64)},
     "mamba.md": {"token": (2, 32)},
@@ -83,7 +86,26 @@ def start_under_torchrun(page, request):
     assert "MambaMixer on shard 2 of 2" in done.stdout
 
 
+def type_commands(page):
+    """Return the exit status of each command that the page runs on the tiny model."""
+    Path("examples").symlink_to(ROOT / "examples")
+    lines = [line for line in snippets(page, "sh").splitlines() if "random:tiny" in line]
+    return [cli.main(shlex.split(line, comments=True)[1:]) for line in lines]
+
+
+def paste_after_the_readme_s_commands(page, request):
+    assert type_commands(ROOT / "README.md") == [0, 0, 0, 1]
+    return paste(page)
+
+
+def paste_after_its_commands(page, request):
+    assert type_commands(page) == [0, 0, 0] and Path("bases.png").exists()
+    return paste(page)
+
+
 RUNNERS = {
+    "evo2.md": paste_after_its_commands,
+    "formats.md": paste_after_the_readme_s_commands,
     "adding-a-kernel.md": paste_beside_its_kernel,
     "distributed.md": start_under_torchrun,
     "vortex.md": paste_with_evo2_installed,
@@ -118,3 +140,10 @@ def test_every_link_has_a_target(page):
 def test_the_figures_are_those_of_the_results_file():
     found = results.load(ROOT / "benchmarks" / "results" / "h200.json")
     assert (ROOT / "docs" / "reference" / "figures.md").read_text() == markdown.page(found)
+
+
+def test_evo_2_s_figures_are_those_of_its_results_file():
+    page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text().replace("**", "")
+    for job in results.load(ROOT / "benchmarks" / "results" / "h200-evo2.json")["jobs"]:
+        seconds = f"{job['time_s']:.{3 if job['peers'] else 1}f}"
+        assert f"| {seconds} | {job['peak_bytes'] / 2**30:.1f} |" in page

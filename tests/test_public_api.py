@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 from functools import reduce
@@ -9,6 +10,7 @@ from functools import reduce
 import pytest
 
 import ridgeline
+from ridgeline import cli
 
 MAMBA_STATE = "*, initial_state=None, return_final_state=False, cu_seqlens=None"
 STATE = f"{MAMBA_STATE}, padding_mask=None"
@@ -171,3 +173,19 @@ def test_import_needs_no_context_no_triton_and_no_compiler():
     )
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert output == "[[[1.0, 2.0, 3.0]]] False\n"
+
+
+MODEL_FLAGS = "--model --config --device --dtype --fp8 --chunk-size"
+FLAGS = {
+    "score": f"-o --output --track --plot --both-strands --overlap {MODEL_FLAGS}",
+    "variants": f"-o --output --window {MODEL_FLAGS}",
+    "embed": f"-o --output --layer --pool {MODEL_FLAGS}",
+    "verify": MODEL_FLAGS,
+}
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_flags(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert set(FLAGS[command].split()) <= set(re.findall(r"-[\w-]+", capsys.readouterr().out))

@@ -19,6 +19,7 @@ SAVED_AS = {
     "VCF from a spreadsheet": VCF.replace("C,AT", '"C,AT"').encode(),
     "VCF with spaces": VCF.replace('"', "").replace("\t", "   ").encode(),
     "table": TABLE.encode(),
+    "comments and ids": b'id,chrom,pos,ref,alt\n#1,1,1234,A,"C,AT"\n# checked, twice\n#2,chrX,7,GT,G\n',
     "CR": TABLE.replace("\n", "\r").encode(),
     "a title and empty rows": ("My variants,,,\n\n" + TABLE.replace("\n", "\n,,,\n\n")).encode(),
     "semicolons": b"CHR; Pos; Ref; Alt\n1; 1.234; a; c, at\nchrX; 7; gt; g",
@@ -45,7 +46,7 @@ def test_forms(read, form):
     [
         *((f"1,{pos},A,C", "POS is not") for pos in ("0", "-4", "1.5", "1.000", "4.1E+07", "", "9" * 5000)),
         *((f"1,5,A,{alt}", "ALT is symbolic") for alt in ("<DEL>", "*", "A]2:7]", "R", "C/T")),
-        *((f"1,5,A{end}", "ALT is missing") for end in (",.", ",-", "")),
+        *((f"1,5,A{end}", "ALT is missing") for end in (",.", ",-", "", ",NA", ",NaN")),
         ("1,5,-,A", "REF is missing"),
         ("1,5,A,C,T", "more cells than the header"),
     ],

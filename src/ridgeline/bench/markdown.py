@@ -140,9 +140,13 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
         yield from ("", "## Not measured")
         rows = ([case["name"], dimensions(case), case["skipped"].splitlines()[0]] for case in skipped)
         yield from _table(["Case", "Shape", "Why"], rows)
-    yield from _shortfalls(
-        "Missed targets", [m for m in target_checks.misses(results) if m.case["family"] != "neighbours"]
-    )
+    if results.get("jobs"):
+        yield from ("", "## Whole jobs")
+        yield from _table(jobs.HEADER, map(jobs.cells, results["jobs"]))
+        if not cases:
+            return
+    title = "Missed targets of operations" if results.get("jobs") else "Missed targets"
+    yield from _shortfalls(title, [m for m in target_checks.misses(results) if m.case["family"] != "neighbours"])
     yield from _shortfalls(
         "Slower than a baseline", [m for m in target_checks.losses(results) if m.found >= _SHORTEST_LOSS]
     )
@@ -154,9 +158,6 @@ def _lines(results: dict[str, Any]) -> Iterator[str]:
             if family == "neighbours"
             else (_by_dtype if family == "hadamard" else _by_case)(own)
         )
-    if results.get("jobs"):
-        yield from ("", "## Whole jobs")
-        yield from _table(jobs.HEADER, map(jobs.cells, results["jobs"]))
     yield from _host_times(results)
 
 

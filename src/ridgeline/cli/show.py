@@ -20,4 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     bench_output.check_plot(arguments.plot, arguments.file)
     with bench_output.reading(arguments.file):
-        return bench_output.present(results.load(arguments.file), arguments.plot, arguments.markdown)
+        found = results.load(arguments.file)
+        if arguments.plot and found.get("jobs") and not found["cases"]:
+            raise ValueError(f"--plot draws operations beside their roofline, and {arguments.file} has only whole jobs")
+        return bench_output.present(found, arguments.plot, arguments.markdown)

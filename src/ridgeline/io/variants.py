@@ -27,6 +27,7 @@ _HEADINGS = {
 # Also with separators of thousands or a fraction of zero. "1.000" could be either.
 _POSITION = re.compile(r"(?!\d{1,3}[.,]000$)(?:(\d{1,18})(?:[.,]0+)?|(\d{1,3}(?:[,.'\s]\d{3}){1,5}))")
 _BASES = re.compile("[ACGTUN]+", re.IGNORECASE)
+_MISSING = ("", ".", "-", "NA", "NAN")  # R and pandas write the last two, which would pass for bases
 
 
 class Variant(NamedTuple):
@@ -74,7 +75,7 @@ def _fault(pos: int | str, ref: str, alt: str) -> str:
     if not isinstance(pos, int) or pos < 1:
         return "POS is not clearly a whole number from 1"
     for name, allele in (("REF", ref), ("ALT", alt)):
-        if allele in ("", ".", "-"):
+        if allele.upper() in _MISSING:
             return f"{name} is missing; as in VCF, an indel includes the base before it"
         if not _BASES.fullmatch(allele):
             return f"{name} is symbolic or ambiguous, expected bases of A, C, G, T and N"
@@ -86,13 +87,14 @@ def _variants(lines: Iterator[str], path: Path) -> Iterator[Variant]:
     is_vcf = header[0].strip().upper() == "#CHROM" and separator == "\t"  # in which a quotation mark joins no lines
     quoting: Any = csv.QUOTE_NONE if is_vcf else csv.QUOTE_MINIMAL
     for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=True):
-        if not "".join(row).strip() or row[0].startswith("#"):
+        chrom, cell, ref, alts = (row[i].strip().strip('"') if i < len(row) else "" for i in columns)
+        pos = _position(cell)
+        if not "".join(row).strip() or (row[0].startswith("#") and isinstance(pos, str)):  # an id may start so too
             continue
-        chrom, pos, ref, alts = (row[i].strip().strip('"') if i < len(row) else "" for i in columns)
         is_shifted = not is_vcf and bool("".join(row[len(header) :]).strip())
         for alt in map(str.strip, alts.split(",")):
-            note = "the row has more cells than the header" if is_shifted else _fault(_position(pos), ref, alt)
-            yield Variant(chrom, _position(pos), _allele(ref), _allele(alt), note)
+            note = "the row has more cells than the header" if is_shifted else _fault(pos, ref, alt)
+            yield Variant(chrom, pos, _allele(ref), _allele(alt), note)
 
 
 def read(path: Path) -> list[Variant]:

@@ -55,4 +55,4 @@ class EmbedJob:
         metadata = {"ridgeline": json.dumps(description | {"names": self._names})}
         with outputs.replacing(self._out) as draft:
             checkpoints.write_safetensors(whole, draft, metadata)
-        return f"embedded {start:,} records"
+        return f"embedded {start:,} of {len(self._names):,} records"

@@ -16,7 +16,9 @@ from safetensors.torch import load_file
 from ridgeline import cli
 from ridgeline.distributed import work_queue
 from ridgeline.io import resume_file
+from ridgeline.models import Evo2
 from ridgeline.models.evo2 import passes
+from ridgeline.models.evo2.jobs.model_choice import ModelChoice
 from tests.cli.evo2 import STORED, near, table, write_fasta
 from tests.common import DATA
 from tests.models import arc
@@ -176,3 +178,20 @@ def test_the_frozen_files_of_format_1(command):
     torch.testing.assert_close(
         *map(load_file, ("vectors.safetensors", frozen / "vectors.safetensors")), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("real_device", ["portable"], indirect=True)
+@pytest.mark.parametrize(
+    ("asked", "given"), [(None, "cuda:1"), ("cuda", "cuda:1"), ("cuda:0", "cuda:0"), ("cpu", "cpu")]
+)
+def test_each_rank_takes_its_own_gpu(monkeypatch, asked, given):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    for name, stand_in in {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "set_device": lambda _: None,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(Evo2, "random", lambda size, device, **_: device)
+    assert str(ModelChoice("random:tiny", device=asked).load()) == given

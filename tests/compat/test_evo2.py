@@ -48,6 +48,11 @@ def test_scores(model, start, reduce):
     assert_near(torch.tensor(both), expected("AACG", "CGTT").mean()[None])
 
 
+def test_the_model_still_scores_variants(model):
+    expected = arc.log_probs(STORED, "GATAACA").mean() - arc.log_probs(STORED, "GATTACA").mean()
+    assert_near(model.model.score_variants("GATTACA", [(4, "T", "A")]), expected[None])
+
+
 def test_the_tokenizer_equals_vortex_s(model, vortex):
     from vortex.model.tokenizer import CharLevelTokenizer
 

@@ -40,7 +40,8 @@ def _continue(model: Network, cache: Evo2Cache, sequence: bytes, size: int) -> T
     """Return the total log-likelihood of all but the first base. The cache receives all but the last."""
     given, total = tokens.as_tensor(sequence, model.device)[None], torch.zeros((), device=model.device)
     for part in passes.chunks(len(sequence) - 1, size):
-        total += log_probs_of(model(given[:, part], cache=cache), given[:, 1:][:, part]).sum()
+        logits = Network.forward(model, given[:, part], cache=cache)  # a subclass's may return more, as compat's does
+        total += log_probs_of(logits, given[:, 1:][:, part]).sum()
     return total
 
 

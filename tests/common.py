@@ -1,5 +1,9 @@
 """Inputs and comparisons that every family's tests share."""
 
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -84,3 +88,17 @@ def is_emulated(device):
 def skip_if_emulated(device):
     if is_emulated(device):
         pytest.skip("each emulated variant takes seconds to build")
+
+
+def torchrun(*arguments, **environment):
+    """Run a script on two ranks of this machine, and return the finished process, which must have succeeded."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={port}", *arguments]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=240, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done

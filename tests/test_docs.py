@@ -1,10 +1,7 @@
 """The manual's snippets run as a reader would paste them, with no name given. They hold their own assertions."""
 
-import os
 import re
 import shlex
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +13,7 @@ from ridgeline import cli
 from ridgeline.bench import markdown, results
 from ridgeline.bench.evo2_baselines import vortex_on
 from tests import vortex_models
+from tests.common import torchrun
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -75,14 +73,7 @@ def paste_with_evo2_installed(page, request):
 
 def start_under_torchrun(page, request):
     Path("train.py").write_text(snippets(page))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [*launcher, f"--master-port={port}", "train.py"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240, check=False)
-    assert done.returncode == 0, done.stderr
+    done = torchrun("train.py", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     assert "MambaMixer on shard 2 of 2" in done.stdout
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from itertools import count
@@ -20,7 +19,7 @@ from ridgeline.models import Evo2
 from ridgeline.models.evo2 import passes
 from ridgeline.models.evo2.jobs.model_choice import ModelChoice
 from tests.cli.evo2 import STORED, near, table, write_fasta
-from tests.common import DATA
+from tests.common import DATA, torchrun
 from tests.models import arc
 
 RECORDS = {f"r{i}": arc.dna(length, i) for i, length in enumerate([150, 30, 30, 190, 5, 120, 100])}
@@ -105,13 +104,7 @@ def test_a_killed_job_goes_on_under_torchrun(command):
         subprocess.run([sys.executable, "-c", KILLED_AFTER_TWO, *arguments], check=False).returncode == -signal.SIGKILL
     )
     Path("shared.py").write_text(SHARED)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    launcher += [f"--master-port={port}", "shared.py"]
-    done = subprocess.run([*launcher, *arguments], capture_output=True, text=True, timeout=240, check=False)
-    assert done.returncode == 0, done.stderr
+    done = torchrun("shared.py", *arguments)
     assert done.stderr.count("going on from") == done.stderr.count("1,250 of 1,250 bases") == 1
     assert take(JOBS[SCORE]) == expected
 

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import baselines, evo2_baselines
-from ridgeline.bench.jobs import Contender, Job, Prepared
+from ridgeline.bench.jobs import GIB, Contender, Job, Prepared
 from ridgeline.integrations.patching import accelerate, restore
 from ridgeline.models import Evo2
+from ridgeline.models.evo2 import dynamic_fp8
 from ridgeline.models.evo2.scoring import log_probs_of
-from ridgeline.runtime import device as devices
 
-GIB = 2**30
 _BATCH, _SITES = 8, 2
 # Random weights give nearly the same mean for any sequence, and nearly no effect in a long window. So each job is also
 # checked where errors show: base by base, or in short windows. Unrelated results would differ by 1.4 of their spread.
@@ -147,10 +146,7 @@ def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     yield job(scoring, partial(_scoring, fp8="auto"), {"speed_up": 1.6})
     if quick:
         return
-    has_fp8 = (
-        torch.cuda.is_available() and devices.is_nvidia(device) and devices.gpu(device).architecture >= devices.ADA
-    )
-    if has_fp8 or device.type == "cpu":
+    if dynamic_fp8.runs_on(device):
         yield job(f"{scoring}, fp8='all'", partial(_scoring, fp8="all"), {"speed_up": 2.2})
     yield job(f"3 alleles at {_SITES} sites, windows of {models.window:,}", _variants, {"speed_up": 2.4})
     targets = {32: {"peak_bytes": 20.0 * GIB}, 128: {"time_s": 110.0, "peak_bytes": 34.0 * GIB}}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
-import sys
+import importlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -49,7 +48,7 @@ def vortex_on(device: torch.device) -> Iterator[None]:
 def build(keys: dict[str, Any]) -> Any:
     """Return vortex's model, frozen. On a GPU it has its Triton kernels, and flash-attn if that is installed."""
     vortex, on_gpu = baselines.vortex(), torch.cuda.is_available()
-    has_flash = hasattr(sys.modules.get("flash_attn_2_cuda") or baselines.optional("flash_attn_2_cuda"), "fwd")
+    has_flash = hasattr(baselines.optional("flash_attn_2_cuda"), "fwd")  # it may be an empty stand-in
     fastest = {f"use_{kind}_kernel": on_gpu for kind in ("hcs", "hcm", "hcl")} | {
         "use_flash_attn": on_gpu and has_flash
     }

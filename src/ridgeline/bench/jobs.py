@@ -16,7 +16,7 @@ from ridgeline.bench import results, timing
 
 ROUNDS = 3
 HEADER = ("Job", "Model", "Seconds", "GiB", "Targets", "Baselines")
-_GIB = 2**30
+GIB = 2**30
 _JUDGED_BASELINE = "vortex"
 
 
@@ -80,7 +80,7 @@ def measure(job: Job, device: torch.device) -> dict[str, Any]:
 
 
 def _gib(cost: dict[str, Any]) -> str:
-    return "-" if cost["peak_bytes"] is None else f"{cost['peak_bytes'] / _GIB:.1f}"
+    return "-" if cost["peak_bytes"] is None else f"{cost['peak_bytes'] / GIB:.1f}"
 
 
 def _targets(job: dict[str, Any]) -> Iterator[str]:
@@ -91,7 +91,7 @@ def _targets(job: dict[str, Any]) -> Iterator[str]:
     if "time_s" in targets:
         judged.append((f"{targets['time_s']:g} s", job["time_s"] <= targets["time_s"]))
     if "peak_bytes" in targets:
-        judged.append((f"{targets['peak_bytes'] / _GIB:.3g} GiB", job["peak_bytes"] <= targets["peak_bytes"]))
+        judged.append((f"{targets['peak_bytes'] / GIB:.3g} GiB", job["peak_bytes"] <= targets["peak_bytes"]))
     return (f"{target} {'met' if is_met else 'MISSED'}" for target, is_met in judged)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ridgeline import __version__
+from ridgeline.io import outputs
 
 FORMAT = 1
 _PACKAGES = (
@@ -99,12 +100,8 @@ def faults(results: dict[str, Any]) -> list[dict[str, Any]]:
 def save(results: dict[str, Any], path: Path) -> None:
     """Replace `path` only once the new file is whole."""
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    draft = path.with_name(f"{path.name}.partial")
-    try:
+    with outputs.replacing(path) as draft:
         draft.write_text(json.dumps(rounded, indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> dict[str, Any]:

@@ -89,9 +89,9 @@ def _variants(lines: Iterator[str], path: Path) -> Iterator[Variant]:
     for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting, strict=True):
         chrom, cell, ref, alts = (row[i].strip().strip('"') if i < len(row) else "" for i in columns)
         pos = _position(cell)
-        if not "".join(row).strip() or (row[0].startswith("#") and isinstance(pos, str)):  # an id may start so too
+        if not any(map(str.strip, row)) or (row[0].startswith("#") and isinstance(pos, str)):  # an id may start so too
             continue
-        is_shifted = not is_vcf and bool("".join(row[len(header) :]).strip())
+        is_shifted = not is_vcf and any(map(str.strip, row[len(header) :]))
         for alt in map(str.strip, alts.split(",")):
             note = "the row has more cells than the header" if is_shifted else _fault(pos, ref, alt)
             yield Variant(chrom, pos, _allele(ref), _allele(alt), note)

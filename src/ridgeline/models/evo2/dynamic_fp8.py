@@ -14,8 +14,12 @@ from ridgeline.ops.norm.api import FP8Rows, to_fp8
 from ridgeline.runtime import device as devices
 
 
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cpu" or (devices.is_nvidia(device) and devices.gpu(device).architecture >= devices.ADA)
+
+
 def require_hardware(device: torch.device, dtype: torch.dtype) -> None:
-    if device.type != "cpu" and not (devices.is_nvidia(device) and devices.gpu(device).architecture >= devices.ADA):
+    if not runs_on(device):
         raise ValueError(f"fp8='all' needs an NVIDIA GPU with FP8 (Ada, Hopper or newer), which {device} is not")
     if dtype == torch.float64:
         raise TypeError("fp8='all' cannot go with float64; use bfloat16 or float32")

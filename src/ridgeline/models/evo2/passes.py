@@ -97,6 +97,23 @@ def _update(block: Any, stream: Tensor, tokens: Tensor, size: int) -> None:
         stream[:, part] = block(stream[:, part], span)
 
 
+def _layer_by_layer(model: Network, tokens: Tensor, size: int, depth: int | None, progress: Progress) -> Tensor:
+    stream, blocks = model._embed(tokens), list(model.blocks)[:depth]
+    share = tokens.shape[1] / (1 + len(blocks))  # the embedding has one too, since there may be no block
+    progress(share)
+    for block in blocks:
+        _update(block, stream, tokens, size)
+        progress(share)
+    return stream
+
+
+def _in_one_pass(model: Network, tokens: Tensor, lengths: list[int], depth: int | None) -> Tensor:
+    if len(set(lengths)) == 1:
+        return model._stream(Span(tokens.view(len(lengths), -1)), depth).flatten(0, 1)[None]
+    bounds = torch.tensor([0, *accumulate(lengths)], device=model.device)
+    return model._stream(Span(tokens, cu_seqlens=bounds, lengths=lengths), depth)
+
+
 def _batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
     first = total = 0
     for i, length in enumerate(lengths):
@@ -115,20 +132,13 @@ def run(
 
     The last two hold the sequences end to end, as `(1, tokens)` and `(1, tokens, width)`.
     """
-    every_length, blocks = [len(sequence) for sequence in sequences], list(model.blocks)[:depth]
+    every_length = [len(sequence) for sequence in sequences]
     for batch in _batches(every_length, size):
         lengths, tokens = every_length[batch], as_tensor(b"".join(sequences[batch]), model.device)[None]
-        share = sum(lengths) / (len(blocks) + 1)
         if lengths[0] > size:
-            stream = model._embed(tokens)
-            for block in blocks:
-                _update(block, stream, tokens, size)
-                progress(share)
-        elif len(set(lengths)) == 1:
-            stream = model._stream(Span(tokens.view(len(lengths), -1)), depth).flatten(0, 1)[None]
+            stream = _layer_by_layer(model, tokens, size, depth, progress)
         else:
-            bounds = torch.tensor([0, *accumulate(lengths)], device=model.device)
-            stream = model._stream(Span(tokens, cu_seqlens=bounds, lengths=lengths), depth)
-        progress(share if lengths[0] > size else sum(lengths))
+            stream = _in_one_pass(model, tokens, lengths, depth)
+            progress(sum(lengths))
         yield lengths, tokens, stream
         del stream

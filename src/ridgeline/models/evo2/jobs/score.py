@@ -54,9 +54,10 @@ class ScoreJob:
         self.fasta, self.inputs, self.outputs = Fasta(sequences), [sequences], [table, track, plot]
         self._strands, self._overlap, self._per_base = 2 if both_strands else 1, overlap, bool(track or plot)
         self.notices = self.fasta.notices
-        name, count = Counter(entry.name for entry in self.fasta.entries).most_common(1)[0]
-        if track and count > 1:
-            raise ValueError(f"{count} records of {sequences} are named {name}, which a track cannot tell apart")
+        if track:
+            name, count = Counter(entry.name for entry in self.fasta.entries).most_common(1)[0]
+            if count > 1:
+                raise ValueError(f"{count} records of {sequences} are named {name}, which a track cannot tell apart")
 
     def _windows(self, length: int) -> list[scoring.Window]:
         return scoring.windows(length, self._context, self._overlap) if length > 1 else []
@@ -113,7 +114,8 @@ class ScoreJob:
                 rows.append((name, length, total, total / (length - 1), ""))
                 if self._per_base:
                     start, values = _track([torch.cat([terms for _, terms in strand]) for strand in strands])
-                    plot.add(name, start, values)
+                    if image:
+                        plot.add(name, start, values)
                     if track_file:
                         tables.write_track(track_file, name, start, values)
         if image:

@@ -1,11 +1,11 @@
 """GPU kernels for long-context and 4-bit models.
 
 The public names are those in `__all__` here, in `ridgeline.models`, in `ridgeline.nn`, in `ridgeline.nvfp4`, in
-`ridgeline.distributed` and in the modules of `ridgeline.compat`.
+`ridgeline.generation`, in `ridgeline.distributed` and in the modules of `ridgeline.compat`.
 """
 
-from ridgeline import _moved, compat, distributed, models, nn, nvfp4
-from ridgeline.integrations.patching import Report, accelerate, restore
+from ridgeline import _moved, compat, distributed, generation, models, nn, nvfp4
+from ridgeline.integrations.patching import Report, accelerate, generation_fallback, restore
 from ridgeline.ops.attention.api import rotary
 from ridgeline.ops.hadamard.api import hadamard
 from ridgeline.ops.hyena.api import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
@@ -27,6 +27,8 @@ __all__ = [
     "distributed",
     "fft_conv",
     "gated_mlp",
+    "generation",
+    "generation_fallback",
     "hadamard",
     "hyena_fir",
     "hyena_fir_step",

@@ -18,7 +18,7 @@ alignas(1024) static char shared[SHARED_BYTES + 128];
 }
 
 extern "C" {
-float expf(float), expm1f(float), fabsf(float), rintf(float), sqrtf(float);
+float expf(float), expm1f(float), fabsf(float), rintf(float), sqrtf(float), tanhf(float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 
@@ -83,6 +83,7 @@ inline void prefetch_l2(const void*) {}
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
 
+inline bool arrive_at_counter(u32* counter, u32 count) { return (*counter = (*counter + 1) % count) == 0; }
 inline char* advance(char* pointer, int count, int bytes) { return pointer + i64(count) * bytes; }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }

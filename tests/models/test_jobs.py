@@ -60,7 +60,7 @@ def test_a_site_s_alleles_share_its_prefix_and_its_reference(load):
     model, counts = load(), []
     model.embedding_layer.register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel()))
     effects = model.score_variants("A" * 100, [(50, "A", alt) for alt in "CGTA"], window=40)
-    assert counts == [19, 20, 20, 20, 20] and effects[-1] == 0
+    assert counts == [20, 4 * 20] and effects[-1] == 0
 
 
 @FEWER

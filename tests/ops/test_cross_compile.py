@@ -24,6 +24,8 @@ pytestmark = pytest.mark.cross_compile
 def kernels(gpu):
     exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
     yield from attention_variants.kernels(exhaustive)
+    yield from attention_variants.decode_kernels(gpu, exhaustive)
+    yield from mlp_variants.gemv_kernels(gpu, exhaustive)
     yield from norm_variants.kernels(gpu, exhaustive)
     yield from hadamard_variants.kernels(gpu, exhaustive)
     yield from mamba_variants.kernels(gpu, exhaustive)

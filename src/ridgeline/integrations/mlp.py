@@ -13,7 +13,7 @@ from ridgeline.integrations.decisions import PatchDecision, class_name, known_ba
 from ridgeline.nn import layers, pairs
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp import api
-from ridgeline.ops.mlp.calls import ACTIVATIONS, Matrix
+from ridgeline.ops.mlp.calls import ACTIVATIONS
 
 
 class _Names(NamedTuple):
@@ -101,20 +101,19 @@ def lay_out(mlps: list[nn.Module], modules: Iterable[nn.Module]) -> None:
             pairs.join(*pair)
 
 
-def _halves(matrix: Matrix) -> list[Matrix]:
-    """Divide a layer's outputs. What it has only one of goes to both."""
-    parts: Any = [(part, part) if part is None or part.numel() == 1 else part.chunk(2) for part in matrix]
-    return [Matrix(*[part[i] for part in parts]) for i in range(2)]
+def parts(mlp: nn.Module) -> tuple[list[nn.Module], str | None]:
+    """Return an MLP's layers, and the name of its activation unless that has to be called."""
+    names = _names(mlp)
+    return [getattr(mlp, name) for name in names.layers], _activation(getattr(mlp, names.activation))
 
 
 def _forward(mlp: nn.Module, recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     # Adapters, hooks and 4-bit weights may have come since `accelerate`.
-    names = _names(mlp)
-    found = layers.matrices(*[getattr(mlp, name) for name in names.layers])
-    activation = _activation(getattr(mlp, names.activation))
+    own_layers, activation = parts(mlp)
+    found = layers.matrices(*own_layers)
     if found is None or activation is None or len(args) + len(kwargs) != 1:
         return type(mlp).forward(mlp, *args, **kwargs)
-    gate, up = found[:2] if len(found) > 2 else _halves(found[0])
+    gate, up = found[:2] if len(found) > 2 else api.halves(found[0])
     x = args[0] if args else next(iter(kwargs.values()))
     return api.run(x, gate, up, found[-1], ACTIVATIONS.index(activation), recompute)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from ridgeline.integrations import mlp, packed, transformers, vortex
 from ridgeline.integrations.decisions import known_base
+from ridgeline.integrations.generate import api as generate
 from ridgeline.nn import layers, pairs
 
 _NAMES_SHOWN = 3
@@ -25,11 +26,13 @@ class Report:
         replaced: Modules that run on Ridgeline, and as what.
         restored: Modules that have their own `forward` back.
         left: Modules that were left alone, and why.
+        generation: Models whose `generate` takes the fast loop where a call allows it, or why it never does.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
     restored: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    generation: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = []
@@ -40,6 +43,7 @@ class Report:
                 names = [name or "(the model)" for name, text in entries.items() if text == description]
                 more = ", ..." if len(names) > _NAMES_SHOWN else ""
                 lines += [f"  {len(names)} x {description}", f"      {', '.join(names[:_NAMES_SHOWN])}{more}"]
+        lines += [f"Generation{name and f' by {name}'}: {text}" for name, text in self.generation.items()]
         return "\n".join(lines) or "Nothing changed."
 
     __repr__ = __str__
@@ -93,7 +97,7 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
     """Make the layers that Ridgeline knows run on its kernels, in place, and report what was done.
 
     Parameters, forward hooks and the `state_dict` stay as they are, though an MLP's gate and up weights move into one
-    allocation. A second call changes nothing.
+    allocation. A transformers model's `generate` takes the fast loop. A second call changes nothing.
 
     Args:
         model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba, Jamba, Llama, Mistral,
@@ -120,6 +124,9 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
     for _, module in named_modules(model):
         if known_base(module, packed.MODELS):
             _pass_packing_on(module)
+    for name, module in named_modules(model):
+        if description := generate.install(module):
+            report.generation[name] = description
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
     return report
@@ -129,6 +136,7 @@ def restore(model: Any) -> Report:
     """Undo `accelerate`, in place, and report what was done."""
     report = Report()
     for name, module in named_modules(model):
+        generate.uninstall(module)
         slot, current = innermost_forward(module)
         if isinstance(current, packed.ModelForward):
             _put_back(module, slot, current.inner)
@@ -140,3 +148,11 @@ def restore(model: Any) -> Report:
         elif current is not None and any(isinstance(value, Forward) for value in vars(module).values()):
             report.left[name] = f"{type(module).__name__}: a hook has wrapped Ridgeline's forward; remove it first"
     return report
+
+
+def generation_fallback(model: Any) -> str | None:
+    """Return why the last `generate` of an accelerated transformers model took transformers' loop, or else None."""
+    for _, module in named_modules(model):
+        if isinstance(own := vars(module).get("generate"), generate.Generate):
+            return own.fallback
+    return "accelerate has not given this model the fast loop; its report says why"

@@ -27,7 +27,7 @@ _WITHOUT_KERNELS = {
 # transformers hands a mixer's other keywords to causal-conv1d, for which only these and `seq_idx` mean anything.
 _CONV_KEYWORDS = ("initial_states", "return_final_states", "final_states_out")
 _NORMS = ("dt_layernorm", "b_layernorm", "c_layernorm")
-_SILU = ("silu", "swish")
+SILU = ("silu", "swish")
 
 
 def inspect(module: nn.Module) -> PatchDecision | None:
@@ -91,15 +91,15 @@ def _with_keywords(keywords: dict[str, Any], hidden_states: Tensor, mask: Any, h
     return mask if boundaries is None else boundaries
 
 
-def _norms(mixer: Any) -> list[Any]:
+def inner_norms(mixer: Any) -> list[Any]:
     return [getattr(mixer, name) for name in _NORMS if name in mixer._modules]
 
 
 def _mix_packed(mixer: Any, hidden_states: Tensor, cu_seqlens: Tensor) -> Tensor:
     x, z = mixer.in_proj(hidden_states.flatten(0, 1)[None]).chunk(2, -1)
-    activation = "silu" if mixer.activation in _SILU else None
+    activation = "silu" if mixer.activation in SILU else None
     x = api.causal_conv1d(x.mT, *conv_filter(mixer), activation, cu_seqlens=cu_seqlens).mT
-    arguments = scan_arguments(mixer, x if activation else mixer.act(x), z, _norms(mixer))
+    arguments = scan_arguments(mixer, x if activation else mixer.act(x), z, inner_norms(mixer))
     y = api.selective_scan(*arguments, cu_seqlens=cu_seqlens)
     return mixer.out_proj(y.mT).reshape(hidden_states.shape)
 
@@ -117,9 +117,9 @@ def _mix(mixer: Any, hidden_states: Tensor, cache: Any, mask: Tensor | None) -> 
     # Masked after the projection too, whose bias or adapter would otherwise reach the first real tokens.
     x, z = mixer.in_proj(masked(hidden_states)).chunk(2, -1)
     x = masked(x)
-    activation = "silu" if mixer.activation in _SILU else None
+    activation = "silu" if mixer.activation in SILU else None
     x = _conv_step(mixer, x, activation, cache) if in_place else _conv(mixer, x.mT, activation, cache, layer).mT
-    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, _norms(mixer), in_place)
+    arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x)), z, inner_norms(mixer), in_place)
     if layer is not None and in_place:
         call = api.scan_call(*arguments, layer.recurrent_states[0], True)
         return mixer.out_proj(operations.scan_step(call, checks.scan_step_in_any_precision)[:, None])

@@ -52,3 +52,8 @@ def matrices(*layers: Any) -> list[Matrix] | None:
         else:
             return None
     return found
+
+
+def matrix_or_module(layer: Any) -> Any:
+    """Return a layer's weights, or the layer itself if it has to be called."""
+    return (matrices(layer) or [layer])[0]

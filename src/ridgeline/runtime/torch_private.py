@@ -128,6 +128,11 @@ def may_have_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Return those that run before or after its forward. If they cannot be seen, an unknown one stands for them."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()] if _SEES_HOOKS else [object()]
+
+
 def may_have_global_hooks() -> bool:
     return not _SEES_HOOKS or bool(
         _modules._global_forward_hooks

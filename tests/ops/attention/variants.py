@@ -2,6 +2,8 @@
 
 from itertools import product
 
+from ridgeline.ops.attention import routes
+from ridgeline.ops.attention.kernels import decode
 from ridgeline.ops.attention.kernels.rotary import kernel_for
 from tests.common import ELEMENTS
 
@@ -9,3 +11,11 @@ from tests.common import ELEMENTS
 def kernels(exhaustive):
     for element, whole in product(ELEMENTS if exhaustive else ["bf16"], (False, True)):
         yield kernel_for(element, element, "f32", whole)
+
+
+def decode_kernels(gpu, exhaustive):
+    cases = [("bf16", 1, 128), ("bf16", 4, 256), ("f32", 4, 64)]
+    for element, group, dim in product(ELEMENTS, (1, 2, 3, 4), (8, 16, 32, 64, 128, 256)) if exhaustive else cases:
+        yield decode.kernel_for(
+            routes.choose(gpu, 64, 8 * group, group, dim, 4 if element == "f32" else 2), element, dim == 256
+        )

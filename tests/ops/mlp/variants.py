@@ -3,8 +3,9 @@
 from dataclasses import replace
 from itertools import product
 
-from ridgeline.ops.mlp import routes
-from ridgeline.ops.mlp.kernels import elementwise, gemm
+from ridgeline.ops.mlp import gemv_routes, routes
+from ridgeline.ops.mlp.calls import UNGATED
+from ridgeline.ops.mlp.kernels import elementwise, fused_gemv, gemm
 from ridgeline.ops.mlp.routes import Mode, SkinnyGemm
 from tests.common import ELEMENTS
 
@@ -34,3 +35,11 @@ def kernels(gpu, exhaustive):
     for mode, element in ((Mode.GATE_UP, "bf16"), (Mode.BACKWARD, "bf16"), (Mode.LINEAR, "f32")):
         for route in routes_of(gpu, mode, 4 if element == "f32" else 2):
             yield gemm.kernel_for(route, mode, element, 1, True)
+
+
+def gemv_kernels(gpu, exhaustive):
+    for packed, inputs in product((False, True), (4096, 14336, 28672) if exhaustive else [4096]):
+        route = gemv_routes.choose(gpu, 1, inputs, packed, False)
+        for element, activation in product(("bf16", "f16") if exhaustive else ["bf16"], (UNGATED, 1)):
+            stream = "f32" if activation == UNGATED else element
+            yield fused_gemv.kernel_for(route, element, stream, stream, packed, activation)

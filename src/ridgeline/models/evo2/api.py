@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ridgeline.generation import Sampling
 from ridgeline.io import checkpoints
 from ridgeline.models.evo2 import config as configs
-from ridgeline.models.evo2 import dynamic_fp8, embeddings, files, passes, scoring, tokens
+from ridgeline.models.evo2 import dynamic_fp8, embeddings, files, generation, passes, scoring, tokens
 from ridgeline.models.evo2 import variants as variant_effects
 from ridgeline.models.evo2 import weights as states
+from ridgeline.models.evo2.generation import Generation
 from ridgeline.models.evo2.model import Network, require_range
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.checks import integer
@@ -170,6 +172,35 @@ class Evo2(Network):
         """
         encoded = tokens.encode("reference", reference, 2)
         return variant_effects.score(self, encoded, variants, window, passes.chunk_size(self, chunk_size))
+
+    def generate(
+        self,
+        prompts: Iterable[str],
+        max_new_tokens: int,
+        *,
+        temperature: float = 1.0,
+        top_k: int = 4,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        alphabet: str | None = None,
+        on_bases: Callable[[list[str]], None] | None = None,
+        chunk_size: int | None = None,
+    ) -> Generation:
+        """Continue the prompts in one batch. They may differ in length, and equal ones share their prefill.
+
+        The state stays on the device for the next call, until `ridgeline.generation.release(model)`.
+
+        Args:
+            prompts: Bases, after a taxonomy tag if you like. With the new ones they must fit the model's context.
+            temperature: Like `top_k` and `top_p`, as in `ridgeline.generation.Sampling`. `top_k=1` is greedy.
+            seed: Repeats the draws of the same call on the same kind of device. By default PyTorch's generator draws.
+            alphabet: The only characters that are drawn, such as `"ACGT"`. By default any token may be.
+            on_bases: Hears each step's new character of every row.
+        """
+        sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+        request = generation.request(self, prompts, max_new_tokens, sampling, seed, alphabet, on_bases)
+        drawn, log_probs = generation.run(self, request, chunk_size)
+        return Generation([tokens.decode(row.tolist()) for row in drawn], torch.stack(log_probs))
 
     @torch.no_grad()
     def embed(

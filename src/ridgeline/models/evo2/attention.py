@@ -45,8 +45,11 @@ class Rotary(nn.Module):
         if span.cu_seqlens is not None:
             starts = span.cu_seqlens[:-1].repeat_interleave(span.cu_seqlens.diff(), output_size=x.shape[1])
             positions = positions - starts
+        return rotary(x, *self.tables(positions, x.dtype))
+
+    def tables(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         angles = (positions.to(self.inv_freq.dtype) / self.position_divisor)[:, None] * self.inv_freq
-        return rotary(x, angles.cos().to(x.dtype), angles.sin().to(x.dtype))
+        return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 class Attention(nn.Module):
@@ -63,11 +66,13 @@ class Attention(nn.Module):
     def _attend(self, x: Tensor, span: Span) -> Tensor:
         qk, v = self.Wqkv(x).unflatten(2, (3 * self.heads, -1)).split(2 * self.heads, 2)
         q, k = self.rotary_emb(qk, span).chunk(2, 2)
-        if span.lengths is not None:
-            sequences = zip(*(each.split(span.lengths, 1) for each in (q, k, v)), strict=True)
-            return torch.cat([attend(*sequence) for sequence in sequences if sequence[0].numel()], 1)
-        if span.states is not None:
+        if span.remember is not None:
+            k, v = span.remember(self.index, k, v)
+        elif span.states is not None:
             # With no past this still copies, so that the cache does not keep the queries alive.
             past_k, past_v = span.states.get(self.index, (k[:, :0], v[:, :0]))
             k, v = span.states[self.index] = torch.cat([past_k, k], 1), torch.cat([past_v, v], 1)
+        if span.lengths is not None:
+            sequences = zip(*(each.split(span.lengths, 1) for each in (q, k, v)), strict=True)
+            return torch.cat([attend(*sequence) for sequence in sequences if sequence[0].numel()], 1)
         return attend(q, k, v)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,13 @@ class Evo2Cache:
         """Return a cache that goes on from here on its own. It shares this one's tensors, so it costs no memory."""
         return copy.copy(self)
 
+    def _branch(self, rows: int) -> Evo2Cache:
+        """Return a fork in which each of so many rows goes on from this one's only row."""
+        forked = self.fork()
+        forked._batch = rows
+        forked._states = {i: [x.expand(rows, *x.shape[1:]) for x in state] for i, state in self._states.items()}
+        return forked
+
 
 @dataclass
 class Span:
@@ -35,4 +43,6 @@ class Span:
     cu_seqlens: Tensor | None = None
     lengths: list[int] | None = None  # of the packed sequences
     states: dict[int, Any] | None = None  # by block, if they are carried. Each block replaces its own.
+    # Takes a block's index and its new keys and values, and returns those to attend to. It stands in for `states`.
+    remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     attended: Tensor | None = None  # the heads' outputs, if they were computed ahead

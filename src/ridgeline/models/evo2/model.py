@@ -125,7 +125,9 @@ class HyenaBlock(Block):
         z = self.projections(x, span.tokens) if isinstance(self.projections, TokenTable) else self.projections(x)
         if span.states is None:
             return self.out_filter_dense(self.filter(z, cu_seqlens=span.cu_seqlens))
-        y, span.states[self.index] = self.filter(z, initial_state=span.states.get(self.index), return_final_state=True)
+        y, span.states[self.index] = self.filter(
+            z, initial_state=span.states.get(self.index), return_final_state=True, cu_seqlens=span.cu_seqlens
+        )
         return self.out_filter_dense(y)
 
 

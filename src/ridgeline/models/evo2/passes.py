@@ -107,14 +107,14 @@ def _layer_by_layer(model: Network, tokens: Tensor, size: int, depth: int | None
     return stream
 
 
-def _in_one_pass(model: Network, tokens: Tensor, lengths: list[int], depth: int | None) -> Tensor:
+def span_of(tokens: Tensor, lengths: list[int]) -> Span:
+    """`tokens` holds sequences end to end. If their lengths are equal they become rows, which is faster."""
     if len(set(lengths)) == 1:
-        return model._stream(Span(tokens.view(len(lengths), -1)), depth).flatten(0, 1)[None]
-    bounds = torch.tensor([0, *accumulate(lengths)], device=model.device)
-    return model._stream(Span(tokens, cu_seqlens=bounds, lengths=lengths), depth)
+        return Span(tokens.view(len(lengths), -1))
+    return Span(tokens, cu_seqlens=torch.tensor([0, *accumulate(lengths)], device=tokens.device), lengths=lengths)
 
 
-def _batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
+def batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
     first = total = 0
     for i, length in enumerate(lengths):
         if total and total + length > size:
@@ -133,12 +133,12 @@ def run(
     The last two hold the sequences end to end, as `(1, tokens)` and `(1, tokens, width)`.
     """
     every_length = [len(sequence) for sequence in sequences]
-    for batch in _batches(every_length, size):
+    for batch in batches(every_length, size):
         lengths, tokens = every_length[batch], as_tensor(b"".join(sequences[batch]), model.device)[None]
         if lengths[0] > size:
             stream = _layer_by_layer(model, tokens, size, depth, progress)
         else:
-            stream = _in_one_pass(model, tokens, lengths, depth)
+            stream = model._stream(span_of(tokens, lengths), depth).flatten(0, 1)[None]
             progress(sum(lengths))
         yield lengths, tokens, stream
         del stream

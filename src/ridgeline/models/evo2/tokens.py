@@ -21,10 +21,10 @@ def encode(name: str, sequence: Any, least: int) -> bytes:
     return encoded
 
 
-def encode_all(sequences: Iterable[Any], least: int) -> list[bytes]:
+def encode_all(sequences: Iterable[Any], least: int, name: str = "sequence") -> list[bytes]:
     if isinstance(sequences, (str, bytes)):
-        raise TypeError("sequences is one string, expected a list of them")
-    return [encode(f"sequence {i}", sequence, least) for i, sequence in enumerate(sequences)]
+        raise TypeError(f"{name}s is one string, expected a list of them")
+    return [encode(f"{name} {i}", sequence, least) for i, sequence in enumerate(sequences)]
 
 
 def reverse_complement(sequence: bytes) -> bytes:
@@ -35,3 +35,8 @@ def reverse_complement(sequence: bytes) -> bytes:
 
 def as_tensor(sequence: bytes, device: torch.device) -> Tensor:
     return torch.frombuffer(bytearray(sequence), dtype=torch.uint8).to(device).long()
+
+
+def decode(tokens: Iterable[int]) -> str:
+    """As in the evo2 package, control tokens become spaces."""
+    return "".join(chr(max(token, ord(" "))) for token in tokens)

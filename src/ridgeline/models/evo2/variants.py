@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -36,23 +37,36 @@ def _checked(reference: bytes, variant: Any, name: str, reach: int) -> tuple[int
     return site, ref, alt
 
 
-def _continue(model: Network, cache: Evo2Cache, sequence: bytes, size: int) -> Tensor:
-    """Return the total log-likelihood of all but the first base. The cache receives all but the last."""
-    given, total = tokens.as_tensor(sequence, model.device)[None], torch.zeros((), device=model.device)
-    for part in passes.chunks(len(sequence) - 1, size):
-        logits = Network.forward(model, given[:, part], cache=cache)  # a subclass's may return more, as compat's does
-        total += log_probs_of(logits, given[:, 1:][:, part]).sum()
-    return total
+def _continue(model: Network, cache: Evo2Cache, last: Tensor | None, rows: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Return each row's total log-likelihood, and the logits after its end. `last` are those before its start."""
+    totals = torch.zeros(len(rows), device=rows.device)
+    for part in passes.chunks(rows.shape[1], size):
+        logits = Network.forward(model, rows[:, part], cache=cache)  # a subclass's may return more, as compat's does
+        totals += log_probs_of(logits[:, :-1], rows[:, part][:, 1:]).sum(1)
+        if last is not None:
+            totals += log_probs_of(last.expand(len(rows), -1), rows[:, part.start])
+        last = logits[:, -1]
+    return totals, logits[:, -1]
 
 
 def _means(model: Network, prefix: bytes, suffixes: Iterable[bytes], size: int) -> dict[bytes, tuple[Tensor, Tensor]]:
     """Return each window's mean log-likelihood, as the prefix's share and the suffix's."""
-    cache, found = Evo2Cache(), {}
-    shared = _continue(model, cache, prefix, size) if prefix else torch.zeros((), device=model.device)
+    by_length, found = defaultdict(list), {}
     for suffix in suffixes:
-        if (terms := len(prefix) + len(suffix) - 1) == 0:
-            raise ValueError("a variant's window has one base, expected two or more")
-        found[suffix] = shared / terms, _continue(model, cache.fork(), prefix[-1:] + suffix, size) / terms
+        by_length[len(suffix)].append(suffix)
+    if len(prefix) + min(by_length) == 1:
+        raise ValueError("a variant's window has one base, expected two or more")
+    # One copy for the site, since each waits for the GPU to run dry.
+    given = tokens.as_tensor(b"".join([prefix, *chain(*by_length.values())]), model.device)
+    sizes = [length * len(alike) for length, alike in by_length.items()]
+    start, *groups = given.split([len(prefix), *sizes])
+    cache, shared, last = Evo2Cache(), torch.zeros(1, device=model.device), None
+    if prefix:
+        shared, last = _continue(model, cache, None, start[None], size)
+    for (length, alike), group in zip(by_length.items(), groups, strict=True):
+        terms, batches = len(prefix) + length - 1, group.view(-1, length).split(max(size // length, 1))
+        totals = torch.cat([_continue(model, cache._branch(len(rows)), last, rows, size)[0] for rows in batches])
+        found |= {suffix: (shared[0] / terms, total) for suffix, total in zip(alike, totals / terms, strict=True)}
     return found
 
 

@@ -1,12 +1,12 @@
-"""The family's public function."""
+"""The family's functions. `decode` serves Ridgeline's decoding steps, and is not public."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from ridgeline.ops.attention import checks
-from ridgeline.ops.attention.calls import RotaryCall
-from ridgeline.ops.attention.operations import ROTARY
+from ridgeline.ops.attention.calls import DecodeCall, RotaryCall
+from ridgeline.ops.attention.operations import DECODE, ROTARY
 from ridgeline.runtime.dispatch import autocast, needs_gradients
 
 
@@ -22,3 +22,11 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         sin: Likewise.
     """
     return ROTARY(RotaryCall(autocast(x), cos, sin, False, needs_gradients((cos, sin))), checks.rotary)[0]
+
+
+def decode(call: DecodeCall) -> Tensor:
+    """Return `(rows, query heads, dim)`, and update the cache in place.
+
+    It reads all but q, k and v early, so the kernel just before it must have written nothing else of the call.
+    """
+    return DECODE(call, checks.decode, ("keys", "values"))[0]

@@ -1,13 +1,13 @@
-"""The rotation as an operation, which joins its kernel to its PyTorch fallback."""
+"""The family's operations: each joins its kernel to its PyTorch fallback."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from ridgeline.ops.attention import calls, portable
-from ridgeline.ops.attention.calls import RotaryCall
-from ridgeline.ops.attention.kernels import rotary
+from ridgeline.ops.attention import calls, portable, routes
+from ridgeline.ops.attention.calls import DecodeCall, RotaryCall
+from ridgeline.ops.attention.kernels import decode, rotary
 from ridgeline.runtime.dispatch import Operation, as_list, unchecked
 
 
@@ -33,4 +33,12 @@ ROTARY = Operation(
     allocate=as_list(calls.results),
     why_no_kernel=_why_no_kernel,
     gradients=_gradients,
+)
+DECODE = Operation(
+    "decode_attention",
+    DecodeCall,
+    plan=decode.plan,
+    portable=portable.decode,
+    allocate=as_list(calls.decode_results),
+    why_no_kernel=lambda call: routes.why_no_kernel(call.q.shape[2]),
 )

@@ -1,14 +1,18 @@
-"""The family's public function."""
+"""The family's functions. Only `gated_mlp` is public: the others serve Ridgeline's modules and decoding steps."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ridgeline.ops.mlp import checks
-from ridgeline.ops.mlp.calls import Matrix, MLPCall
-from ridgeline.ops.mlp.operations import MLP
+from ridgeline.ops.mlp import checks, library_gemm
+from ridgeline.ops.mlp.calls import GemvCall, Matrix, MLPCall
+from ridgeline.ops.mlp.kernels import fused_gemv as gemv_kernel
+from ridgeline.ops.mlp.operations import GEMV, MLP
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
+from ridgeline.runtime import device as devices
 from ridgeline.runtime.checks import integer
 from ridgeline.runtime.dispatch import autocast, autocast_weight, needs_gradients
 
@@ -61,3 +65,23 @@ def run(
     # Halves let the backward pass free one early. A compiled one cannot, and would only compile again for them.
     parts = 0 if recompute or not needs_gradients(fields) else 1 if torch.compiler.is_compiling() else 2
     return MLP(MLPCall(*fields, parts), checks.mlp)[0]
+
+
+def has_gemv_kernel(call: GemvCall) -> bool:
+    """Whether `fused_gemv` would take one launch. If not, a norm and a GEMM of their own are faster."""
+    return devices.why_no_kernels(call.x.device) is None and gemv_kernel.route_of(call) is not None
+
+
+def fused_gemv(call: GemvCall) -> Tensor:
+    """It reads the weights early, so the kernel just before it must not have written them."""
+    return GEMV(call, checks.gemv)[0]
+
+
+def linear(x: Tensor, matrix: Matrix) -> Tensor:
+    return library_gemm.linear(x, matrix)
+
+
+def halves(matrix: Matrix) -> list[Matrix]:
+    """Divide a layer's outputs. What it has only one of goes to both."""
+    parts: Any = [(part, part) if part is None or part.numel() == 1 else part.chunk(2) for part in matrix]
+    return [Matrix(*[part[i] for part in parts]) for i in range(2)]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ridgeline.ops.mlp import chunks
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "identity")  # a call holds the index
+UNGATED, GEMV_MATRICES = -1, 3
 
 
 class Matrix(NamedTuple):
@@ -131,3 +133,43 @@ def down_results(call: DownCall) -> dict[str, Tensor]:
 def backward_results(call: GateUpBackwardCall) -> dict[str, Tensor]:
     names = ("dgate", "dup", "result") if call.want_intermediate else ("dgate", "dup")
     return {name: call.gate.new_empty(call.gate.shape) for name in names}
+
+
+class GemvCall(NamedTuple):
+    """A decoding step's linear layer, with the norm before it and the residual after it."""
+
+    x: Tensor
+    norm: Tensor | None
+    eps: float
+    eps_outside: bool
+    residual: Tensor | None
+    activation: int  # of the first matrix's result, which then multiplies the second's; or UNGATED
+    weight0: Tensor
+    scales0: Tensor | None
+    global_scale0: Tensor | None
+    bias0: Tensor | None
+    weight1: Tensor | None = None
+    scales1: Tensor | None = None
+    global_scale1: Tensor | None = None
+    bias1: Tensor | None = None
+    weight2: Tensor | None = None
+    scales2: Tensor | None = None
+    global_scale2: Tensor | None = None
+    bias2: Tensor | None = None
+
+
+def matrices_of(call: GemvCall) -> list[Matrix]:
+    size, fields = len(Matrix._fields), call[GemvCall._fields.index("weight0") :]
+    groups: list[Any] = [fields[i * size : (i + 1) * size] for i in range(GEMV_MATRICES)]
+    return [Matrix(*group) for group in groups if group[0] is not None]
+
+
+def element_of(call: GemvCall) -> torch.dtype:
+    """Return the dtype that is multiplied. A float32 residual stream is rounded to its norm's first, as in Mamba."""
+    return call.x.dtype if call.norm is None else call.norm.dtype
+
+
+def gemv_results(call: GemvCall) -> dict[str, Tensor]:
+    sizes = [len(matrix.weight) for matrix in matrices_of(call)]
+    shape = (len(call.x), sum(sizes) if call.activation == UNGATED else sizes[0])
+    return {"y": call.x.new_empty(shape, dtype=element_of(call) if call.residual is None else call.residual.dtype)}

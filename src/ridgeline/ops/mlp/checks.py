@@ -40,3 +40,15 @@ def mlp(call: MLPCall) -> None:
     width = _matrix("gate", calls.gate_of(call), x, None, x.shape[-1], "(intermediate, hidden)")
     _matrix("up", calls.up_of(call), x, width, x.shape[-1], "(intermediate, hidden)")
     _matrix("down", calls.down_of(call), x, None, width, "(outputs, intermediate)")
+
+
+def gemv(call: calls.GemvCall) -> None:
+    checks.leader("x", call.x, "rows", "inputs")
+    checks.optional("norm", call.norm, call.x, call.x.shape[1:], "(inputs,)")
+    element, outputs = call.x.new_empty(0, dtype=calls.element_of(call)), None
+    for i, matrix in enumerate(matrices := calls.matrices_of(call)):
+        found = _matrix(str(i), matrix, element, outputs, call.x.shape[1], "(outputs, inputs)")
+        outputs = None if call.activation == calls.UNGATED else found
+    if call.activation != calls.UNGATED and len(matrices) != 2:
+        raise ValueError(f"an activation needs two matrices, gate and up, got {len(matrices)}")
+    checks.optional("residual", call.residual, element, calls.gemv_results(call)["y"].shape, "(rows, outputs)")

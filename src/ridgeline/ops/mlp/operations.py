@@ -1,4 +1,4 @@
-"""The whole MLP: its steps in order, chunk by chunk."""
+"""The whole MLP, whose steps run in order, chunk by chunk, and the fused GEMV of a decoding step."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ridgeline.ops.mlp import backward, calls, chunks, library_gemm, portable, steps
 from ridgeline.ops.mlp.calls import DownCall, MLPCall
-from ridgeline.ops.mlp.kernels import gemm
-from ridgeline.runtime.dispatch import Operation, unchecked
+from ridgeline.ops.mlp.kernels import fused_gemv, gemm
+from ridgeline.runtime.dispatch import Operation, as_list, unchecked
 from ridgeline.runtime.layouts import as_rows, flat_rows
 from ridgeline.runtime.plans import Implementation
 
@@ -53,4 +53,12 @@ MLP = Operation(
     backward_pass=backward.gradients,
     plans_portable=True,
     schema_names={"saved_parts": "kept_parts"},
+)
+GEMV = Operation(
+    "fused_gemv",
+    calls.GemvCall,
+    plan=lambda call, _: fused_gemv.plan(call),
+    portable=portable.gemv,
+    allocate=as_list(calls.gemv_results),
+    why_no_kernel=lambda call: None if fused_gemv.route_of(call) else "no kernel takes this shape, dtype or layout",
 )

@@ -14,7 +14,7 @@ from ridgeline.ops.mlp.calls import ACTIVATIONS, GateUpBackwardCall, GateUpCall,
 from ridgeline.ops.nvfp4 import portable as nvfp4
 from ridgeline.ops.nvfp4.calls import LinearCall
 from ridgeline.runtime import autograd
-from ridgeline.runtime.layouts import flat_rows, with_leading_axes
+from ridgeline.runtime.layouts import flat_rows, with_leading_axes, working_dtype
 from ridgeline.runtime.torch_private import is_transformed
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -71,3 +71,17 @@ def mlp(call: MLPCall) -> list[Tensor]:
     found = [_rows(call, x[part]) for part in parts]
     y = with_leading_axes(torch.cat([each.pop(0) for each in found]), call.x)
     return [y, *chain.from_iterable(found)]
+
+
+def gemv(call: calls.GemvCall) -> list[Tensor]:
+    x = call.x.to(calls.element_of(call))
+    x = x.to(working_dtype(x))
+    if call.norm is not None:
+        mean_square = x.square().mean(-1, keepdim=True)
+        root = mean_square.sqrt() + call.eps if call.eps_outside else (mean_square + call.eps).sqrt()
+        x = x / root * call.norm
+    matrices = [m if m.is_packed else m._replace(weight=m.weight.to(x.dtype)) for m in calls.matrices_of(call)]
+    parts = [_linear(x, matrix) for matrix in matrices]
+    is_gated = call.activation != calls.UNGATED
+    y = FUNCTIONS[ACTIVATIONS[call.activation]](parts[0]) * parts[1] if is_gated else torch.cat(parts, 1)
+    return [y if call.residual is None else y + call.residual]  # which `Operation` rounds as it copies it

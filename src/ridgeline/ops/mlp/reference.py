@@ -30,3 +30,16 @@ def gated_mlp(
 
     x = x.to(dtype)
     return layer(2, ACTIVATIONS[activation](layer(0, x)) * layer(1, x))
+
+
+def fused_gemv(
+    x: Tensor,
+    layers: Sequence[tuple[Tensor, Tensor | None]],
+    activation: str | None,
+    residual: Tensor | None,
+    dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    """`x` is already normalised, and each layer is a weight and a bias."""
+    parts = [linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)) for weight, bias in layers]
+    y = torch.cat(parts, 1) if activation is None else ACTIVATIONS[activation](parts[0]) * parts[1]
+    return y if residual is None else y + residual

@@ -229,6 +229,14 @@ DEVICE void store_words(void* global, const u32* words) {
                  "r"(words[3]));
 }
 
+// Counts a CTA, and returns whether it is the last of `count`, which leaves the counter at zero again. One thread calls
+// it between two barriers. The last CTA then sees what the others wrote before theirs.
+DEVICE bool arrive_at_counter(u32* counter, u32 count) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before == count - 1;
+}
+
 // Programmatic dependent launch (PDL): returns when the kernels before this one have ended and their results are
 // visible.
 DEVICE void griddepcontrol_wait() {

@@ -32,6 +32,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, save
             name=kernel_name("hyena", "modal" if features.modal else "fir", "step"),
             THREADS=route.warps * WARP,
             **step,
+            PDL=1,
         )
     parameters: dict[str, int | str] = {
         "ELEMENT": features.element,

@@ -51,6 +51,8 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const bool active = wanted < p.channels;
   const int channel = min(wanted, int(p.channels) - 1), group = u32(channel) / u32(p.group_size), size = p.size;
 
+  griddepcontrol_launch_dependents();  // first, so that the GEMV that follows can prefetch its weights
+  griddepcontrol_wait();
   Fragment fragment;
   fragment.load(p, batch, channel, group, lane);
   const float skip = p.skip.load_or(0.f, channel), bias = p.bias.load_or(0.f, channel);

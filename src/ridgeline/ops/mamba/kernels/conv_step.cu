@@ -9,6 +9,8 @@ struct Params {
 
 KERNEL(THREADS, 1, Params) {
   const i64 row = i64(blockIdx.x) * THREADS + threadIdx.x, batch = row / p.channels, channel = row - batch * p.channels;
+  griddepcontrol_launch_dependents();  // first, so that the GEMV that follows can prefetch its weights
+  griddepcontrol_wait();
   if (batch >= p.batch) return;
   const int steps = p.state_steps, unused = steps + 1 - p.taps;
   float sum = p.bias.load_or(0.f, channel);

@@ -81,6 +81,8 @@ KERNEL(THREADS, 8, Params) {
             channel = min(own, u32(p.channels - 1));
   float y = 0.f, skipped = 0.f, gate = 1.f;
   const int states = own == channel ? p.states : 0;
+  griddepcontrol_launch_dependents();  // first, so that the GEMV that follows can prefetch its weights
+  griddepcontrol_wait();
 #pragma unroll 1
   for (u32 first = threadIdx.x % LANES * QUAD; first < states; first += LANES * QUAD) {
     const int count = min(states - int(first), QUAD);

@@ -24,7 +24,9 @@ from ridgeline.runtime.plans import Implementation
 _FOLDER = Path(__file__).parent
 _THREADS = 128
 
-CONV = Kernel(_FOLDER / "conv_step.cu", _THREADS, name=kernel_name("causal_conv1d_step"), THREADS=_THREADS, BURST=5)
+CONV = Kernel(
+    _FOLDER / "conv_step.cu", _THREADS, name=kernel_name("causal_conv1d_step"), THREADS=_THREADS, BURST=5, PDL=1
+)
 
 
 @cache
@@ -36,6 +38,7 @@ def scan_kernel(element: str, lanes: int) -> Kernel:
         THREADS=_THREADS,
         ELEMENT=element,
         LANES=lanes,
+        PDL=1,
     )
 
 

@@ -5,7 +5,7 @@
 // one pair from each of four lanes. The order is (tile of rows, step, word of a lane, pair, row, lane).
 //
 // Parameters: THREADS.
-#include "decode.cuh"
+#include "nvfp4.cuh"
 
 constexpr int LANES = 4, LANE_WORDS = 4;
 using Word = Vector<bf16, WORD_VALUES>;  // or f16: only bits move

@@ -4,7 +4,7 @@
 // matrix products mix. fp32 has time for shuffles.
 #pragma once
 #include "butterflies.cuh"
-#include "decode.cuh"
+#include "nvfp4.cuh"
 #include "magnitudes.cuh"
 #include "packets.cuh"
 

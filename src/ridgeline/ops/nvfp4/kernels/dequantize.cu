@@ -2,7 +2,7 @@
 // threads apart, so stores coalesce.
 //
 // Parameters: OUTPUT, THREADS, WORDS (for each thread).
-#include "decode.cuh"
+#include "nvfp4.cuh"
 
 struct Params {
   Array codes, scales, global_scale, w;

@@ -1,0 +1,128 @@
+"""The GEMV of a decoding step, with its norm, activation and residual."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ridgeline import nvfp4
+from ridgeline.ops.mlp import api, gemv_routes, reference
+from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall
+from ridgeline.ops.norm import reference as norm_reference
+from ridgeline.ops.nvfp4 import reference as nvfp4_reference
+from tests.common import GPUS, assert_accurate, skip_if_emulated
+
+
+def layer(device, dtype, outputs, inputs, packed, bias):
+    """Return it as a call holds it, and as the reference takes it."""
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    bias = torch.randn(outputs).to(device, dtype) if bias else None
+    if not packed:
+        return api.as_matrix(weight.to(device, dtype), bias), (weight.to(device, dtype), bias)
+    scales = torch.randint(40, 70, (outputs, inputs // 16), dtype=torch.uint8)
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    unit = (0.5 + torch.rand(outputs if outputs % 2 else ())) / inputs**0.5
+    weight = nvfp4.NVFP4Tensor(codes, scales, unit).to(device)
+    exact = nvfp4_reference.dequantize(weight.codes, weight.scales, weight.global_scale)
+    return api.as_matrix(weight, bias), (exact, bias)
+
+
+def check(
+    device, rows, inputs, sizes, *, dtype=torch.bfloat16, stream=None, packed=False, bias=False, norm=None,
+    residual=False, activation=None, size=1.0, offset=0,
+):  # fmt: skip
+    matrices, layers = zip(*(layer(device, dtype, outputs, inputs, packed, bias) for outputs in sizes), strict=True)
+    x = (size * torch.randn(rows, inputs + offset)).to(device, (stream if norm else None) or dtype)[:, offset:]
+    weight = (1 + torch.randn(inputs) / 4).to(device, dtype) if norm else None
+    outputs = sizes[0] if activation else sum(sizes)
+    added = torch.randn(outputs, rows).to(device, stream or dtype).T if residual else None
+    code = ACTIVATIONS.index(activation) if activation else UNGATED
+    call = GemvCall(x, weight, 0.25, norm == "outside", added, code, *(part for each in matrices for part in each))
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # it reads the weights early
+
+    def expected(wide):
+        normed = x.to(dtype)
+        if norm:
+            normed = norm_reference.rms_norm(normed, weight, 0.25, eps_outside=norm == "outside", dtype=wide)[0]
+        return reference.fused_gemv(normed.view(rows, inputs), layers, activation, added, wide)
+
+    found = api.fused_gemv(call)
+    assert_accurate(found, expected(torch.float64), expected(dtype))
+    assert found.dtype == (stream if residual and stream else dtype)
+    assert torch.equal(found, api.fused_gemv(call))
+
+
+@given(
+    rows=st.integers(1, 8),
+    inputs=st.sampled_from([64, 192, 576, 1088]),
+    sizes=st.lists(st.integers(24, 70), min_size=1, max_size=3),
+    packed=st.booleans(),
+    bias=st.booleans(),
+    norm=st.sampled_from([None, "inside", "outside"]),
+    residual=st.booleans(),
+    offset=st.sampled_from([0, 1, 8]),
+)
+def test_each_operand_on_its_own(device, rows, inputs, sizes, packed, bias, norm, residual, offset):
+    torch.manual_seed(0)
+    check(device, rows, inputs, sizes, packed=packed, bias=bias, norm=norm, residual=residual, offset=offset)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gate_and_up(device, activation, packed):
+    if activation != "silu":
+        skip_if_emulated(device)
+    check(device, 3, 320, [205, 205], packed=packed, bias=True, norm="inside", activation=activation)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "norm"), [(1, 8, "inside"), (1, 8192, "inside"), (2, 14336, None)])
+def test_short_and_long_rows(device, rows, inputs, norm):
+    check(device, rows, inputs, [83], norm=norm, residual=True)
+
+
+def test_long_rows_of_4_bits(device):
+    check(device, 1, 14336, [83], packed=True, residual=True)
+
+
+@pytest.mark.parametrize("options", [{"norm": "inside"}, {"residual": True}])
+def test_a_float32_stream(device, options):
+    check(device, 2, 256, [40], stream=torch.float32, **options)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e12), (torch.float16, 1e4)])
+def test_a_large_stream_does_not_overflow(device, dtype, size):
+    x, (matrix, dense) = (size * torch.randn(1, 256)).to(device, dtype), layer(device, dtype, 64, 256, True, False)
+    weight = torch.full_like(x[0], 8)
+    exact = reference.fused_gemv(x.double() / x.double().square().mean().sqrt() * 8, [dense], None, None)
+    found = api.fused_gemv(GemvCall(x, weight, 0.0, False, None, UNGATED, *matrix))
+    torch.testing.assert_close(found.double(), exact, rtol=0.02, atol=0.02 * float(exact.std()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_model_s_sizes(packed):
+    device = torch.device("cuda")
+    check(device, 1, 4096, [4096, 1024, 1024], packed=packed, norm="inside")
+    check(device, 4, 4096, [14336, 14336], packed=packed, norm="inside", activation="silu")
+
+
+def test_what_no_kernel_takes_is_known_beforehand(kernel_device):
+    x, weight = torch.ones(2, 64, device=kernel_device).bfloat16(), torch.ones(33, 64, device=kernel_device).bfloat16()
+    call = GemvCall(x, None, 0.0, False, None, UNGATED, weight, None, None, None)
+    assert api.has_gemv_kernel(call)
+    for change in (
+        {"x": x.repeat(5, 1)},
+        {"x": x.float(), "weight0": weight.float()},
+        {"weight0": weight.T.contiguous().T},
+        {"weight0": weight.flatten()[1 : 1 + 64 * 32].view(32, 64)},
+        {"bias0": weight[:, 0].float()},
+    ):
+        assert not api.has_gemv_kernel(call._replace(**change))
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("packed", [False, True])
+def test_one_row_of_a_large_model_has_a_route(gpu, packed):
+    assert gemv_routes.choose(gpu, 1, 28672, packed, False).shared_bytes <= gpu.shared_bytes
+    assert gemv_routes.choose(gpu, 8, 28672, packed, False) is None

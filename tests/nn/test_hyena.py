@@ -107,6 +107,31 @@ def test_a_step_is_one_launch(kernel_device, kind, monkeypatch):
     assert_accurate(y, mixer_reference(mixer, z)[:, 0])
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("fir7", torch.bfloat16, {"skip": False, "groups": 8}),
+        ("fir128", torch.bfloat16, {"groups": 4}),
+        ("fir2", torch.float32, {}),
+        ("modal16", torch.bfloat16, {}),
+        ("modal4", torch.float16, {"groups": 2}),
+    ],
+)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_steps_of_a_batch(kernel_device, monkeypatch, kind, dtype, options, offset):
+    """A state that is not aligned takes the general kernel."""
+    mixer, z = make_mixer(kind, 128, kernel_device, dtype, **options), projection(9, 140, 128, kernel_device, dtype)
+    state, names, on = mixer.zero_state(9), set(), Kernel.on
+    inner = state.inner.new_zeros(state.inner.numel() + offset)[offset:].view_as(state.inner)
+    for own, found in zip(state := (state.short, inner), mixer(z[:, :130], return_final_state=True)[1], strict=True):
+        own.copy_(found)
+    monkeypatch.setattr(Kernel, "on", lambda kernel, place: names.add(kernel.variant.source.stem) or on(kernel, place))
+    steps = [mixer.step(z[:, t], state)[:, None] for t in range(130, 134)]
+    assert names == {"step" if offset else "batched_step"}
+    y = torch.cat([*steps, mixer(z[:, 134:], initial_state=state)], 1)
+    assert_accurate(y, mixer_reference(mixer, z)[:, 130:], mixer_reference(mixer, z, dtype)[:, 130:])
+
+
 def test_state_dict_keys_and_shapes():
     def shapes(module):
         return {key: tuple(value.shape) for key, value in module.state_dict().items()}

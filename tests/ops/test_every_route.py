@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import ridgeline
 from ridgeline import nvfp4
 from ridgeline.bench.training import _Mirror
+from ridgeline.ops.attention import api as attention_api
 from ridgeline.ops.hadamard import matrices
 from ridgeline.ops.hyena import backward_routes, fft_routes
 from ridgeline.ops.hyena import routes as hyena_routes
@@ -22,18 +23,22 @@ from ridgeline.ops.hyena.fft_routes import FftRoute
 from ridgeline.ops.hyena.kernels import filters
 from ridgeline.ops.mamba import routes as scan_routes
 from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
+from ridgeline.ops.mlp import api as mlp_api
 from ridgeline.ops.mlp import routes as mlp_routes
+from ridgeline.ops.mlp.calls import UNGATED, GemvCall
 from ridgeline.ops.mlp.routes import Mode
 from ridgeline.ops.norm import api as norm
 from ridgeline.ops.nvfp4 import routes as nvfp4_routes
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver, launch
 from tests.common import GPUS, LAYOUTS, forget_plans, sequence
+from tests.ops.attention.test_decode import make as decode_call
 from tests.ops.hyena.common import Filter, make_mixer, streams
 from tests.ops.mamba.common import conv_inputs, force, scan_inputs, without
 from tests.ops.mamba.variants import scan_features
 from tests.ops.mlp import variants as mlp_variants
 from tests.ops.mlp.common import operands
+from tests.ops.mlp.test_fused_gemv import layer as gemv_layer
 from tests.ops.nvfp4 import variants as nvfp4_variants
 from tests.ops.nvfp4.common import gemv_operands, random_weight
 
@@ -247,6 +252,25 @@ def to_fp8(patch, device, width, dtype):
 @route([2, 20, 128], DTYPES)
 def rotary(patch, device, dim, dtype):
     return ridgeline.rotary(torch.randn(2, 67, 3, dim).to(device, dtype), *torch.randn(2, 67, dim // 2).to(device))
+
+
+@route(KINDS)
+def hyena_batched_step(patch, device, kind):
+    mixer = make_mixer(kind, 128, device, BF16)
+    return mixer.step(torch.randn(9, 384).to(device, BF16), state := mixer.zero_state(9)), state
+
+
+@route([1, 5], [False, True], [UNGATED, 0])
+def fused_gemv(patch, device, rows, packed, activation):
+    x, outputs = torch.randn(rows, 1088).to(device, BF16), [6003, 6003] if activation == 0 else [14001, 19, 16]
+    parts = [part for size in outputs for part in gemv_layer(device, BF16, size, 1088, packed, True)[0]]
+    return mlp_api.fused_gemv(GemvCall(x, x[0].clone(), 1e-6, False, None, activation, *parts))
+
+
+@route([(1, 1), (3, 1), (40, 7)], DTYPES)
+def decode_attention(patch, device, sizes, dtype):
+    positions = [777 // (row + 1) for row in range(sizes[0])]
+    return attention_api.decode(decode_call(device, positions, 2, sizes[1], 96, dtype, pairs=20, norms=True))
 
 
 @pytest.mark.gpu

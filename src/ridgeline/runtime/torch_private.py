@@ -42,9 +42,10 @@ is_zero_tensor = _find("Tensor._is_zerotensor") or _has_no_memory
 unsafe_view = _find("ops.aten._unsafe_view") or _view_of_copy  # whose result autograd does not take for a view
 current_device = _find("_C._cuda_getDevice") or torch.cuda.current_device
 current_stream = _find("_C._cuda_getCurrentRawStream") or (lambda index: torch.cuda.current_stream(index).cuda_stream)
-# These two only save time. They are None if they are missing.
+# These only save time. They are None if they are missing.
 TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 empty_strided_cuda = _find("_C._dynamo.guards._empty_strided_cuda")
+cudnn_attention = _find("ops.aten._scaled_dot_product_cudnn_attention")  # which also returns the log-sum-exp
 
 _is_tracing = _find("_C._is_tracing") or torch.jit.is_tracing
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack")

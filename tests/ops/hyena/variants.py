@@ -2,8 +2,10 @@
 
 from itertools import product
 
+import torch
+
 from ridgeline.ops.hyena import backward_routes, fft_routes, routes
-from ridgeline.ops.hyena.kernels import backward, fft, modal_filter
+from ridgeline.ops.hyena.kernels import backward, batched_step, fft, modal_filter
 from ridgeline.ops.hyena.kernels.filters import kernel_for
 from ridgeline.ops.hyena.routes import Features
 from tests.common import ELEMENTS
@@ -65,6 +67,7 @@ def training_kernels(gpu, element, modal, size, options=OPTIONS, channel_tiles=N
 def small_kernels():
     yield from (modal_filter.KERNEL, modal_filter.BACKWARD)
     yield from (kernel_for(routes.choose_step(n), Features("bf16", m)) for n in (7, 16, 128) for m in (False, True))
+    yield from (batched_step.kernel_for(torch.bfloat16, size == 16, size) for size in (7, 16, 128))
 
 
 def fft_kernels(gpu, exhaustive):

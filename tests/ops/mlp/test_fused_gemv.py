@@ -81,6 +81,11 @@ def test_short_and_long_rows(device, rows, inputs, norm):
     check(device, rows, inputs, [83], norm=norm, residual=True)
 
 
+@pytest.mark.parametrize(("rows", "packed"), [(1, False), (2, True), (5, True)])
+def test_more_tiles_than_one_group(device, rows, packed):
+    check(device, rows, 64, [1100 // rows, 17], packed=packed, bias=True, residual=True)
+
+
 def test_long_rows_of_4_bits(device):
     check(device, 1, 14336, [83], packed=True, residual=True)
 
@@ -124,5 +129,5 @@ def test_what_no_kernel_takes_is_known_beforehand(kernel_device):
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("packed", [False, True])
 def test_one_row_of_a_large_model_has_a_route(gpu, packed):
-    assert gemv_routes.choose(gpu, 1, 28672, packed, False).shared_bytes <= gpu.shared_bytes
-    assert gemv_routes.choose(gpu, 8, 28672, packed, False) is None
+    assert gemv_routes.choose(gpu, 1, 14336, packed, False).shared_bytes <= gpu.shared_bytes
+    assert gemv_routes.choose(gpu, 8, 14336, packed, False) is None

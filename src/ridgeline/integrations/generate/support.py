@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from itertools import chain
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
 
 from ridgeline.generation import loop
-from ridgeline.integrations import mlp, transformers
+from ridgeline.integrations import mlp
 from ridgeline.integrations.decisions import class_name, known_base
 from ridgeline.nn import layers
 from ridgeline.nn.nvfp4 import NVFP4Linear
@@ -23,6 +23,7 @@ _READ = re.compile(r"(^|\.)(\w*norm\w*|self_attn|mlp|feed_forward|experts|mixer|
 _CALLED = ("torch.nn.modules.", "transformers.activations.", class_name(NVFP4Linear))
 _LORA = "peft.tuners.lora.layer.Linear"
 _ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+_VERDICTS_KEPT = 2**13
 _OWN_FORWARDS = "ridgeline.integrations."
 _IDLE_HOOKS = "transformers.utils.output_capturing"  # they stay after one call that asked for hidden states
 _METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")  # as prompt tuning does
@@ -41,26 +42,31 @@ def _is_hooked(module: nn.Module) -> bool:
     return any(getattr(hook, "__module__", "") != _IDLE_HOOKS for hook in torch_private.forward_hooks(module))
 
 
-def _why_foreign(name: str, module: Any, own_file: str) -> str | None:
-    kind, where = class_name(type(module)), name or "the model"
-    if _is_hooked(module):
-        return f"{where} has a hook, or its forward was replaced"
-    if kind == _LORA and not getattr(module, "lora_variant", None):
+@lru_cache(_VERDICTS_KEPT)
+def _why_foreign(name: str, kind: type, forward: Any, own_file: str) -> str | None:
+    if class_name(kind) == _LORA:
         return None
-    if type(module).__module__ != own_file and (not kind.startswith(_CALLED) or _READ.search(name)):
-        return f"{where} is a {kind}"
-    if not type(module).forward.__module__.startswith(("torch.", "transformers.", "ridgeline.")):
-        return f"{type(module).forward.__module__} has replaced the forward of {kind}"
-    if module.training and (getattr(module, "attention_dropout", 0) or getattr(module, "p", 0)):
-        return f"{where} is in training mode, with dropout; call model.eval()"
-    if module.training and getattr(module, "gradient_checkpointing", False):
-        return f"{where} is in training mode, with checkpointing; call model.eval()"
-    if getattr(module, "is_causal", True) is False:
-        return f"{where} is not causal"
+    if kind.__module__ != own_file and (not class_name(kind).startswith(_CALLED) or _READ.search(name)):
+        return f"is a {class_name(kind)}"
+    if not forward.__module__.startswith(("torch.", "transformers.", "ridgeline.")):
+        return f"has its class's forward from {forward.__module__}"
+    return None
+
+
+def _why_unusual(module: Any) -> str | None:
+    own = vars(module)  # a module is slow to say that it lacks an attribute
+    if _is_hooked(module):
+        return "has a hook, or its forward was replaced"
+    if own.get("lora_variant"):
+        return "has a variant of LoRA"
+    if module.training and (own.get("attention_dropout") or own.get("p") or own.get("gradient_checkpointing")):
+        return "is in training mode, with dropout or checkpointing; call model.eval()"
+    if own.get("is_causal") is False:
+        return "is not causal"
     if "down_proj" in module._modules and mlp.parts(module)[1] is None:
-        return f"the activation of {where} has no kernel"
-    if transformers.is_mixer(module) and layers.replaced_forward(module) is None:
-        return f"{where} is not accelerated"
+        return "has an activation with no kernel"
+    if "A_log" in module._parameters and layers.replaced_forward(module) is None:
+        return "is not accelerated"
     return None
 
 
@@ -72,10 +78,12 @@ def why_unsupported(model: Any) -> str | None:
     for method in _METHODS:
         if method in vars(model) and getattr(vars(model)[method], "__func__", None) is not getattr(type(model), method):
             return f"{method} was replaced"
+    tensors = []
     for name, module in model.named_modules():
-        if reason := _why_foreign(name, module, type(model).__module__):
-            return reason
-    tensors = list(chain(model.parameters(), model.buffers()))
+        kind: Any = type(module)
+        if reason := _why_foreign(name, kind, kind.forward, type(model).__module__) or _why_unusual(module):
+            return f"{name or 'the model'} {reason}"
+        tensors += [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
     if not all(map(layers.is_plain, tensors)):
         return "a weight is sharded, or quantised by another library"
     if len({tensor.device for tensor in tensors}) > 1:
@@ -83,7 +91,7 @@ def why_unsupported(model: Any) -> str | None:
     if (kind := model.config._attn_implementation) not in (None, *_ATTENTION):
         return f"attn_implementation is {kind!r}"
     indices = [
-        [getattr(child, "layer_idx", i) for child in block.children()]
+        [vars(child).get("layer_idx", i) for child in block.children()]
         for i, block in enumerate(model.base_model.layers)
     ]
     if len(indices) != model.config.num_hidden_layers or any(set(own) != {i} for i, own in enumerate(indices)):

@@ -1,35 +1,14 @@
-"""Causal attention with rotary positions, on PyTorch's kernels."""
+"""The attention module, with its rotary positions."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ridgeline.models.evo2.cache import Span
 from ridgeline.models.evo2.config import Config
+from ridgeline.models.evo2.sdpa import attend
 from ridgeline.ops.attention.api import rotary
-
-# cuDNN is far faster than flash attention on Hopper, but plans anew for each length. That pays only for a long
-# sequence, or for a round length, which will come again.
-_LONG, _ROUND = 2**14, 2**10
-_USUAL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are (batch, length, heads, dim). The queries belong to the last of the keys."""
-    queries, keys = q.shape[1], k.shape[1]
-    options: dict[str, Any] = {"is_causal": queries == keys}
-    if 1 < queries < keys:
-        from torch.nn.attention.bias import causal_lower_right  # which imports the compiler, and that takes a second
-
-        options["attn_mask"] = causal_lower_right(queries, keys)
-    suits_cudnn = q.is_cuda and queries == keys and (keys >= _LONG or keys % _ROUND == 0)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_USUAL] if suits_cudnn else _USUAL, set_priority=True):
-        return nn.functional.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
 
 
 class Rotary(nn.Module):

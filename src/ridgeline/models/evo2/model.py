@@ -83,7 +83,7 @@ class Block(nn.Module):
         if layers.has_hooks(self.post_norm):  # which expect the sum, and one result
             x = x + mixed
             return x + self.mlp(self.post_norm(x))
-        normed, x = self.post_norm(mixed, x, fp8=self.passes_fp8(*self.mlp.children()))
+        normed, x = self.post_norm(mixed, x, fp8=type(self.mlp) is MLP and self.passes_fp8(*self.mlp.children()))
         return x + self.mlp(normed)
 
 

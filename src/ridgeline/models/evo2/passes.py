@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.models.evo2 import dynamic_fp8
-from ridgeline.models.evo2.attention import attend
 from ridgeline.models.evo2.cache import Span
 from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
 from ridgeline.models.evo2.model import AttentionBlock, Network
+from ridgeline.models.evo2.sdpa import attend
 from ridgeline.models.evo2.tokens import as_tensor
 from ridgeline.nn import layers
 from ridgeline.runtime import torch_private

@@ -26,6 +26,8 @@ _WIDE_REGISTERS = 110  # for several channels in each of 8 warps
 _MAX_REGISTERS = 140  # for one
 _WARPS_PER_SM = 16  # warps that keep an SM's share of the bandwidth busy
 SHORT_SEQUENCE = 1024  # steps, below which preparing a filter for each sequence costs too much
+BATCHED_STEP_THREADS = 64
+_BATCHED_STEP_MODES, _BATCHED_STEP_TAPS, _BATCHED_STEP_CHANNELS = (4, 8, 16), 128, 1024
 _BATCHES = (8, 32)
 _VARLEN_MODAL_BLOCKS = 2
 _BLACKWELL = 100
@@ -221,3 +223,12 @@ def batched(route: Route, gpu: Gpu, shape: Shape) -> Route:
 def choose_step(size: int) -> Route:
     lanes, slots = (4, 2) if size <= 8 else (8, 2) if size <= 16 else (WARP, 4)
     return Route("step", slots, warps=4, lanes=lanes)
+
+
+def takes_batched_step(features: Features, shape: Shape) -> bool:
+    """Whether a block's step has the form of Evo 2's, and enough channels in all to give each a thread."""
+    is_usual = features.short_taps == 3 and features.triples
+    is_usual &= not (features.short_bias or features.flipped or features.masked)
+    fits = shape.size in _BATCHED_STEP_MODES if features.modal else 1 < shape.size <= _BATCHED_STEP_TAPS
+    is_large = shape.sequences * shape.channels >= _BATCHED_STEP_CHANNELS
+    return is_usual and fits and is_large and shape.channels % BATCHED_STEP_THREADS == 0

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.ops.mlp import checks, library_gemm
-from ridgeline.ops.mlp.calls import GemvCall, Matrix, MLPCall
+from ridgeline.ops.mlp import checks
+from ridgeline.ops.mlp.calls import DownCall, GemvCall, Matrix, MLPCall
 from ridgeline.ops.mlp.kernels import fused_gemv as gemv_kernel
-from ridgeline.ops.mlp.operations import GEMV, MLP
+from ridgeline.ops.mlp.operations import GEMV, LINEAR, MLP
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.checks import integer
@@ -78,7 +78,8 @@ def fused_gemv(call: GemvCall) -> Tensor:
 
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
-    return library_gemm.linear(x, matrix)
+    """For a step with too many rows for `fused_gemv`. It too reads the weights early."""
+    return LINEAR(DownCall(x, *matrix), checks.linear)[0]
 
 
 def halves(matrix: Matrix) -> list[Matrix]:

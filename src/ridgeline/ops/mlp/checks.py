@@ -52,3 +52,8 @@ def gemv(call: calls.GemvCall) -> None:
     if call.activation != calls.UNGATED and len(matrices) != 2:
         raise ValueError(f"an activation needs two matrices, gate and up, got {len(matrices)}")
     checks.optional("residual", call.residual, element, calls.gemv_results(call)["y"].shape, "(rows, outputs)")
+
+
+def linear(call: calls.DownCall) -> None:
+    checks.rows_of("x", call.x, "inputs")
+    _matrix("down", calls.down_of(call), call.x, None, call.x.shape[-1], "(outputs, inputs)")

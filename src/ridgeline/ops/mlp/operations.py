@@ -1,4 +1,4 @@
-"""The whole MLP, whose steps run in order, chunk by chunk, and the fused GEMV of a decoding step."""
+"""The whole MLP, whose steps run in order, chunk by chunk, and the linear layers of a decoding step."""
 
 from __future__ import annotations
 
@@ -61,4 +61,12 @@ GEMV = Operation(
     portable=portable.gemv,
     allocate=as_list(calls.gemv_results),
     why_no_kernel=lambda call: None if fused_gemv.route_of(call) else "no kernel takes this shape, dtype or layout",
+)
+LINEAR = Operation(
+    "step_linear",
+    DownCall,
+    plan=lambda call, _: steps.plan_down(call),
+    portable=lambda call: [library_gemm.linear(call.x, calls.down_of(call))],
+    allocate=as_list(calls.down_results),
+    plans_portable=True,
 )

@@ -181,6 +181,11 @@ struct Array {
     return dtype == F16 ? unpack_f16(low) : __uint_as_float(high << 16 | (wide ? low : 0));
   }
 
+  // Unlike a load, this is safe before `griddepcontrol_wait`.
+  DEVICE void prefetch(i64 i, i64 j = 0) const {
+    if (data) prefetch_l2(data + offset(i, j, 0) * (dtype == F32 ? 4 : 2));
+  }
+
   DEVICE float load_or(float absent, i64 i, i64 j = 0, i64 k = 0) const { return data ? load(i, j, k) : absent; }
   DEVICE i64 load_integer(i64 i) const { return dtype == I32 ? *at<int>(i) : *at<i64>(i); }
 

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ridgeline.ops.hyena import calls, routes
-from ridgeline.ops.hyena.kernels import arguments
+from ridgeline.ops.hyena.kernels import arguments, batched_step
 from ridgeline.ops.hyena.routes import Features, Route
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import WARP, Kernel, Planner, kernel_name
-from ridgeline.runtime.plans import Implementation
+from ridgeline.runtime.plans import Implementation, by_key
 
 _PACKED_WAVES = 4
 
@@ -162,6 +162,15 @@ def launch(
 
 
 def plan(call: Any, updates: tuple[str, ...]) -> Implementation | None:
+    def by_alignment(call: Any, is_aligned: bool) -> Any:
+        return batched_step.plan(call) if is_aligned else _plan_route(call, updates)
+
+    if updates and batched_step.takes(call):
+        return by_key(batched_step.is_aligned, by_alignment)
+    return _plan_route(call, updates)
+
+
+def _plan_route(call: Any, updates: tuple[str, ...]) -> Implementation | None:
     route = route_of(call)
     if route is None:
         return None

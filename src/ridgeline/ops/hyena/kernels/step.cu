@@ -52,6 +52,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const int channel = min(wanted, int(p.channels) - 1), group = u32(channel) / u32(p.group_size), size = p.size;
 
   griddepcontrol_launch_dependents();  // first, so that the GEMV that follows can prefetch its weights
+  p.state_in.prefetch(batch, channel), p.weights.prefetch(group), p.log_poles.prefetch(group), p.skip.prefetch(channel);
   griddepcontrol_wait();
   Fragment fragment;
   fragment.load(p, batch, channel, group, lane);

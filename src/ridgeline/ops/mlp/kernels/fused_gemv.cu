@@ -2,26 +2,35 @@
 // to three matrices end to end, as q, k and v are, or with GATED an MLP's gate and up, for act(gate) * up.
 //
 // CTAs are persistent, and take tiles of 16 weight rows. Warps take turns along K, 128 bytes of each row at a step, and
-// each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory.
+// each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory. Warps meet
+// only after a group of tiles, when each thread finishes one output.
 //
-// A CTA takes half of an SM, so the next launch is resident too. Under PDL it fills its pipelines before it waits,
-// which keeps the memory busy between launches. So no kernel that is still running may write the weights.
+// With SPARSE_COLUMNS, one or two rows of x fill the MMA's eight columns so that each lane receives the sum over an
+// NVFP4 block of its own. The block's scale then costs one multiply-add instead of eight multiplications.
 //
-// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, GATED, ACTIVATION, WARPS, STAGES.
+// Under PDL a CTA fills its pipelines before it waits, so no kernel that is still running may write the weights.
+//
+// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, SPARSE_COLUMNS, GATED, ACTIVATION, WARPS,
+// STAGES, BLOCKS_PER_SM.
 #include "gating.cuh"
 #include "nvfp4.cuh"
 
 constexpr int THREADS = WARPS * WARP, TILE_ROWS = 16, TILE_OUTPUTS = GATED ? TILE_ROWS / 2 : TILE_ROWS;
-constexpr int LINE_BYTES = 128, LINE_VECTORS = LINE_BYTES / VECTOR_BYTES;
-constexpr int COPY_ROWS = WARP / LINE_VECTORS, COPIES = TILE_ROWS / COPY_ROWS;
-constexpr int N = 8;                        // values of x in a vector
+constexpr int LINE_BYTES = 128, LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, COPY_ROWS = WARP / LINE_VECTORS;
+constexpr int WEIGHTS_A_SCALE = BLOCK_BYTES;  // in bytes
+constexpr int N = 8;                          // values of x in a vector
 constexpr int LANE_VECTORS = PACKED ? 8 : 2;  // of x, for one of four lanes at a step
 constexpr int STEP_VECTORS = 4 * LANE_VECTORS;
 constexpr int BURST = 1024 / THREADS;  // vectors of x that a thread holds. A row that is normalised is one burst.
+constexpr int GROUP = 16;              // tiles, times the rows of x
+// Unscaled bf16 weights are 2^-126 of their size, so x takes half of the way back. It overflows from 2^64 on.
+constexpr bool BOOSTS = SPARSE_COLUMNS && SAME<ELEMENT, bf16>;
+constexpr u32 TWO_TO_64 = 0x5f805f80u;
+constexpr float UNIT = BOOSTS ? 0x1p62f : SPARSE_COLUMNS ? SPREAD_UNIT<f16> : SCALED_UNIT;  // of the accumulators
 using Values = Vector<ELEMENT, N>;
 
 struct Matrix {
-  Array weight, scales, global_scale, bias;
+  Array weight, scales, global_scale, bias;  // the first two are contiguous
   i64 first_tile, first_output, outputs;
 };
 
@@ -36,62 +45,70 @@ struct Stage {
   // Odd rows swap neighbouring vectors, against bank conflicts. Two more rows hold the scales, a word for each lane.
   Values weights[TILE_ROWS + 2 * PACKED][LINE_VECTORS];
 
-  DEVICE u32& scales(int i) { return reinterpret_cast<u32*>(weights[TILE_ROWS + i])[lane_id()]; }
+  DEVICE u32& scales(int half) { return reinterpret_cast<u32*>(weights[TILE_ROWS + half])[lane_id()]; }
 };
 
-// Behind it are two sets of partial sums, as (row, warp, weight row), and then the rows of x.
+// Behind it are the rows of x.
 struct Shared {
   Stage stages[WARPS][STAGES];
-  float squares[2][WARPS];
+  float partials[GROUP][WARPS][TILE_ROWS];
+  Values zeros[STEP_VECTORS];
+  float squares[2][16];
 };
 
-// Where one of a tile's weight rows comes from. Rows past the end repeat the last one.
-struct WeightRow {
+// Eight of a tile's weight rows. A matrix's last tile moves back to end with it, so no row lies beyond.
+struct Half {
   const Matrix& matrix;
-  int wanted;
+  int wanted, first;
 
-  DEVICE WeightRow(const Params& p, int tile, int row)
-      : matrix(p.matrices[GATED ? row / TILE_OUTPUTS
-                                : (tile >= p.matrices[1].first_tile) + (tile >= p.matrices[2].first_tile)]),
-        wanted((tile - int(matrix.first_tile)) * TILE_OUTPUTS + row % TILE_OUTPUTS) {}
-
-  DEVICE int index() const { return min(wanted, int(matrix.outputs) - 1); }
+  DEVICE Half(const Params& p, int tile, int half)
+      : matrix(p.matrices[GATED ? half : (tile >= int(p.matrices[1].first_tile)) + (tile >= int(p.matrices[2].first_tile))]),
+        wanted((tile - int(matrix.first_tile)) * TILE_OUTPUTS),
+        first(min(wanted, int(matrix.outputs) - TILE_OUTPUTS) + (GATED ? 0 : 8 * half)) {}
 };
 
 struct Producer {
-  const char *weights[COPIES], *scales[2];
-  int tile, turn = 0;
+  char *weights[2], *scales[2];  // of the lane's first row in each half, at the warp's next step
+  int tile, left;                // bytes from that step to the end of the row
+  const int bytes, start, end;   // of a row; and `left` at the warp's first step, and after its last
+
+  DEVICE Producer(const Params& p, int warp, int turns)
+      : tile(blockIdx.x),
+        bytes(PACKED ? int(p.inputs) / 2 : int(p.inputs) * 2),
+        start(bytes - warp * LINE_BYTES),
+        end(start - turns * WARPS * LINE_BYTES) {
+    start_tile(p);
+  }
 
   DEVICE void start_tile(const Params& p) {
+    left = tile < int(p.tiles) ? start : end;
+    const int at = bytes - start, lane = lane_id();
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      const WeightRow row(p, tile, i * COPY_ROWS + lane_id() / LINE_VECTORS);
-      weights[i] = row.matrix.weight.data + row.index() * row.matrix.weight.stride[0] * (PACKED ? 1 : 2);
-    }
-#pragma unroll
-    for (int i = 0; i < (PACKED ? 2 : 0); ++i) {
-      const WeightRow row(p, tile, 8 * i + lane_id() / 4);
-      scales[i] = row.matrix.scales.at<char>(row.index());
+    for (int i = 0; i < 2; ++i) {
+      const Half half(p, tile, GATED ? i : 0);
+      const int first = half.first + (GATED ? 0 : 8 * i);
+      weights[i] = advance(half.matrix.weight.data + at + lane % LINE_VECTORS * VECTOR_BYTES, first + lane / LINE_VECTORS, bytes);
+      if (PACKED)
+        scales[i] = advance(half.matrix.scales.data + at / WEIGHTS_A_SCALE + lane % 4 * 4, first + lane / 4, bytes / WEIGHTS_A_SCALE);
     }
   }
 
-  // Every call commits a group, even an empty one, so that a fixed number of them is pending.
-  DEVICE void fill(const Params& p, Stage& stage, int warp, int turns) {
-    const int step = turn * WARPS + warp, bytes = PACKED ? int(p.inputs) / 2 : int(p.inputs) * 2;
-    if (tile < int(p.tiles) && turn == 0) start_tile(p);
-    if (tile < int(p.tiles) && step * LINE_BYTES < bytes) {
-      const int row = lane_id() / LINE_VECTORS, vector = lane_id() % LINE_VECTORS;
-      const int at = step * LINE_BYTES + vector * VECTOR_BYTES, scale = 4 * (4 * step + lane_id() % 4);
+  // Every call commits a group, so that a fixed number of them is pending. What lies beyond a row becomes zeros.
+  DEVICE void fill(const Params& p, Stage& stage) {
+    const int row = lane_id() / LINE_VECTORS, vector = lane_id() % LINE_VECTORS;
+    if (left > 0) {
 #pragma unroll
-      for (int i = 0; i < COPIES; ++i)
-        cp_async(&stage.weights[i * COPY_ROWS + row][vector ^ row % 2], weights[i] + (at < bytes ? at : 0), at < bytes);
-      const bool has_scales = scale * BLOCK_BYTES < bytes;
-#pragma unroll
-      for (int i = 0; i < (PACKED ? 2 : 0); ++i)
-        cp_async<4>(&stage.scales(i), scales[i] + (has_scales ? scale : 0), has_scales);
+      for (int i = 0; i < 2; ++i) {
+        Values* target = &stage.weights[8 * i + row][vector ^ row % 2];
+        cp_async(target, weights[i], vector * VECTOR_BYTES < left);
+        cp_async(target + COPY_ROWS * LINE_VECTORS, advance(weights[i], COPY_ROWS, bytes), vector * VECTOR_BYTES < left);
+        if (PACKED) cp_async<4>(&stage.scales(i), scales[i], lane_id() % 4 * 4 * WEIGHTS_A_SCALE < left);
+        weights[i] += WARPS * LINE_BYTES;
+        if (PACKED) scales[i] += WARPS * LINE_BYTES / WEIGHTS_A_SCALE;
+      }
     }
     cp_async_commit();
-    if (++turn == turns) turn = 0, tile += int(p.ctas);
+    if ((left -= WARPS * LINE_BYTES) == end) tile += int(p.ctas), start_tile(p);
   }
 };
 
@@ -109,60 +126,78 @@ struct Operand {
   }
 
   // The order along K is free, if both sides agree.
-  DEVICE void multiply(float (&acc)[2][4], const Values* x) const {
+  DEVICE void multiply(float (&acc)[4], int vector, const Values right) const {
+    u32 left[2][4];
+    if constexpr (PACKED) {
+      const u32 upper = weights[0][vector / 4].word[vector % 4], lower = weights[1][vector / 4].word[vector % 4];
+      if constexpr (SPARSE_COLUMNS) {
+        u32 pairs[2][WORD_PAIRS];
+        spread<ELEMENT>(pairs[0], upper), spread<ELEMENT>(pairs[1], lower);
 #pragma unroll
-    for (int i = 0; i < LANE_VECTORS; ++i) {
-      const Values right = x[4 * i];
-      u32 left[2][4];
-      if constexpr (PACKED) {
-        const u32 factors = scale_factors<ELEMENT>(scales[0], scales[1], scale_selector(i / 2, i / 2 + 4));
-        scaled_operands<ELEMENT>(left, weights[0][i / 4].word[i % 4], weights[1][i / 4].word[i % 4], factors);
+        for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = pairs[j % 2][j / 2];
       } else {
-#pragma unroll
-        for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = weights[j % 2][i].word[j / 2];
+        const u32 selector = scale_selector(vector / 2, vector / 2 + 4);
+        scaled_operands<ELEMENT>(left, upper, lower, scale_factors<ELEMENT>(scales[0], scales[1], selector));
       }
+    } else {
 #pragma unroll
-      for (int j = 0; j < 2; ++j)
-        mma<ELEMENT>(acc[j], left[j][0], left[j][1], left[j][2], left[j][3], right.word[2 * j], right.word[2 * j + 1]);
+      for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = weights[j % 2][vector].word[j / 2];
+    }
+#pragma unroll
+    for (int j = 0; j < 2; ++j)
+      mma<ELEMENT>(acc, left[j][0], left[j][1], left[j][2], left[j][3], right.word[2 * j], right.word[2 * j + 1]);
+  }
+
+  DEVICE void accumulate(float (&acc)[4], const Values* x) const {
+#pragma unroll
+    for (int block = 0; block < LANE_VECTORS / 2; ++block) {
+      float sums[4] = {};
+#pragma unroll
+      for (int i = 2 * block; i < 2 * block + 2; ++i) multiply(SPARSE_COLUMNS ? sums : acc, i, x[4 * i]);
+#pragma unroll
+      for (int i = 0; i < (SPARSE_COLUMNS ? 4 : 0); ++i)
+        acc[i] = fmaf(sums[i], unpack_f16(scales_as_f16(scales[i / 2] >> block / 2 * 16) >> block % 2 * 16), acc[i]);
     }
   }
 };
 
-// A thread's output of a tile. Its operands are loaded a tile ahead, and not touched until they are needed.
+// A thread's output of a group of tiles. Its operands are loaded before the group, and not touched until its end.
 struct Epilogue {
   float global_scale[1 + GATED];
   ELEMENT bias[1 + GATED];
   OUTPUT residual;
-  int column;  // of y, or -1
+  OUTPUT* y = nullptr;
 
-  DEVICE static int row() { return threadIdx.x / TILE_OUTPUTS; }
+  DEVICE static int slot() { return threadIdx.x / TILE_OUTPUTS; }
+  DEVICE static int output() { return threadIdx.x % TILE_OUTPUTS; }
 
-  DEVICE void load(const Params& p, int tile) {
-    column = -1;
-    if (row() >= int(p.rows) || tile >= int(p.tiles)) return;
+  DEVICE Epilogue(const Params& p, int tile, int row) {
+    if (tile >= int(p.tiles)) return;
+    int column;
 #pragma unroll
     for (int i = 0; i <= GATED; ++i) {
-      const WeightRow own(p, tile, i * TILE_OUTPUTS + threadIdx.x % TILE_OUTPUTS);
-      if (own.wanted >= int(own.matrix.outputs)) return;
-      column = own.matrix.first_output + own.wanted;
-      if (PACKED) global_scale[i] = *own.matrix.global_scale.at<float>(own.wanted);
-      bias[i] = own.matrix.bias ? *own.matrix.bias.at<ELEMENT>(own.wanted) : ELEMENT{};
+      const Half half(p, tile, i);
+      const int own = half.first + output();
+      if (own < half.wanted) return;  // the tile before has it
+      column = half.matrix.first_output + own;
+      if (PACKED) global_scale[i] = *half.matrix.global_scale.at<float>(own);
+      bias[i] = half.matrix.bias ? *half.matrix.bias.at<ELEMENT>(own) : ELEMENT{};
     }
-    residual = p.residual ? *p.residual.at<OUTPUT>(row(), column) : OUTPUT{};
+    residual = p.residual ? *p.residual.at<OUTPUT>(row, column) : OUTPUT{};
+    y = p.y.at<OUTPUT>(row, column);
   }
 
-  DEVICE void store(const Params& p, const float* partials) const {
-    if (column < 0) return;
+  DEVICE void store(const Shared& shared) const {
+    if (y == nullptr) return;
     float values[1 + GATED] = {};
 #pragma unroll
     for (int i = 0; i <= GATED; ++i) {
 #pragma unroll
-      for (int warp = 0; warp < WARPS; ++warp)
-        values[i] += partials[(row() * WARPS + warp) * TILE_ROWS + i * TILE_OUTPUTS + threadIdx.x % TILE_OUTPUTS];
-      values[i] = values[i] * (PACKED ? global_scale[i] * SCALED_UNIT : 1.f) + widen(bias[i]);
+      for (int warp = 0; warp < WARPS; ++warp) values[i] += shared.partials[slot()][warp][i * TILE_OUTPUTS + output()];
+      values[i] = (PACKED ? values[i] * UNIT * global_scale[i] : values[i]) + widen(bias[i]);
     }
     const float value = GATED ? activate<ACTIVATION>(values[0]).value * values[GATED] : values[0];
-    *p.y.at<OUTPUT>(row(), column) = narrow<OUTPUT>(value + widen(residual));
+    *y = narrow<OUTPUT>(value + widen(residual));
   }
 };
 
@@ -176,7 +211,7 @@ DEVICE void load_burst(Vector<T, N> (&burst)[BURST], const T* row, int first, in
   }
 }
 
-DEVICE void normalise(const Params& p, Values (&burst)[BURST], const Values (&norm)[BURST], float (&squares)[WARPS]) {
+DEVICE void normalise(const Params& p, Values (&burst)[BURST], const Values (&norm)[BURST], float* squares) {
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < BURST * N; ++i) sum = fmaf(burst[i / N][i % N], burst[i / N][i % N], sum);
@@ -217,55 +252,68 @@ DEVICE void stage_row(const Params& p, int row, Values* x, int vectors, const Va
       const int vector = first + i * THREADS + threadIdx.x, within = vector % STEP_VECTORS;
       Values ordered = burst[i];
       if (PACKED) interleave(ordered.word, burst[i].word);
+#pragma unroll
+      for (u32& pair : ordered.word) pair = BOOSTS ? multiply_pairs<bf16>(pair, TWO_TO_64) : pair;
       if (vector < vectors) x[vector - within + within % LANE_VECTORS * 4 + within / LANE_VECTORS] = ordered;
     }
   }
 }
 
-KERNEL(THREADS, 2, Params) {
+DEVICE void put_partials(Shared& shared, float (&acc)[4], int first_slot, int warp, int rows) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane_id() % 4 * 2 + i % 2;
+#pragma unroll
+    for (int lanes = 1; SPARSE_COLUMNS && lanes < 4; lanes *= 2) acc[i] += __shfl_xor_sync(ALL_LANES, acc[i], lanes);
+    if (row < rows) shared.partials[first_slot + row][warp][lane_id() / 4 + i / 2 * 8] = acc[i];
+  }
+}
+
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), rows = p.rows;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), rows = p.rows, ctas = p.ctas;
   const int steps = (int(p.inputs) + STEP_VECTORS * N - 1) / (STEP_VECTORS * N), turns = (steps + WARPS - 1) / WARPS;
-  const int pitch = steps * STEP_VECTORS + 4, sums = rows * WARPS * TILE_ROWS;  // the 4 is against bank conflicts
-  float* partials = reinterpret_cast<float*>(&shared + 1);
-  Values* x = reinterpret_cast<Values*>(partials + 2 * sums);
+  const int pitch = steps * STEP_VECTORS + 4;  // the 4 is against bank conflicts
+  Values* x = reinterpret_cast<Values*>(&shared + 1);
 
   if (TRIGGER == 0) griddepcontrol_launch_dependents();
   Values norm[BURST];
   load_burst(norm, p.norm.at<ELEMENT>(0), 0, p.norm ? p.inputs : 0);
-  Producer producer;
-  producer.tile = blockIdx.x;
+  Producer producer(p, warp, turns);
 #pragma unroll 1
-  for (Stage& stage : shared.stages[warp]) producer.fill(p, stage, warp, turns);
+  for (Stage& stage : shared.stages[warp]) producer.fill(p, stage);
+  if (threadIdx.x < STEP_VECTORS) shared.zeros[threadIdx.x] = {};
+  const int column = lane_id() / 4, quarter = lane_id() % 4;  // of the MMA's operand, and of its K
+  const bool is_idle = SPARSE_COLUMNS && column / 2 != quarter;
+  const int own_row = min(SPARSE_COLUMNS ? column % 2 : column, rows - 1);
+  const Values* own_x = is_idle ? shared.zeros + (column / 2 + 1) % 4 : x + own_row * pitch + quarter;
+  const int group_tiles = GROUP / rows, own_tile = Epilogue::slot() / rows, stored_row = Epilogue::slot() % rows;
+  const auto epilogue_of = [&](int first) {
+    return Epilogue(p, own_tile < group_tiles ? first + own_tile * ctas : int(p.tiles), stored_row);
+  };
   griddepcontrol_wait();
   if (TRIGGER == 1) griddepcontrol_launch_dependents();
 
-  Epilogue epilogue;
-  epilogue.load(p, blockIdx.x);
+  Epilogue epilogue = epilogue_of(blockIdx.x);
   for (int row = 0; row < rows; ++row) stage_row(p, row, x + row * pitch, steps * STEP_VECTORS, norm, shared);
-  __syncthreads();
-  if (TRIGGER == 2) griddepcontrol_launch_dependents();
-
-  const Values* own_x = x + min(lane_id() / 4, rows - 1) * pitch + lane_id() % 4;
-  for (int tile = blockIdx.x, slot = 0, buffer = 0; tile < int(p.tiles); buffer ^= 1) {
-    float acc[2][4] = {};
-    if (TRIGGER == 3 && tile + p.ctas >= p.tiles) griddepcontrol_launch_dependents();
+  for (int tile = blockIdx.x, stage = 0;; epilogue = epilogue_of(tile)) {
+    __syncthreads();
 #pragma unroll 1
-    for (int step = warp; step < turns * WARPS; step += WARPS, slot = slot + 1 < STAGES ? slot + 1 : 0) {
-      cp_async_wait<STAGES - 1>();
-      __syncwarp();
-      const Operand operand(shared.stages[warp][slot]);
-      __syncwarp();
-      producer.fill(p, shared.stages[warp][slot], warp, turns);
-      if (step < steps) operand.multiply(acc, own_x + step * STEP_VECTORS);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = lane_id() % 4 * 2 + i % 2, weight_row = lane_id() / 4 + i / 2 * 8;
-      if (row < rows) partials[buffer * sums + (row * WARPS + warp) * TILE_ROWS + weight_row] = acc[0][i] + acc[1][i];
+    for (int i = 0; i < group_tiles && tile < int(p.tiles); ++i, tile += ctas) {
+      float acc[4] = {};
+#pragma unroll 1
+      for (int step = warp; step < turns * WARPS; step += WARPS, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+        cp_async_wait<STAGES - 1>();
+        __syncwarp();
+        const Operand operand(shared.stages[warp][stage]);
+        __syncwarp();
+        producer.fill(p, shared.stages[warp][stage]);
+        if (step < steps) operand.accumulate(acc, own_x + step * (is_idle ? 0 : STEP_VECTORS));
+      }
+      put_partials(shared, acc, i * rows, warp, rows);
     }
     __syncthreads();
-    epilogue.store(p, partials + buffer * sums);
-    epilogue.load(p, tile += int(p.ctas));
+    epilogue.store(shared);
+    if (tile >= int(p.tiles)) return;
   }
 }

@@ -31,6 +31,7 @@ def kernel_for(route: Route, element: str, stream: str, output: str, packed: boo
     gated = activation != UNGATED
     macros: dict[str, Any] = {"ELEMENT": element, "STREAM": stream, "OUTPUT": output, "PACKED": packed}
     macros |= {"GATED": gated, "ACTIVATION": max(activation, 0), "WARPS": route.warps, "STAGES": route.stages}
+    macros |= {"SPARSE_COLUMNS": route.sparse_columns, "BLOCKS_PER_SM": route.blocks_per_sm}
     source, name = Path(__file__).with_suffix(".cu"), kernel_name("fused_gemv", element, nvfp4=packed, gated=gated)
     return Kernel(source, route.warps * WARP, route.shared_bytes, name=name, **macros, PDL=1, TRIGGER=route.trigger)
 
@@ -43,7 +44,7 @@ def route_of(call: GemvCall) -> Route | None:
     small = [part for part in (call.norm, *(matrix.bias for matrix in matrices)) if part is not None]
     if element.itemsize != 2 or any(part.dtype != element for part in small):
         return None
-    if any(matrix.is_packed != packed or matrix.weight.numel() == 0 for matrix in matrices):
+    if any(matrix.is_packed != packed or len(matrix.weight) < TILE_ROWS or inputs == 0 for matrix in matrices):
         return None
     if not all(part.is_contiguous() and part.data_ptr() % VECTOR_BYTES == 0 for part in wide + small):
         return None

@@ -13,6 +13,7 @@ import torch
 
 import ridgeline
 from ridgeline import nvfp4
+from ridgeline.bench import generation
 
 
 def new(*shape: int) -> torch.Tensor:
@@ -28,6 +29,14 @@ def packed() -> nvfp4.NVFP4Tensor:
     return nvfp4.quantize(torch.randn(4096, 4096)).to("cuda")
 
 
+def generating(name: str) -> Callable[[], Any]:
+    """Return the whole of a benchmark's call, for 20 new tokens."""
+    if name == "Evo2":
+        return partial(ridgeline.models.Evo2.random("7b").generate, ["ACGT" * 256], 20)
+    sizes = generation.GPU_SIZES._replace(new_tokens=20)
+    return generation.prepare_transformers(torch.device("cuda"), sizes, name.split("-")[0], "-" in name).own.run
+
+
 CALLS: dict[str, Callable[[], Callable[[], Any]]] = {
     "HyenaMixer": lambda: mixer("HyenaMixer", 3 * 4096, modes=16),
     "fft_conv": lambda: partial(ridgeline.fft_conv, new(1, 256, 65536), new(256, 65536)),
@@ -38,6 +47,7 @@ CALLS: dict[str, Callable[[], Callable[[], Any]]] = {
     "nvfp4.linear": lambda: partial(nvfp4.linear, new(64, 4096), packed()),
     "hadamard": lambda: partial(ridgeline.hadamard, new(64, 14336)),
 }
+CALLS |= {f"generate.{name}": partial(generating, name) for name in ("Evo2", "Llama", "Llama-NVFP4", "Mamba")}
 
 
 def measure(name: str) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from options import import_transformers
 
-from ridgeline import nvfp4
+from ridgeline import accelerate, nvfp4
 
 transformers = import_transformers()
 
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype).to(device)
         print(nvfp4.quantize_model(model))
+    accelerate(model)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.checkpoint or arguments.model)
     prompt = arguments.prompt

@@ -25,6 +25,18 @@ SIGNATURES = {
     "models.Evo2.score": "(self, sequences, *, reduce='mean', both_strands=False, overlap=None, chunk_size=None)",
     "models.Evo2.score_variants": "(self, reference, variants, *, window=8192, chunk_size=None)",
     "models.Evo2.embed": "(self, sequences, layers, *, pool='mean', chunk_size=None)",
+    "models.Evo2.generate": "(self, prompts, max_new_tokens, *, temperature=1.0, top_k=4, top_p=1.0, seed=None, "
+    "alphabet=None, on_bases=None, chunk_size=None)",
+    "models.Generation": "(sequences, log_probs)",
+    "generation.generate": "(model, decoder, prompts, max_new_tokens, sampling=None, *, seed=None, stop_tokens=(), "
+    "min_new_tokens=0, banned_tokens=(), on_tokens=None)",
+    "generation.Decoder": "(allocate, prefill, step)",
+    "generation.Generated": "(tokens, log_probs)",
+    "generation.Sampling": "(*, repetition_penalty=1.0, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0)",
+    "generation.release": "(model=None)",
+    "generation_fallback": "(model)",
+    "compat.evo2.Evo2.generate": "(self, prompt_seqs, n_tokens=500, temperature=1.0, top_k=4, top_p=1.0, batched=True, "
+    "cached_generation=True, verbose=1, force_prompt_threshold=None)",
     "models.Evo2.save_pretrained": "(self, folder)",
     "models.Evo2Cache": "()",
     "models.Evo2Cache.fork": "(self)",
@@ -81,7 +93,7 @@ SIGNATURES = {
     "distributed.context_parallel": "(model, group=None)",
     "accelerate": "(model, *, recompute=False)",
     "restore": "(model)",
-    "Report": "(replaced=<factory>, restored=<factory>, left=<factory>)",
+    "Report": "(replaced=<factory>, restored=<factory>, left=<factory>, generation=<factory>)",
     "nn.HyenaMixer": "(channels, *, taps=None, modes=None, groups=None, short_taps=3, short_bias=False, skip=True, "
     "interleaved=True, device=None, dtype=None)",
     "nn.HyenaMixer.forward": f"(self, z, {STATE})",
@@ -147,6 +159,7 @@ def test_signature(name):
         "nn.mamba.StepProjection",
         "nn.mlp.GatedMLP",
         "nn.nvfp4.NVFP4Linear",
+        "integrations.generate.api.Generate",
         "nn.pairs.narrow_storage",
         "nvfp4.tensor.NVFP4Tensor",
     ],
@@ -158,11 +171,11 @@ def test_what_pickled_models_name_stays_in_place(name):
 
 def test_every_exported_name_is_listed():
     modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4, "distributed.": ridgeline.distributed}
-    modules["models."] = ridgeline.models
+    modules |= {"models.": ridgeline.models, "generation.": ridgeline.generation}
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     exceptions = {"FallbackError", "FallbackWarning", "nvfp4.CheckpointWarning"}
-    assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "models", "nn", "nvfp4"}
+    assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "generation", "models", "nn", "nvfp4"}
 
 
 def test_import_needs_no_context_no_triton_and_no_compiler():
@@ -180,7 +193,9 @@ FLAGS = {
     "score": f"-o --output --track --plot --both-strands --overlap {MODEL_FLAGS}",
     "variants": f"-o --output --window {MODEL_FLAGS}",
     "embed": f"-o --output --layer --pool {MODEL_FLAGS}",
-    "verify": MODEL_FLAGS,
+    "generate": "-o --output --length --samples --with-prompt --temperature --top-k --top-p --alphabet --seed "
+    + MODEL_FLAGS,
+    "verify": f"--loss-only {MODEL_FLAGS}",
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 from ridgeline import cli
 from ridgeline.bench import evo2, jobs, timing
+from ridgeline.generation.step import ResidualStream
 from ridgeline.models import Evo2
 from ridgeline.runtime import device as devices
 
@@ -54,3 +55,22 @@ def test_targets_are_judged():
     job = {"name": "n", "model": "m", **cost, "error": {"passes": True}, "peers": {"vortex": cost | {"time_s": 3}}}
     cells = jobs.cells(job | {"targets": {"speed_up": 1.6, "time_s": 2, "peak_bytes": 2**31}})
     assert cells[2:] == ["2.000", "3.0", "1.6x MISSED, 2 s met, 2 GiB MISSED", "vortex: 1.50x the time, 3.0 GiB"]
+    cells = jobs.cells(job | {"tokens": 6000, "targets": {"tokens_s": 3400}})
+    assert cells[2:5] == ["2.000 (3,000 tokens/s)", "3.0", "3,400 tokens/s MISSED"]
+
+
+def test_generation(vortex, tmp_path):
+    path = tmp_path / "results.json"
+    assert cli.main(["bench", "generation", "--json", str(path)]) == 0
+    found = {job["name"]: job for job in json.loads(path.read_text())["jobs"]}
+    assert list(found["Evo 2, 16 prompts"]["peers"]) == ["vortex"] and found["Evo 2, 16 prompts"]["tokens"] == 16 * 8
+    assert list(found["Llama, NVFP4"]["peers"]) == ["transformers", "compiled static cache"]
+    assert all(cost["time_s"] > 0 for job in found.values() for cost in (job, *job["peers"].values()))
+
+
+def test_a_wrong_step_fails_the_command(monkeypatch, capsys):
+    project = ResidualStream.project
+    monkeypatch.setattr(evo2.baselines, "vortex", lambda: None)
+    monkeypatch.setattr(ResidualStream, "project", lambda *given: [y.flip(1) for y in project(*given)])
+    assert cli.main(["bench", "generation"]) == 1
+    assert capsys.readouterr().err.count("wrong result") == 9

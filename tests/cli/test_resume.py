@@ -27,6 +27,7 @@ JOBS = {
     "score in.fa -o out.tsv --track out.bg.gz --both-strands": ["out.tsv", "out.bg.gz"],
     "variants in.fa calls.csv --window 100 -o out.tsv": ["out.tsv"],
     "embed in.fa --layer blocks.1 --layer norm -o out.safetensors": ["out.safetensors"],
+    "generate in.fa --length 5 --samples 2 -o out.fa": ["out.fa"],
 }
 SCORE = next(iter(JOBS))
 KILLED_AFTER_TWO = """

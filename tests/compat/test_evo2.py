@@ -79,3 +79,20 @@ def test_the_tokenizer_equals_vortex_s(model, vortex):
 def test_an_unknown_name():
     with pytest.raises(ValueError, match="expected one of evo2_1b_base"):
         Evo2("7b")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "batched", "rows"),
+    [(["ACGT", "TTGA"], True, [2]), (["ACGT", "TTGA"], False, [1, 1]), (["A", "TTG"], True, [1, 1])],
+)
+def test_generation(model, capsys, prompts, batched, rows):
+    output = model.generate(prompt_seqs=prompts, n_tokens=4, top_k=1, batched=batched)
+    assert [each.shape for each in output.logits] == [(count, 4, 512) for count in rows]
+    printed = capsys.readouterr().out
+    for prompt, new, logits, mean in zip(
+        prompts, output.sequences, torch.cat(output.logits), output.logprobs_mean, strict=True
+    ):
+        tokens = torch.tensor([*prompt.encode(), *logits.argmax(1)])
+        assert_near(logits, model(tokens[None, :-1])[0][0][0, -4:])
+        assert new == model.tokenizer.detokenize(tokens[-4:]) and new in printed
+        assert mean == pytest.approx(float(logits.log_softmax(1).amax(1).mean()), abs=1e-5)

@@ -113,7 +113,7 @@ def test_the_fused_kernels_in_16_bits(kernel_device, logits, name, quantised):
     model, stock = pair(name, kernel_device, torch.bfloat16, intermediate_size=128, **experts)
     if quantised:
         nvfp4.quantize_model(model), nvfp4.quantize_model(stock)
-    for prompts in (PROMPTS, PROMPTS * 4)[: 1 if is_emulated(kernel_device) else 2]:
+    for prompts in (PROMPTS[:2], PROMPTS * 4)[: 1 if is_emulated(kernel_device) else 2]:
         tokens = model.generate(**batch(model, prompts), max_new_tokens=6)
         assert ridgeline.generation_fallback(model) is None
         exact = forced(copy.deepcopy(stock).float(), prompts, tokens, 6)

@@ -260,7 +260,7 @@ def hyena_batched_step(patch, device, kind):
     return mixer.step(torch.randn(9, 384).to(device, BF16), state := mixer.zero_state(9)), state
 
 
-@route([1, 5], [False, True], [UNGATED, 0])
+@route([1, 2], [False, True], [UNGATED, 0])
 def fused_gemv(patch, device, rows, packed, activation):
     x, outputs = torch.randn(rows, 1088).to(device, BF16), [6003, 6003] if activation == 0 else [14001, 19, 16]
     parts = [part for size in outputs for part in gemv_layer(device, BF16, size, 1088, packed, True)[0]]

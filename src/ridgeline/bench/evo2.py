@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.bench import baselines, evo2_baselines
-from ridgeline.bench.jobs import GIB, Contender, Job, Prepared
+from ridgeline.bench.jobs import GIB, Contender, Job, Prepared, weight_bytes
 from ridgeline.integrations.patching import accelerate, restore
 from ridgeline.models import Evo2
 from ridgeline.models.evo2 import dynamic_fp8
@@ -25,19 +25,15 @@ _MEAN_LIMITS = {"auto": 0.01, "all": 0.05}  # nats a base
 _CHECKED_WINDOW, _CHECKED_SITES, _EFFECTS_LIMIT = 32, 8, 0.5
 
 
-def _dna(length: int) -> str:
+def dna(length: int) -> str:
     return "".join(random.Random(0).choices("ACGT", k=length))
 
 
-def _over_spread(found: Tensor, expected: Tensor) -> float:
+def over_spread(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).square().mean().sqrt() / expected.std())
 
 
-def _weight_bytes(model: Evo2) -> int:
-    return sum(tensor.nbytes for tensor in model.state_dict().values())
-
-
-class _Models:
+class Models:
     """Made on first use, and shared by the jobs."""
 
     def __init__(self, device: torch.device) -> None:
@@ -71,29 +67,29 @@ class _Models:
             restore(self.vortex)
 
     def baselines(self, calls: dict[str, Callable[[], Tensor]]) -> dict[str, Contender]:
-        return {name: Contender(call, _weight_bytes(self.own)) for name, call in calls.items() if self.vortex}
+        return {name: Contender(call, weight_bytes(self.own)) for name, call in calls.items() if self.vortex}
 
 
-def _scoring(models: _Models, fp8: str) -> Prepared:
-    genome, window = _dna(_BATCH * models.window), models.window
+def _scoring(models: Models, fp8: str) -> Prepared:
+    genome, window = dna(_BATCH * models.window), models.window
     batch = [genome[start : start + window] for start in range(0, len(genome), window)]
     model = models.own if fp8 == "auto" else Evo2.random(models.size, device=models.device, fp8=fp8)
 
     def errors(scores: Tensor) -> dict[str, tuple[float, float]]:
         expected = models.log_probs(batch[-1:])[0]
         return {
-            "each base": (_over_spread(model.log_probs(batch[-1]), expected), _SPREAD_LIMITS[fp8]),
+            "each base": (over_spread(model.log_probs(batch[-1]), expected), _SPREAD_LIMITS[fp8]),
             "the score": (abs(float(scores[-1] - expected.mean())), _MEAN_LIMITS[fp8]),
         }
 
     calls = {"vortex": lambda: models.log_probs(batch).mean(1)}
     if fp8 == "auto":
         calls["vortex, accelerated"] = partial(models.accelerated, calls["vortex"])
-    return Prepared(Contender(partial(model.score, batch), _weight_bytes(model)), errors, models.baselines(calls))
+    return Prepared(Contender(partial(model.score, batch), weight_bytes(model)), errors, models.baselines(calls))
 
 
-def _variants(models: _Models) -> Prepared:
-    genome = _dna(2 * models.window)
+def _variants(models: Models) -> Prepared:
+    genome = dna(2 * models.window)
 
     def alleles(sites: int) -> list[tuple[int, list[str]]]:
         """Return each site, counted from 0, with the reference's base first."""
@@ -114,30 +110,30 @@ def _variants(models: _Models) -> Prepared:
     def errors(effects: Tensor) -> dict[str, tuple[float, float]]:
         short = _CHECKED_SITES, _CHECKED_WINDOW
         return {
-            "short windows": (_over_spread(own(*short), notebook(*short)), _EFFECTS_LIMIT),
+            "short windows": (over_spread(own(*short), notebook(*short)), _EFFECTS_LIMIT),
             "the effects": (float((effects[:3] - notebook(1, models.window)).abs().max()), _MEAN_LIMITS["auto"]),
         }
 
-    contender = Contender(partial(own, _SITES, models.window), _weight_bytes(models.own))
+    contender = Contender(partial(own, _SITES, models.window), weight_bytes(models.own))
     return Prepared(contender, errors, models.baselines({"vortex": partial(notebook, _SITES, models.window)}))
 
 
-def _long(models: _Models, length: int) -> Prepared:
-    genome, model = _dna(length), models.own
+def _long(models: Models, length: int) -> Prepared:
+    genome, model = dna(length), models.own
     start = model.log_probs(genome[: models.window], chunk_size=models.window)  # in one plain pass
     model.log_probs(genome[: 4 * models.window], chunk_size=2 * models.window)  # compiles the kernels that carry states
 
     def errors(terms: Tensor) -> dict[str, tuple[float, float]]:
         return {
-            "the first bases": (_over_spread(terms[: len(start)], start), _SPREAD_LIMITS["auto"]),
+            "the first bases": (over_spread(terms[: len(start)], start), _SPREAD_LIMITS["auto"]),
             "terms that are not finite": (float((~terms.isfinite()).sum()), 0),
         }
 
-    return Prepared(Contender(partial(model.log_probs, genome), _weight_bytes(model)), errors, {})
+    return Prepared(Contender(partial(model.log_probs, genome), weight_bytes(model)), errors, {})
 
 
 def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
-    models, on_gpu = _Models(device), device.type == "cuda"
+    models, on_gpu = Models(device), device.type == "cuda"
 
     def job(name: str, prepare: Callable[..., Prepared], targets: dict[str, float], **rest: Any) -> Job:
         return Job(name, models.size, partial(prepare, models), targets if on_gpu else {}, **rest)

@@ -17,6 +17,7 @@ import torch
 from ridgeline.bench import (
     accuracy,
     evo2,
+    generation,
     hadamard,
     hyena,
     jobs,
@@ -44,6 +45,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case | Job]]] = {
     "training": training.cases,
     "neighbours": shape_cliffs.cases,
     "evo2": evo2.jobs,
+    "generation": generation.jobs,
 }
 
 

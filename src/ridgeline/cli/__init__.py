@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ridgeline import __version__
-from ridgeline.cli import bench, embed, info, quantize, score, show, variants, verify
+from ridgeline.cli import bench, embed, generate, info, quantize, score, show, variants, verify
 from ridgeline.io import signals
 from ridgeline.runtime import device as devices
 
@@ -16,6 +16,7 @@ _COMMANDS = {
     "score": score,
     "variants": variants,
     "embed": embed,
+    "generate": generate,
     "verify": verify,
     "quantize": quantize,
     "info": info,
@@ -23,7 +24,9 @@ _COMMANDS = {
     "show": show,
 }
 _MEMORY_REMEDIES = {"quantize": ", or try --device cpu"}
-_MEMORY_REMEDIES |= dict.fromkeys(("score", "variants", "embed", "verify"), ", or try a smaller --chunk-size")
+_MEMORY_REMEDIES |= dict.fromkeys(
+    ("score", "variants", "embed", "generate", "verify"), ", or try a smaller --chunk-size"
+)
 
 
 def _parser() -> argparse.ArgumentParser:

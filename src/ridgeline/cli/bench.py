@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from ridgeline.bench import report, results
+from ridgeline.bench.jobs import Job
 from ridgeline.bench.resume_file import ResumeFile
 from ridgeline.bench.run import FAMILIES, measure, start
 from ridgeline.cli import bench_output
@@ -38,8 +39,10 @@ def run(arguments: argparse.Namespace) -> int:
     cases = [(family, case) for family in families for case in FAMILIES[family](device, arguments.quick)]
     if not cases:
         raise ValueError(f"{', '.join(families)} has cases only on a GPU, and without --quick")
-    if arguments.plot and families == ["evo2"]:
-        raise ValueError("--plot draws operations beside their roofline, and evo2 has only whole jobs")
+    if arguments.plot and all(isinstance(case, Job) for _, case in cases):
+        raise ValueError(
+            f"--plot draws operations beside their roofline, and {', '.join(families)} has only whole jobs"
+        )
 
     resume_file = ResumeFile(arguments.json) if arguments.json else None
     if resume_file and not arguments.resume and resume_file.unfinished.exists():

@@ -27,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--chunk-size", type=int, metavar="N", help="bases in a block at once; by default what fits")
 
 
-def add_table_argument(parser: argparse.ArgumentParser) -> None:
+def add_output_argument(parser: argparse.ArgumentParser, kind: str) -> None:
     parser.add_argument(
         "-o",
         "--output",
         type=lambda text: None if text == "-" else Path(text),
-        metavar="TABLE",
+        metavar=kind,
         help="by default standard output, and the job cannot be resumed",
     )
 

@@ -13,7 +13,7 @@ HELP = "give each record of a FASTA file its log-likelihood under Evo 2"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sequences", type=Path, metavar="FASTA", help="plain or gzipped")
-    model_options.add_table_argument(parser)
+    model_options.add_output_argument(parser, "TABLE")
     parser.add_argument("--track", type=Path, metavar="BEDGRAPH", help="also write each base's log-likelihood")
     parser.add_argument("--plot", type=Path, metavar="IMAGE", help="also draw it, as PNG, SVG or PDF")
     parser.add_argument("--both-strands", action="store_true", help="average with the reverse complement")

@@ -14,7 +14,7 @@ HELP = "give each variant its change in log-likelihood under Evo 2"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("genome", type=Path, metavar="FASTA", help="the reference, plain or gzipped")
     parser.add_argument("calls", type=Path, metavar="VARIANTS", help="VCF, or a table of chrom, pos, ref and alt")
-    model_options.add_table_argument(parser)
+    model_options.add_output_argument(parser, "TABLE")
     parser.add_argument("--window", type=int, default=8192, metavar="N", help="bases around a variant (%(default)s)")
     model_options.add_arguments(parser)
 

@@ -25,7 +25,7 @@ def _require_within(name: str, value: float, most: float, allows_zero: bool) -> 
         raise ValueError(f"{name} is {value}, expected {lower}, and {upper}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How a token is drawn. The options apply in this order, and mean what they do in transformers.
 

@@ -54,7 +54,7 @@ def check(
 
 
 @given(
-    rows=st.integers(1, 8),
+    rows=st.integers(1, 4),
     inputs=st.sampled_from([64, 192, 576, 1088]),
     sizes=st.lists(st.integers(24, 70), min_size=1, max_size=3),
     packed=st.booleans(),
@@ -65,6 +65,7 @@ def check(
 )
 def test_each_operand_on_its_own(device, rows, inputs, sizes, packed, bias, norm, residual, offset):
     torch.manual_seed(0)
+    rows = min(rows, 2) if packed else rows
     check(device, rows, inputs, sizes, packed=packed, bias=bias, norm=norm, residual=residual, offset=offset)
 
 
@@ -73,7 +74,7 @@ def test_each_operand_on_its_own(device, rows, inputs, sizes, packed, bias, norm
 def test_gate_and_up(device, activation, packed):
     if activation != "silu":
         skip_if_emulated(device)
-    check(device, 3, 320, [205, 205], packed=packed, bias=True, norm="inside", activation=activation)
+    check(device, 2, 320, [405, 405], packed=packed, bias=True, norm="inside", activation=activation)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "norm"), [(1, 8, "inside"), (1, 8192, "inside"), (2, 14336, None)])
@@ -81,7 +82,7 @@ def test_short_and_long_rows(device, rows, inputs, norm):
     check(device, rows, inputs, [83], norm=norm, residual=True)
 
 
-@pytest.mark.parametrize(("rows", "packed"), [(1, False), (2, True), (5, True)])
+@pytest.mark.parametrize(("rows", "packed"), [(1, False), (2, True), (3, False)])
 def test_more_tiles_than_one_group(device, rows, packed):
     check(device, rows, 64, [1100 // rows, 17], packed=packed, bias=True, residual=True)
 
@@ -109,7 +110,7 @@ def test_a_large_stream_does_not_overflow(device, dtype, size):
 def test_a_model_s_sizes(packed):
     device = torch.device("cuda")
     check(device, 1, 4096, [4096, 1024, 1024], packed=packed, norm="inside")
-    check(device, 4, 4096, [14336, 14336], packed=packed, norm="inside", activation="silu")
+    check(device, 2, 4096, [14336, 14336], packed=packed, norm="inside", activation="silu")
 
 
 def test_what_no_kernel_takes_is_known_beforehand(kernel_device):
@@ -130,4 +131,4 @@ def test_what_no_kernel_takes_is_known_beforehand(kernel_device):
 @pytest.mark.parametrize("packed", [False, True])
 def test_one_row_of_a_large_model_has_a_route(gpu, packed):
     assert gemv_routes.choose(gpu, 1, 14336, packed, False).shared_bytes <= gpu.shared_bytes
-    assert gemv_routes.choose(gpu, 8, 14336, packed, False) is None
+    assert gemv_routes.choose(gpu, 5, 14336, packed, False) is None

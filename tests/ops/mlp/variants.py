@@ -38,8 +38,8 @@ def kernels(gpu, exhaustive):
 
 
 def gemv_kernels(gpu, exhaustive):
-    for (packed, rows), inputs in product([(False, 1), (True, 1), (True, 3)], (4096, 8192) if exhaustive else [4096]):
-        route = gemv_routes.choose(gpu, rows, inputs, packed, False)
+    for packed, inputs in product((False, True), (4096, 8192) if exhaustive else [4096]):
+        route = gemv_routes.choose(gpu, 1, inputs, packed, False)
         for element, activation in product(("bf16", "f16") if exhaustive else ["bf16"], (UNGATED, 1)):
             stream = "f32" if activation == UNGATED else element
             yield fused_gemv.kernel_for(route, element, stream, stream, packed, activation)

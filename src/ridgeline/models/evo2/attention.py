@@ -11,6 +11,13 @@ from ridgeline.models.evo2.sdpa import attend
 from ridgeline.ops.attention.api import rotary
 
 
+def _appended(past: Tensor, new: Tensor) -> Tensor:
+    """`torch.cat` is several times slower on such strided heads."""
+    both = new.new_empty(len(new), past.shape[1] + new.shape[1], *new.shape[2:])
+    both[:, : past.shape[1]], both[:, past.shape[1] :] = past, new
+    return both
+
+
 class Rotary(nn.Module):
     inv_freq: Tensor
 
@@ -50,7 +57,7 @@ class Attention(nn.Module):
         elif span.states is not None:
             # With no past this still copies, so that the cache does not keep the queries alive.
             past_k, past_v = span.states.get(self.index, (k[:, :0], v[:, :0]))
-            k, v = span.states[self.index] = torch.cat([past_k, k], 1), torch.cat([past_v, v], 1)
+            k, v = span.states[self.index] = _appended(past_k, k), _appended(past_v, v)
         if span.lengths is not None:
             sequences = zip(*(each.split(span.lengths, 1) for each in (q, k, v)), strict=True)
             return torch.cat([attend(*sequence) for sequence in sequences if sequence[0].numel()], 1)

@@ -9,7 +9,7 @@ from ridgeline.runtime.launch import FRAGMENT, WARP, ceil_div, next_power_of_two
 
 THREADS = 256
 _BYTES_IN_FLIGHT = {1: 128, 2: 64, 3: 48, 4: 48}  # of a lane's keys, by the heads whose accumulators it holds too
-_MOST_HEADS = max(_BYTES_IN_FLIGHT)
+_MOST_HEADS, _MOST_CAPPED_HEADS = max(_BYTES_IN_FLIGHT), 2  # tanh takes registers too
 _LARGEST_HEAD = WARP * FRAGMENT
 _CTAS_PER_SM = 2
 _FLOAT_BYTES = 4
@@ -40,9 +40,10 @@ def why_no_kernel(dim: int) -> str | None:
     return None
 
 
-def choose(gpu: Gpu, rows: int, query_heads: int, group: int, dim: int, itemsize: int) -> Route:
+def choose(gpu: Gpu, rows: int, query_heads: int, group: int, dim: int, itemsize: int, softcap: bool) -> Route:
     """Until the GPU is full each query head has a CTA, and those of a group share their keys through L2."""
-    heads = 1 if rows * query_heads <= gpu.sm_count else ceil_div(group, ceil_div(group, _MOST_HEADS))
+    most = _MOST_CAPPED_HEADS if softcap else _MOST_HEADS
+    heads = 1 if rows * query_heads <= gpu.sm_count else ceil_div(group, ceil_div(group, most))
     return Route(next_power_of_two(ceil_div(dim, FRAGMENT)), heads, _BYTES_IN_FLIGHT[heads] // (FRAGMENT * itemsize))
 
 

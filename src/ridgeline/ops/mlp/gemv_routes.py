@@ -3,47 +3,54 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ridgeline.runtime.device import Gpu
-from ridgeline.runtime.launch import VECTOR_BYTES, ceil_div
+from ridgeline.runtime.launch import ceil_div
 
-TILE_ROWS = 16
-_MOST_ROWS = 8  # the columns of an MMA
-_SPARSE_ROWS = 2
-_WARPS = 8
-_STAGES = (5, 4, 3, 2)
+TILE_ROWS, WARPS = 16, 8
+_GROUP = 16  # as in fused_gemv.cu
 _WIDEST_NORM = 8192  # values that a CTA holds in registers
 _RESERVED_BYTES = 1024  # that the driver adds to each CTA's
 _SPARE_BYTES = 4096  # of an SM, so that the small kernel that follows can start beside this one
-_HALF_BYTES, _ROW_PADDING_BYTES = 2, 64
-# By whether the weights are NVFP4:
-_STEP = {False: 64, True: 256}  # values of K
-_MULTIPLE = {False: 8, True: 64}  # of K, so that each copy of weights or scales is whole
-_STAGE_BYTES = {False: 2048, True: 2304}
-_TRIGGER, _CTAS, _SHARE = 0, 2, 2
+_FLOAT_BYTES, _HALF_BYTES, _ROW_PADDING_BYTES = 4, 2, 64
+_SMALL_WEIGHTS = 2**21  # values
+
+
+class _Format(NamedTuple):
+    most_rows: int  # beyond which a norm and a GEMM of their own are as fast
+    step: int  # values of K
+    multiple: int  # of K, so that each copy of weights or scales is whole
+    stage_bytes: int
+    stages: tuple[int, ...]  # the best first. A deeper pipeline only delays the start of NVFP4's arithmetic.
+
+
+_DENSE, _PACKED = _Format(4, 64, 8, 2048, (5, 4, 3, 2)), _Format(2, 256, 64, 2304, (2,))
 
 
 @dataclass(frozen=True)
 class Route:
-    warps: int
+    """A launch takes all of each SM's shared memory. If it left room, the next launch's CTAs would lie unevenly."""
+
     stages: int
     blocks_per_sm: int
     shared_bytes: int
-    sparse_columns: bool
-    trigger: int = 0
-    ctas: int = 1
+
+    def ctas(self, gpu: Gpu, tiles: int, inputs: int) -> int:
+        """A small matrix is bound by latency, and does leave room, so that the launches after it can start early."""
+        is_small = tiles * TILE_ROWS * inputs <= _SMALL_WEIGHTS
+        return min(tiles, gpu.sm_count * (1 if is_small else self.blocks_per_sm))
 
 
 def choose(gpu: Gpu, rows: int, inputs: int, packed: bool, normalises: bool) -> Route | None:
-    if not 0 < rows <= _MOST_ROWS or inputs % _MULTIPLE[packed] or (normalises and inputs > _WIDEST_NORM):
+    kind = _PACKED if packed else _DENSE
+    if not 0 < rows <= kind.most_rows or inputs % kind.multiple or (normalises and inputs > _WIDEST_NORM):
         return None
-    x_bytes = ceil_div(inputs, _STEP[packed]) * _STEP[packed] * _HALF_BYTES + _ROW_PADDING_BYTES
-    taken = rows * x_bytes + 16 * _WARPS * TILE_ROWS * 4 + _STEP[packed] * _HALF_BYTES + 8 * VECTOR_BYTES
-    for blocks in range(_SHARE, 0, -1):
-        shared = (gpu.shared_bytes + _RESERVED_BYTES - _SPARE_BYTES) // blocks // 128 * 128 - _RESERVED_BYTES
-        for stages in _STAGES:
-            if taken + stages * _WARPS * _STAGE_BYTES[packed] <= shared:
-                return Route(
-                    _WARPS, stages, blocks, shared, packed and rows <= _SPARSE_ROWS, _TRIGGER, min(_CTAS, blocks)
-                )
+    x_bytes = ceil_div(inputs, kind.step) * kind.step * _HALF_BYTES + _ROW_PADDING_BYTES
+    taken = rows * x_bytes + (_GROUP * TILE_ROWS + 2) * WARPS * _FLOAT_BYTES + kind.step * _HALF_BYTES
+    for blocks in (2, 1):
+        shared = (gpu.shared_bytes + _RESERVED_BYTES - _SPARE_BYTES) // blocks - _RESERVED_BYTES
+        for stages in kind.stages:
+            if taken + stages * WARPS * kind.stage_bytes <= shared:
+                return Route(stages, blocks, shared)
     return None

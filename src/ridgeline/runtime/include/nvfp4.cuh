@@ -67,16 +67,3 @@ DEVICE void values_as_f16(u32* pairs, u32 word) {
 #pragma unroll
   for (int i = 0; i < WORD_PAIRS; ++i) pairs[i] = multiply_pairs<f16>(pairs[i], TWO_TO_14);
 }
-
-// A word of each of a lane's two outputs as the 16-row operands of two MMAs, times `scale_factors`.
-template <class T>
-DEVICE void scaled_operands(u32 (&operands)[2][4], u32 upper_word, u32 lower_word, u32 factors) {
-  u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
-  spread<T>(upper, upper_word);
-  spread<T>(lower, lower_word);
-#pragma unroll
-  for (int i = 0; i < WORD_PAIRS; ++i) {
-    operands[i / 2][i % 2 * 2] = multiply_pairs<T>(upper[i], repeat_half<false>(factors));
-    operands[i / 2][i % 2 * 2 + 1] = multiply_pairs<T>(lower[i], repeat_half<true>(factors));
-  }
-}

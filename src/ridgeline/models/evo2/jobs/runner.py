@@ -18,7 +18,7 @@ from ridgeline.models.evo2.api import Evo2
 from ridgeline.models.evo2.jobs.model_choice import ModelChoice
 
 FORMAT = 1  # of the outputs and the resume file. Cutting a job into other units would change the second.
-_CHUNKS_A_UNIT = 4  # the GPU idles between units, while a result is stored
+CHUNKS_A_UNIT = 4  # the GPU idles between units, while a result is stored
 Result = dict[str, Tensor]
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ def grouped(items: Iterable[T], bases: Callable[[T], int], chunk_size: int) -> I
     """Yield the bases and the items of each unit."""
     total, group = 0, list[T]()
     for item in items:
-        if group and total + bases(item) > _CHUNKS_A_UNIT * chunk_size:
+        if group and total + bases(item) > CHUNKS_A_UNIT * chunk_size:
             yield total, group
             total, group = 0, []
         total += bases(item)

@@ -27,7 +27,7 @@ def kernel_for(route: Route, element: str, softcap: bool) -> Kernel:
 def _plan(call: DecodeCall) -> Implementation:
     (rows, query_heads, dim), (_, key_heads, capacity, _) = call.q.shape, call.keys.shape
     gpu, group = devices.gpu(call.q.device), query_heads // key_heads
-    route = routes.choose(gpu, rows, query_heads, group, dim, call.q.element_size())
+    route = routes.choose(gpu, rows, query_heads, group, dim, call.q.element_size(), call.softcap != 0)
     head_tiles = ceil_div(group, route.heads)
     splits = routes.splits(gpu, tiles := rows * key_heads * head_tiles)
     partials = call.q.new_empty((tiles * splits, route.heads, dim + 2), dtype=torch.float32)

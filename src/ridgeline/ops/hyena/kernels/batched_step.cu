@@ -4,10 +4,10 @@
 // A warp's 32 histories are adjacent in memory, so they move as vectors through shared memory, where each thread
 // shifts its own. Modes are whole vectors for each thread.
 //
-// Parameters: ELEMENT (of all but the modes), THREADS, MODAL, SIZE (taps or modes).
+// Parameters: ELEMENT (of all but the modes), THREADS, MODAL, TERMS (taps or modes).
 #include "arrays.cuh"
 
-constexpr int STREAMS = 3, SHORT_HISTORY = 2, HISTORY = MODAL ? 0 : SIZE - 1, QUAD = 4;
+constexpr int STREAMS = 3, SHORT_HISTORY = 2, HISTORY = MODAL ? 0 : TERMS - 1, QUAD = 4;
 constexpr int WARP_VECTORS = WARP * HISTORY * sizeof(ELEMENT) / VECTOR_BYTES;
 using Words = Vector<f32, QUAD>;
 
@@ -38,6 +38,25 @@ struct ShortFilter {
   }
 };
 
+// All are loaded at once and kept packed, since a load among the stores would wait for them.
+struct Taps {
+  static constexpr int N = TERMS % 8 ? 1 : 8;
+  typename Choose<N == 1, ELEMENT, Vector<ELEMENT, 8>>::Type parts[TERMS / N];
+
+  template <class Part>
+  DEVICE static float value(const Part& part, int i) {
+    if constexpr (SAME<Part, ELEMENT>) return widen(part);
+    else return part[i];
+  }
+
+  DEVICE void load(ELEMENT* source) {
+#pragma unroll
+    for (int i = 0; i < TERMS / N; ++i) parts[i] = reinterpret_cast<decltype(&parts[0])>(source)[i];
+  }
+
+  DEVICE float operator[](int lag) const { return value(parts[lag / N], lag % N); }
+};
+
 KERNEL(THREADS, 4, Params) {
   u32 row = blockIdx.x;
   const int channel = p.channel_tiles.take(row) * THREADS + threadIdx.x;
@@ -50,9 +69,9 @@ KERNEL(THREADS, 4, Params) {
   if (MODAL) prefetch_l2(p.state.at<float>(row, channel)), prefetch_l2(p.log_poles.at<float>(group));
   using Weight = Choose<MODAL, float, ELEMENT>::Type;
 #pragma unroll
-  for (int i = 0; i < SIZE; i += 128 / sizeof(Weight)) {
+  for (int i = 0; i < TERMS; i += 128 / sizeof(Weight)) {
     prefetch_l2(p.weights.at<Weight>(group) + i);
-    if (!MODAL) prefetch_l2(p.state.at<ELEMENT>(row, channel) + min(i, SIZE - 2));
+    if (!MODAL) prefetch_l2(p.state.at<ELEMENT>(row, channel) + min(i, TERMS - 2));
   }
   griddepcontrol_wait();
 
@@ -64,11 +83,13 @@ KERNEL(THREADS, 4, Params) {
 #pragma unroll
   for (int i = 0; i < STREAMS; ++i) filters[i].load(p, row, STREAMS * channel + i);
   const float skip = p.skip ? widen(*p.skip.at<ELEMENT>(channel)) : 0.f;
-  float modes[MODAL ? SIZE : 1], log_poles[MODAL ? SIZE : 1], residues[MODAL ? SIZE : 1];
+  Taps taps;
+  if constexpr (!MODAL) taps.load(p.weights.at<ELEMENT>(group));
+  float modes[MODAL ? TERMS : 1], log_poles[MODAL ? TERMS : 1], residues[MODAL ? TERMS : 1];
   if constexpr (MODAL) {
-    load_vector<MODAL ? SIZE : QUAD>(modes, p.state.at<float>(row, channel));
-    load_vector<MODAL ? SIZE : QUAD>(log_poles, p.log_poles.at<float>(group));
-    load_vector<MODAL ? SIZE : QUAD>(residues, p.weights.at<float>(group));
+    load_vector<MODAL ? TERMS : QUAD>(modes, p.state.at<float>(row, channel));
+    load_vector<MODAL ? TERMS : QUAD>(log_poles, p.log_poles.at<float>(group));
+    load_vector<MODAL ? TERMS : QUAD>(residues, p.weights.at<float>(group));
   }
 
   float streams[STREAMS];
@@ -78,29 +99,24 @@ KERNEL(THREADS, 4, Params) {
   float sum = skip * u;
   if constexpr (MODAL) {
 #pragma unroll
-    for (int i = 0; i < SIZE; ++i) {
+    for (int i = 0; i < TERMS; ++i) {
       modes[i] += expm1f(log_poles[i]) * modes[i] + u;  // a pole next to 1, rounded to fp32, would drift
       sum += residues[i] * modes[i];
     }
-    store_vector<MODAL ? SIZE : QUAD>(p.state.at<float>(row, channel), modes);
+    store_vector<MODAL ? TERMS : QUAD>(p.state.at<float>(row, channel), modes);
   } else {
-    constexpr int BURST = SIZE % 8 ? SIZE : 8;
-    const ELEMENT* taps = p.weights.at<ELEMENT>(group);
     ELEMENT* own = reinterpret_cast<ELEMENT*>(staged) + lane_id() * HISTORY;
     cp_async_wait<0>();
     __syncwarp();
+    float sums[QUAD] = {taps[0] * u};
 #pragma unroll
-    for (int first = 0; first < SIZE; first += BURST) {  // from the oldest step on
-      float weights[BURST];
-      if constexpr (SIZE % 8 == 0) load_vector<8>(weights, taps + SIZE - BURST - first);
-#pragma unroll
-      for (int i = 0; i < BURST; ++i) {
-        const int slot = first + i;
-        const ELEMENT value = slot < HISTORY ? own[slot] : narrow<ELEMENT>(u);
-        sum += (SIZE % 8 ? widen(taps[HISTORY - slot]) : weights[BURST - 1 - i]) * (slot < HISTORY ? widen(value) : u);
-        if (slot > 0) own[slot - 1] = value;
-      }
+    for (int slot = 0; slot < HISTORY; ++slot) {  // from the oldest step on
+      const ELEMENT value = own[slot];
+      sums[slot % QUAD] += taps[HISTORY - slot] * widen(value);
+      if (slot > 0) own[slot - 1] = value;
     }
+    own[HISTORY - 1] = narrow<ELEMENT>(u);
+    sum += sums[0] + sums[1] + sums[2] + sums[3];
     __syncwarp();
     for (int i = lane_id(); i < WARP_VECTORS; i += WARP) store_words<QUAD>(histories + i, staged[i].word);
   }

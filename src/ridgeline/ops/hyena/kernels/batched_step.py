@@ -23,7 +23,7 @@ def kernel_for(dtype: torch.dtype, modal: bool, size: int) -> Kernel:
     shared_bytes = _THREADS * history * dtype.itemsize + _THREADS // WARP * VECTOR_BYTES
     source, name = Path(__file__).with_suffix(".cu"), kernel_name("hyena", "modal" if modal else "fir", "batched_step")
     return Kernel(
-        source, _THREADS, shared_bytes, name=name, ELEMENT=element, THREADS=_THREADS, MODAL=modal, SIZE=size, PDL=1
+        source, _THREADS, shared_bytes, name=name, ELEMENT=element, THREADS=_THREADS, MODAL=modal, TERMS=size, PDL=1
     )
 
 

@@ -1,32 +1,31 @@
-// The GEMV of a decoding step, for up to eight rows: y = residual + W rms_norm(x) + bias. W is dense or NVFP4. It is up
+// The GEMV of a decoding step, for a few rows: y = residual + W rms_norm(x) + bias. W is dense or NVFP4. It is up
 // to three matrices end to end, as q, k and v are, or with GATED an MLP's gate and up, for act(gate) * up.
 //
 // CTAs are persistent, and take tiles of 16 weight rows. Warps take turns along K, 128 bytes of each row at a step, and
 // each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory. Warps meet
 // only after a group of tiles, when each thread finishes one output.
 //
-// With SPARSE_COLUMNS, one or two rows of x fill the MMA's eight columns so that each lane receives the sum over an
+// With PACKED, one or two rows of x fill the MMA's eight columns so that each lane receives the sum over an
 // NVFP4 block of its own. The block's scale then costs one multiply-add instead of eight multiplications.
 //
 // Under PDL a CTA fills its pipelines before it waits, so no kernel that is still running may write the weights.
 //
-// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, SPARSE_COLUMNS, GATED, ACTIVATION, WARPS,
+// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, GATED, ACTIVATION, WARPS,
 // STAGES, BLOCKS_PER_SM.
 #include "gating.cuh"
 #include "nvfp4.cuh"
 
 constexpr int THREADS = WARPS * WARP, TILE_ROWS = 16, TILE_OUTPUTS = GATED ? TILE_ROWS / 2 : TILE_ROWS;
 constexpr int LINE_BYTES = 128, LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, COPY_ROWS = WARP / LINE_VECTORS;
-constexpr int WEIGHTS_A_SCALE = BLOCK_BYTES;  // in bytes
 constexpr int N = 8;                          // values of x in a vector
 constexpr int LANE_VECTORS = PACKED ? 8 : 2;  // of x, for one of four lanes at a step
 constexpr int STEP_VECTORS = 4 * LANE_VECTORS;
 constexpr int BURST = 1024 / THREADS;  // vectors of x that a thread holds. A row that is normalised is one burst.
 constexpr int GROUP = 16;              // tiles, times the rows of x
 // Unscaled bf16 weights are 2^-126 of their size, so x takes half of the way back. It overflows from 2^64 on.
-constexpr bool BOOSTS = SPARSE_COLUMNS && SAME<ELEMENT, bf16>;
+constexpr bool BOOSTS = PACKED && SAME<ELEMENT, bf16>;
 constexpr u32 TWO_TO_64 = 0x5f805f80u;
-constexpr float UNIT = BOOSTS ? 0x1p62f : SPARSE_COLUMNS ? SPREAD_UNIT<f16> : SCALED_UNIT;  // of the accumulators
+constexpr float UNIT = BOOSTS ? 0x1p62f : SPREAD_UNIT<f16>;  // of the accumulators
 using Values = Vector<ELEMENT, N>;
 
 struct Matrix {
@@ -53,7 +52,7 @@ struct Shared {
   Stage stages[WARPS][STAGES];
   float partials[GROUP][WARPS][TILE_ROWS];
   Values zeros[STEP_VECTORS];
-  float squares[2][16];
+  float squares[2][WARPS];
 };
 
 // Eight of a tile's weight rows. A matrix's last tile moves back to end with it, so no row lies beyond.
@@ -89,7 +88,7 @@ struct Producer {
       const int first = half.first + (GATED ? 0 : 8 * i);
       weights[i] = advance(half.matrix.weight.data + at + lane % LINE_VECTORS * VECTOR_BYTES, first + lane / LINE_VECTORS, bytes);
       if (PACKED)
-        scales[i] = advance(half.matrix.scales.data + at / WEIGHTS_A_SCALE + lane % 4 * 4, first + lane / 4, bytes / WEIGHTS_A_SCALE);
+        scales[i] = advance(half.matrix.scales.data + at / BLOCK_BYTES + lane % 4 * 4, first + lane / 4, bytes / BLOCK_BYTES);
     }
   }
 
@@ -102,9 +101,9 @@ struct Producer {
         Values* target = &stage.weights[8 * i + row][vector ^ row % 2];
         cp_async(target, weights[i], vector * VECTOR_BYTES < left);
         cp_async(target + COPY_ROWS * LINE_VECTORS, advance(weights[i], COPY_ROWS, bytes), vector * VECTOR_BYTES < left);
-        if (PACKED) cp_async<4>(&stage.scales(i), scales[i], lane_id() % 4 * 4 * WEIGHTS_A_SCALE < left);
+        if (PACKED) cp_async<4>(&stage.scales(i), scales[i], lane_id() % 4 * 4 * BLOCK_BYTES < left);
         weights[i] += WARPS * LINE_BYTES;
-        if (PACKED) scales[i] += WARPS * LINE_BYTES / WEIGHTS_A_SCALE;
+        if (PACKED) scales[i] += WARPS * LINE_BYTES / BLOCK_BYTES;
       }
     }
     cp_async_commit();
@@ -130,15 +129,10 @@ struct Operand {
     u32 left[2][4];
     if constexpr (PACKED) {
       const u32 upper = weights[0][vector / 4].word[vector % 4], lower = weights[1][vector / 4].word[vector % 4];
-      if constexpr (SPARSE_COLUMNS) {
-        u32 pairs[2][WORD_PAIRS];
-        spread<ELEMENT>(pairs[0], upper), spread<ELEMENT>(pairs[1], lower);
+      u32 pairs[2][WORD_PAIRS];
+      spread<ELEMENT>(pairs[0], upper), spread<ELEMENT>(pairs[1], lower);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = pairs[j % 2][j / 2];
-      } else {
-        const u32 selector = scale_selector(vector / 2, vector / 2 + 4);
-        scaled_operands<ELEMENT>(left, upper, lower, scale_factors<ELEMENT>(scales[0], scales[1], selector));
-      }
+      for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = pairs[j % 2][j / 2];
     } else {
 #pragma unroll
       for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = weights[j % 2][vector].word[j / 2];
@@ -153,9 +147,9 @@ struct Operand {
     for (int block = 0; block < LANE_VECTORS / 2; ++block) {
       float sums[4] = {};
 #pragma unroll
-      for (int i = 2 * block; i < 2 * block + 2; ++i) multiply(SPARSE_COLUMNS ? sums : acc, i, x[4 * i]);
+      for (int i = 2 * block; i < 2 * block + 2; ++i) multiply(PACKED ? sums : acc, i, x[4 * i]);
 #pragma unroll
-      for (int i = 0; i < (SPARSE_COLUMNS ? 4 : 0); ++i)
+      for (int i = 0; i < (PACKED ? 4 : 0); ++i)
         acc[i] = fmaf(sums[i], unpack_f16(scales_as_f16(scales[i / 2] >> block / 2 * 16) >> block % 2 * 16), acc[i]);
     }
   }
@@ -264,7 +258,7 @@ DEVICE void put_partials(Shared& shared, float (&acc)[4], int first_slot, int wa
   for (int i = 0; i < 4; ++i) {
     const int row = lane_id() % 4 * 2 + i % 2;
 #pragma unroll
-    for (int lanes = 1; SPARSE_COLUMNS && lanes < 4; lanes *= 2) acc[i] += __shfl_xor_sync(ALL_LANES, acc[i], lanes);
+    for (int lanes = 1; PACKED && lanes < 4; lanes *= 2) acc[i] += __shfl_xor_sync(ALL_LANES, acc[i], lanes);
     if (row < rows) shared.partials[first_slot + row][warp][lane_id() / 4 + i / 2 * 8] = acc[i];
   }
 }
@@ -276,7 +270,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const int pitch = steps * STEP_VECTORS + 4;  // the 4 is against bank conflicts
   Values* x = reinterpret_cast<Values*>(&shared + 1);
 
-  if (TRIGGER == 0) griddepcontrol_launch_dependents();
+  griddepcontrol_launch_dependents();
   Values norm[BURST];
   load_burst(norm, p.norm.at<ELEMENT>(0), 0, p.norm ? p.inputs : 0);
   Producer producer(p, warp, turns);
@@ -284,15 +278,14 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   for (Stage& stage : shared.stages[warp]) producer.fill(p, stage);
   if (threadIdx.x < STEP_VECTORS) shared.zeros[threadIdx.x] = {};
   const int column = lane_id() / 4, quarter = lane_id() % 4;  // of the MMA's operand, and of its K
-  const bool is_idle = SPARSE_COLUMNS && column / 2 != quarter;
-  const int own_row = min(SPARSE_COLUMNS ? column % 2 : column, rows - 1);
+  const bool is_idle = PACKED && column / 2 != quarter;
+  const int own_row = min(PACKED ? column % 2 : column, rows - 1);
   const Values* own_x = is_idle ? shared.zeros + (column / 2 + 1) % 4 : x + own_row * pitch + quarter;
   const int group_tiles = GROUP / rows, own_tile = Epilogue::slot() / rows, stored_row = Epilogue::slot() % rows;
   const auto epilogue_of = [&](int first) {
     return Epilogue(p, own_tile < group_tiles ? first + own_tile * ctas : int(p.tiles), stored_row);
   };
   griddepcontrol_wait();
-  if (TRIGGER == 1) griddepcontrol_launch_dependents();
 
   Epilogue epilogue = epilogue_of(blockIdx.x);
   for (int row = 0; row < rows; ++row) stage_row(p, row, x + row * pitch, steps * STEP_VECTORS, norm, shared);

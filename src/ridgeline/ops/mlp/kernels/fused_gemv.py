@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from ridgeline.ops.mlp import calls, gemv_routes
 from ridgeline.ops.mlp.calls import UNGATED, GemvCall
-from ridgeline.ops.mlp.gemv_routes import TILE_ROWS, Route
+from ridgeline.ops.mlp.gemv_routes import TILE_ROWS, WARPS, Route
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import (
     ELEMENT_NAMES,
@@ -30,10 +30,10 @@ from ridgeline.runtime.plans import Implementation
 def kernel_for(route: Route, element: str, stream: str, output: str, packed: bool, activation: int) -> Kernel:
     gated = activation != UNGATED
     macros: dict[str, Any] = {"ELEMENT": element, "STREAM": stream, "OUTPUT": output, "PACKED": packed}
-    macros |= {"GATED": gated, "ACTIVATION": max(activation, 0), "WARPS": route.warps, "STAGES": route.stages}
-    macros |= {"SPARSE_COLUMNS": route.sparse_columns, "BLOCKS_PER_SM": route.blocks_per_sm}
+    macros |= {"GATED": gated, "ACTIVATION": max(activation, 0), "WARPS": WARPS, "STAGES": route.stages}
+    macros |= {"BLOCKS_PER_SM": route.blocks_per_sm}
     source, name = Path(__file__).with_suffix(".cu"), kernel_name("fused_gemv", element, nvfp4=packed, gated=gated)
-    return Kernel(source, route.warps * WARP, route.shared_bytes, name=name, **macros, PDL=1, TRIGGER=route.trigger)
+    return Kernel(source, WARPS * WARP, route.shared_bytes, name=name, **macros, PDL=1)
 
 
 def route_of(call: GemvCall) -> Route | None:
@@ -65,7 +65,7 @@ def _plan(call: GemvCall) -> Implementation:
             tiles, first_output = tiles + ceil_div(outputs, TILE_ROWS), first_output + outputs
     if gated:
         tiles = ceil_div(2 * len(call.weight0), TILE_ROWS)
-    ctas = min(tiles, devices.gpu(call.x.device).sm_count * route.ctas)
+    ctas = route.ctas(devices.gpu(call.x.device), tiles, call.x.shape[1])
     element, stream, output = (
         ELEMENT_NAMES[each] for each in (calls.element_of(call), call.x.dtype, results["y"].dtype)
     )

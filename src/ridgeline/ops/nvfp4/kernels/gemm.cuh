@@ -84,6 +84,19 @@ struct WeightRows {
   }
 };
 
+// A word of each of a lane's two outputs as the 16-row operands of two MMAs, times `scale_factors`.
+template <class T>
+DEVICE void scaled_operands(u32 (&operands)[2][4], u32 upper_word, u32 lower_word, u32 factors) {
+  u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
+  spread<T>(upper, upper_word);
+  spread<T>(lower, lower_word);
+#pragma unroll
+  for (int i = 0; i < WORD_PAIRS; ++i) {
+    operands[i / 2][i % 2 * 2] = multiply_pairs<T>(upper[i], repeat_half<false>(factors));
+    operands[i / 2][i % 2 * 2 + 1] = multiply_pairs<T>(lower[i], repeat_half<true>(factors));
+  }
+}
+
 // A CTA's partial sums over each of PARTS parts of K, on their way to being added and stored in whole rows.
 template <int PARTS, int ROW_COUNT, int OUTPUT_COUNT>
 struct Partials {

@@ -195,6 +195,8 @@ def test_other_inputs_take_transformers_loop():
     assert_same(model, stock, "inputs_embeds", {"inputs_embeds": torch.randn(1, 4, 64)})
     model.generate(**batch(model), max_new_tokens=3, past_key_values=(cache := transformers.DynamicCache()))
     assert (cache.get_seq_length(), ridgeline.generation_fallback(model)) == (11, "past_key_values is given")
+    with pytest.raises(IndexError):
+        model.generate(torch.tensor([[3, -1]]), max_new_tokens=3)
     with pytest.raises(ValueError, match="tempreture"):
         model.generate(**batch(model), tempreture=2.0)
 

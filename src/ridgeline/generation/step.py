@@ -34,7 +34,8 @@ def _fused(
     matrices = [layer for layer in layers if isinstance(layer, Matrix)]
     if len(matrices) < len(layers):
         return None
-    call = GemvCall(x, *(norm or (None, 0.0, False)), residual, act, *(part for each in matrices for part in each))
+    fields: list[Any] = [*(norm or (None, 0.0, False)), residual, act, *(part for each in matrices for part in each)]
+    call = GemvCall(x, *fields)
     return mlp.fused_gemv(call) if mlp.has_gemv_kernel(call) else None
 
 

@@ -125,8 +125,8 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
         if known_base(module, packed.MODELS):
             _pass_packing_on(module)
     for name, module in named_modules(model):
-        if description := generate.install(module):
-            report.generation[name] = description
+        if loop := generate.install(module):
+            report.generation[name] = loop
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
     return report

@@ -126,6 +126,8 @@ def request(input_ids: Tensor, processors: Any, criteria: Any, config: Any, keyw
     if stop_tokens and config._pad_token_tensor is None:
         raise Declined("there is no padding token")
     rows, length = input_ids.tolist(), input_ids.shape[1]
+    if min(map(min, rows)) < 0:
+        raise Declined("a token is negative")
     found, fewest = _processing(processors, stop_tokens, length)
     return loop.Request(
         _unpadded(rows, keywords.get("attention_mask")),

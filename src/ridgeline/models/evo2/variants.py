@@ -51,7 +51,8 @@ def _continue(model: Network, cache: Evo2Cache, last: Tensor | None, rows: Tenso
 
 def _means(model: Network, prefix: bytes, suffixes: Iterable[bytes], size: int) -> dict[bytes, tuple[Tensor, Tensor]]:
     """Return each window's mean log-likelihood, as the prefix's share and the suffix's."""
-    by_length, found = defaultdict(list), {}
+    by_length = defaultdict(list)
+    found: dict[bytes, tuple[Tensor, Tensor]] = {}
     for suffix in suffixes:
         by_length[len(suffix)].append(suffix)
     if len(prefix) + min(by_length) == 1:

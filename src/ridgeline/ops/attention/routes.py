@@ -13,7 +13,6 @@ _MOST_HEADS, _MOST_CAPPED_HEADS = max(_BYTES_IN_FLIGHT), 2  # tanh takes registe
 _LARGEST_HEAD = WARP * FRAGMENT
 _CTAS_PER_SM = 2
 _FLOAT_BYTES = 4
-_FEWEST_PASSES = 2
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,8 @@ class Route:
 
     @property
     def fewest_keys(self) -> int:
-        """Return the keys below which another split costs more to merge than it saves."""
-        return _FEWEST_PASSES * self.unroll * THREADS // self.lanes
+        """Return the keys that a CTA has in flight. To split fewer would gain nothing."""
+        return self.unroll * THREADS // self.lanes
 
     @property
     def shared_bytes(self) -> int:

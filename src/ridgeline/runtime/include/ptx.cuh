@@ -233,7 +233,10 @@ DEVICE void store_words(void* global, const u32* words) {
 // it between two barriers. The last CTA then sees what the others wrote before theirs.
 DEVICE bool arrive_at_counter(u32* counter, u32 count) {
   u32 before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(count - 1)
+               : "memory");
   return before == count - 1;
 }
 

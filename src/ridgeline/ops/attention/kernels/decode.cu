@@ -98,12 +98,6 @@ struct Fragments {
                             first + i * SLOTS < end);
   }
 
-  DEVICE void prefetch(int first, int end) const {
-#pragma unroll
-    for (int i = 0; i < UNROLL; ++i)
-      if (first + i * SLOTS < end) prefetch_l2(at(first + i * SLOTS));
-  }
-
   DEVICE void insert(int first, int position, const ELEMENT* token, bool stores) {
 #pragma unroll
     for (int i = 0; i < UNROLL; ++i)
@@ -144,7 +138,6 @@ KERNEL(THREADS, 2, Params) {
   const int cached = column < dim ? min(end, position) : 0;
   Fragments keys(p.keys, row, key_head, column), values(p.values, row, key_head, column);
   keys.load(begin + slot, cached), values.load(begin + slot, cached);
-  keys.prefetch(begin + slot + UNROLL * SLOTS, cached), values.prefetch(begin + slot + UNROLL * SLOTS, cached);
   const Array norm = warp < NEW_KEY ? p.q_norm : warp == NEW_KEY ? p.k_norm : Array{};
   const int pairs = warp < NEW_VALUE ? p.pairs : 0;
   const Head head(p, norm, pairs, position);

@@ -1,5 +1,5 @@
-// Decoding step of a Hyena block in Evo 2's form, in place, for batches. step.cu spends up to a warp on a channel, which
-// hides latency for one row and is bound by its instructions for many. Here a thread has a channel of one row.
+// Decoding step of a Hyena block in Evo 2's form, in place, for batches. step.cu spends up to a warp on a channel,
+// which hides latency for one row and is bound by its instructions for many. Here a thread has a channel of one row.
 //
 // A warp's 32 histories are adjacent in memory, so they move as vectors through shared memory, where each thread
 // shifts its own. Modes are whole vectors for each thread.

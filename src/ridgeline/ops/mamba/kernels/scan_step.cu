@@ -82,7 +82,8 @@ KERNEL(THREADS, 8, Params) {
   float y = 0.f, skipped = 0.f, gate = 1.f;
   const int states = own == channel ? p.states : 0;
   griddepcontrol_launch_dependents();  // first, so that the GEMV that follows can prefetch its weights
-  if (states > 0) p.state.prefetch(batch, channel), p.A.prefetch(channel), p.D.prefetch(channel), p.bias.prefetch(channel);
+  if (states > 0)
+    p.state.prefetch(batch, channel), p.A.prefetch(channel), p.D.prefetch(channel), p.bias.prefetch(channel);
   griddepcontrol_wait();
 #pragma unroll 1
   for (u32 first = threadIdx.x % LANES * QUAD; first < states; first += LANES * QUAD) {

@@ -2,8 +2,8 @@
 // to three matrices end to end, as q, k and v are, or with GATED an MLP's gate and up, for act(gate) * up.
 //
 // CTAs are persistent, and take tiles of 16 weight rows. Warps take turns along K, 128 bytes of each row at a step, and
-// each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory. Warps meet
-// only after a group of tiles, when each thread finishes one output.
+// each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory. Warps
+// meet only after a group of tiles, when each thread finishes one output.
 //
 // With PACKED, one or two rows of x fill the MMA's eight columns so that each lane receives the sum over an
 // NVFP4 block of its own. The block's scale then costs one multiply-add instead of eight multiplications.
@@ -61,7 +61,8 @@ struct Half {
   int wanted, first;
 
   DEVICE Half(const Params& p, int tile, int half)
-      : matrix(p.matrices[GATED ? half : (tile >= int(p.matrices[1].first_tile)) + (tile >= int(p.matrices[2].first_tile))]),
+      : matrix(p.matrices[GATED ? half
+                                : (tile >= int(p.matrices[1].first_tile)) + (tile >= int(p.matrices[2].first_tile))]),
         wanted((tile - int(matrix.first_tile)) * TILE_OUTPUTS),
         first(min(wanted, int(matrix.outputs) - TILE_OUTPUTS) + (GATED ? 0 : 8 * half)) {}
 };
@@ -86,9 +87,11 @@ struct Producer {
     for (int i = 0; i < 2; ++i) {
       const Half half(p, tile, GATED ? i : 0);
       const int first = half.first + (GATED ? 0 : 8 * i);
-      weights[i] = advance(half.matrix.weight.data + at + lane % LINE_VECTORS * VECTOR_BYTES, first + lane / LINE_VECTORS, bytes);
+      weights[i] = advance(half.matrix.weight.data + at + lane % LINE_VECTORS * VECTOR_BYTES,
+                           first + lane / LINE_VECTORS, bytes);
       if (PACKED)
-        scales[i] = advance(half.matrix.scales.data + at / BLOCK_BYTES + lane % 4 * 4, first + lane / 4, bytes / BLOCK_BYTES);
+        scales[i] =
+            advance(half.matrix.scales.data + at / BLOCK_BYTES + lane % 4 * 4, first + lane / 4, bytes / BLOCK_BYTES);
     }
   }
 
@@ -100,7 +103,8 @@ struct Producer {
       for (int i = 0; i < 2; ++i) {
         Values* target = &stage.weights[8 * i + row][vector ^ row % 2];
         cp_async(target, weights[i], vector * VECTOR_BYTES < left);
-        cp_async(target + COPY_ROWS * LINE_VECTORS, advance(weights[i], COPY_ROWS, bytes), vector * VECTOR_BYTES < left);
+        cp_async(target + COPY_ROWS * LINE_VECTORS, advance(weights[i], COPY_ROWS, bytes),
+                 vector * VECTOR_BYTES < left);
         if (PACKED) cp_async<4>(&stage.scales(i), scales[i], lane_id() % 4 * 4 * BLOCK_BYTES < left);
         weights[i] += WARPS * LINE_BYTES;
         if (PACKED) scales[i] += WARPS * LINE_BYTES / BLOCK_BYTES;
@@ -119,7 +123,8 @@ struct Operand {
   DEVICE explicit Operand(Stage& stage) {
     const int row = lane_id() / 4;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) weights[i / 2][i % 2] = stage.weights[i / 2 * 8 + row][lane_id() % 4 * 2 + (i ^ row) % 2];
+    for (int i = 0; i < 4; ++i)
+      weights[i / 2][i % 2] = stage.weights[i / 2 * 8 + row][lane_id() % 4 * 2 + (i ^ row) % 2];
 #pragma unroll
     for (int i = 0; i < (PACKED ? 2 : 0); ++i) scales[i] = stage.scales(i);
   }

@@ -43,6 +43,7 @@ nav:
       - moving.md
   - Guides:
       - guides/evo2.md
+      - guides/generation.md
       - guides/vortex.md
       - guides/transformers.md
       - guides/nvfp4-models.md
@@ -59,6 +60,7 @@ nav:
       - API:
           - reference/api/ridgeline.md
           - reference/api/models.md
+          - reference/api/generation.md
           - reference/api/nn.md
           - reference/api/nvfp4.md
           - reference/api/distributed.md

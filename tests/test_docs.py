@@ -31,6 +31,7 @@ SHAPES = {
 }
 PRINTED = {
     "README.md": "2 x Mamba mixer",
+    "generation.md": "Generation: the fast loop\nthe strategy is beam_search",
     "index.md": "2 x Mamba mixer",
     "mlp.md": "2 x fused MLP, silu, recomputed",
     "nvfp4-models.md": "14 x NVFP4 linear layer",
@@ -85,12 +86,12 @@ def type_commands(page):
 
 
 def paste_after_the_readme_s_commands(page, request):
-    assert type_commands(ROOT / "README.md") == [0, 0, 0, 1]
+    assert type_commands(ROOT / "README.md") == [0, 0, 0, 0, 1]
     return paste(page)
 
 
 def paste_after_its_commands(page, request):
-    assert type_commands(page) == [0, 0, 0] and Path("bases.png").exists()
+    assert type_commands(page) == [0, 0, 0, 0] and Path("bases.png").exists()
     return paste(page)
 
 
@@ -138,3 +139,10 @@ def test_evo_2_s_figures_are_those_of_its_results_file():
     for job in results.load(ROOT / "benchmarks" / "results" / "h200-evo2.json")["jobs"]:
         seconds = f"{job['time_s']:.{3 if job['peers'] else 1}f}"
         assert f"| {seconds} | {job['peak_bytes'] / 2**30:.1f} |" in page
+
+
+def test_the_generation_figures_are_those_of_their_results_file():
+    page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text().replace("**", "")
+    for job in results.load(ROOT / "benchmarks" / "results" / "h200-generation.json")["jobs"]:
+        assert job["error"]["passes"]
+        assert f"| {job['tokens'] / job['time_s']:,.0f} | {job['peak_bytes'] / 2**30:.1f} |" in page

@@ -22,7 +22,8 @@ _WARM_UP_TOKENS = 4
 _SPREAD_LIMIT, _GAP_LIMIT = 0.3, 0.5
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 _LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256}
-_MAMBA = {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 50280}
+# With transformers' default of 0.1, rounding grows until bfloat16 and float32 give unrelated tokens.
+_MAMBA: dict[str, Any] = {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 50280, "initializer_range": 0.02}
 _TINY: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TINY |= {"vocab_size": 512, "initializer_range": 0.3}
 

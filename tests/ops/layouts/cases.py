@@ -11,8 +11,11 @@ from torch.func import functional_call
 import ridgeline
 from ridgeline import nvfp4
 from ridgeline.compat import vortex
+from ridgeline.generation.step import Norm, ResidualStream
 from ridgeline.nvfp4 import NVFP4Tensor
-from ridgeline.ops.mlp.calls import ACTIVATIONS
+from ridgeline.ops.attention import api as attention
+from ridgeline.ops.attention.calls import DecodeCall
+from ridgeline.ops.mlp.calls import ACTIVATIONS, Matrix
 from ridgeline.ops.norm import api as norm
 from tests.ops.nvfp4.common import E4M3, random_bytes
 
@@ -357,3 +360,71 @@ def rotary(draw):
     tables = {name: torch.randn(*draw.one_of((), (batch,)), length, dim // 2) for name in ("cos", "sin")}
     x = draw.laid_out(torch.randn(batch, length, heads, dim).to(draw.dtype))
     return Case(ridgeline.rotary, {"x": x} | {name: draw.parameter(table) for name, table in tables.items()})
+
+
+@case("HyenaMixer.step of a batch")
+def batched_step(draw):
+    """Evo 2's form, in the dtypes that its own kernel takes."""
+    is_modal, channels, batch = draw.flip(), draw.one_of(64, 128), 17
+    size, inner = (16, torch.float32) if is_modal else (draw.one_of(7, 128), draw.dtype)
+    mixer = Stepping(channels, **{"modes" if is_modal else "taps": size}, groups=4, dtype=draw.dtype)
+    operands = {name: draw.laid_out(weight.detach()) for name, weight in mixer.named_parameters()}
+    states = torch.randn(batch, 3 * channels, 2).to(draw.dtype), torch.randn(batch, channels, size - (not is_modal))
+    operands |= {
+        "short": draw.laid_out(states[0], overlaps=False),
+        "inner": draw.laid_out(states[1].to(inner), overlaps=False),
+    }
+
+    def run(z, short, inner, **weights):
+        return functional_call(mixer, weights, (z, (short, inner)))
+
+    return Case(run, operands | {"z": draw.activation(batch, 3 * channels)}, updated=("short", "inner"))
+
+
+def after_all_kernels(function):
+    """A step's kernels read their weights and caches early."""
+
+    def run(**operands):
+        if next(iter(operands.values())).is_cuda:
+            torch.cuda.synchronize()
+        return function(**operands)
+
+    return run
+
+
+@case("a step's projection")
+def step_projection(draw):
+    inputs, outputs, rows = draw.one_of(20, 64, 72, 1088), draw.one_of(5, 16, 75), draw.one_of(1, 1, 2, 4, 17)
+    shapes = {"x": (rows, inputs), "norm": (inputs,), "first": (outputs, inputs), "second": (inputs, outputs)}
+    operands = {
+        name: torch.randn(shape) / (shape[-1] ** 0.5 if name in ("first", "second") else 1)
+        for name, shape in shapes.items()
+    }
+    operands = {name: draw.laid_out(x.to(draw.dtype)) for name, x in (operands | {"bias": torch.randn(inputs)}).items()}
+
+    def run(x, norm, first, second, bias):
+        stream = ResidualStream(x)
+        hidden = stream.project(Norm(norm, 1e-6), Matrix(first))[0]
+        stream.add_projection(hidden, Matrix(second, bias=bias))
+        return hidden, stream.normed(Norm(norm, 1e-6))
+
+    return Case(after_all_kernels(run), operands, frozen=tuple(operands))
+
+
+@case("decode attention")
+def decode_attention(draw):
+    rows, key_heads, group, dim = draw.one_of(1, 3), draw.one_of(1, 2), draw.one_of(1, 3), draw.one_of(16, 128)
+    capacity = draw.one_of(5, 300)
+    operands = {name: draw.activation(rows, key_heads * (group if name == "q" else 1), dim) for name in "qkv"}
+    operands |= {
+        name: torch.randn(rows, key_heads, capacity, dim).to(draw.device, draw.dtype) for name in ("keys", "values")
+    }
+    operands["counters"] = draw.laid_out(torch.zeros(rows * key_heads * group, dtype=torch.int32), overlaps=False)
+    operands["positions"] = draw.laid_out(torch.randint(capacity, (rows,)))
+    operands |= {name: draw.parameter(torch.rand(capacity, dim // 4)) for name in ("cos", "sin")}
+    operands |= {"q_norm": draw.optional(dim), "k_norm": draw.optional(dim)}
+
+    def run(**given):
+        return attention.decode(DecodeCall(**given, scale=0.5 / dim**0.5, eps=1e-6))
+
+    return Case(after_all_kernels(run), operands, updated=("keys", "values"), frozen=tuple(operands))

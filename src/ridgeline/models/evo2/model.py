@@ -14,7 +14,8 @@ from ridgeline.models.evo2.config import MEDIUM_TAPS, SHORT_TAPS, VOCABULARY, Co
 from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
 from ridgeline.models.evo2.fp8 import FP8Projection, TokenTable
 from ridgeline.nn import HyenaMixer, layers
-from ridgeline.ops.mlp.api import gated_mlp
+from ridgeline.ops.mlp import api as mlp
+from ridgeline.ops.mlp.calls import ACTIVATIONS
 from ridgeline.ops.norm.api import FP8Rows, rms_norm, rms_norm_fp8, to_fp8
 from ridgeline.runtime import checks, torch_private
 
@@ -52,9 +53,17 @@ class MLP(nn.Module):
         if isinstance(x, FP8Rows):
             return self.l3(to_fp8(self.l1(x), self.l2(x)))
         if layers.matrices(self.l1, self.l2, self.l3) is not None:
-            return gated_mlp(x, self.l1.weight, self.l2.weight, self.l3.weight, self.activation)
+            return mlp.gated_mlp(x, self.l1.weight, self.l2.weight, self.l3.weight, self.activation)
         gate = self.l1(x)  # a layer has a hook or an adapter, so it must be called
         return self.l3((nn.functional.gelu(gate) if self.activation == "gelu" else gate) * self.l2(x))
+
+    def added_to(self, stream: Tensor, x: Tensor | FP8Rows) -> Tensor:
+        """Return `stream + self(x)`. It may overwrite `stream`, which saves a pass over it."""
+        is_unseen = not (torch.is_grad_enabled() or layers.has_hooks(self) or torch_private.is_any_autocast_enabled())
+        found = layers.matrices(self.l1, self.l2, self.l3) if is_unseen and torch_private.is_eager() else None
+        if found is None or isinstance(x, FP8Rows) or found[2].is_packed or found[2].bias is not None:
+            return stream + self(x)
+        return mlp.add_to(stream, x, found[0], found[1], found[2], ACTIVATIONS.index(self.activation))
 
 
 class Block(nn.Module):
@@ -80,11 +89,11 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
         mixed = self.mix(self.pre_norm(x, fp8=self.passes_fp8(self.first_projection)), span)
-        if layers.has_hooks(self.post_norm):  # which expect the sum, and one result
+        if layers.has_hooks(self.post_norm) or type(self.mlp) is not MLP:  # hooks expect the sum, and one result
             x = x + mixed
             return x + self.mlp(self.post_norm(x))
-        normed, x = self.post_norm(mixed, x, fp8=type(self.mlp) is MLP and self.passes_fp8(*self.mlp.children()))
-        return x + self.mlp(normed)
+        normed, x = self.post_norm(mixed, x, fp8=self.passes_fp8(*self.mlp.children()))
+        return self.mlp.added_to(x, normed)
 
 
 class AttentionBlock(Block):

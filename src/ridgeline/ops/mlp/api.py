@@ -7,14 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.ops.mlp import checks
+from ridgeline.ops.mlp import calls, checks, steps
 from ridgeline.ops.mlp.calls import DownCall, GemvCall, Matrix, MLPCall
 from ridgeline.ops.mlp.kernels import fused_gemv as gemv_kernel
 from ridgeline.ops.mlp.operations import GEMV, LINEAR, MLP
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.checks import integer
-from ridgeline.runtime.dispatch import autocast, autocast_weight, needs_gradients
+from ridgeline.runtime.dispatch import autocast, autocast_weight, needs_gradients, unchecked
+from ridgeline.runtime.layouts import as_rows, flat_rows
+
+_ADDED_ROWS = 2**14  # whose intermediate activations exist at once
 
 
 def gated_mlp(
@@ -86,3 +89,12 @@ def halves(matrix: Matrix) -> list[Matrix]:
     """Divide a layer's outputs. What it has only one of goes to both."""
     parts: Any = [(part, part) if part is None or part.numel() == 1 else part.chunk(2) for part in matrix]
     return [Matrix(*[part[i] for part in parts]) for i in range(2)]
+
+
+def add_to(total: Tensor, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, activation: int) -> Tensor:
+    """Add an MLP's result to a contiguous `total` in the last GEMM's epilogue. `down` is dense, without a bias."""
+    call = MLPCall(x, activation, *gate, *up, *down, 0, 0)
+    checks.mlp(call)
+    for rows, own in zip(flat_rows(x).split(_ADDED_ROWS), as_rows(total).split(_ADDED_ROWS), strict=True):
+        own.addmm_(steps.GATE_UP(calls.gate_up_call(call, rows, False), unchecked)[0], down.weight.T)
+    return total

@@ -3,9 +3,12 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 SETUP := $(if $(filter .venv/bin,$(BIN)),.venv/installed)
 
-.PHONY: demo test test-gpu memcheck racecheck lint cross-compile docs
+.PHONY: demo bench test test-gpu memcheck racecheck lint cross-compile docs
 
 demo: $(SETUP)
+	$(BIN)/python examples/demo.py
+
+bench: $(SETUP)
 	$(BIN)/python -m ridgeline info
 	$(BIN)/python -m ridgeline bench --quick
 

@@ -43,6 +43,7 @@ nav:
       - moving.md
   - Guides:
       - guides/evo2.md
+      - guides/finetuning.md
       - guides/generation.md
       - guides/vortex.md
       - guides/transformers.md

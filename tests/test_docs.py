@@ -79,23 +79,29 @@ def start_under_torchrun(page, request):
 
 
 def type_commands(page):
-    """Return the exit status of each command that the page runs on the tiny model."""
+    """Return the exit status of each command that the page runs on the toy."""
     Path("examples").symlink_to(ROOT / "examples")
-    lines = [line for line in snippets(page, "sh").splitlines() if "random:tiny" in line]
+    lines = [line for line in snippets(page, "sh").splitlines() if re.search("--model (toy|tuned)", line)]
     return [cli.main(shlex.split(line, comments=True)[1:]) for line in lines]
 
 
 def paste_after_the_readme_s_commands(page, request):
-    assert type_commands(ROOT / "README.md") == [0, 0, 0, 0, 1]
+    assert type_commands(ROOT / "README.md") == [0, 0, 0, 0, 0, 1]
     return paste(page)
 
 
 def paste_after_its_commands(page, request):
-    assert type_commands(page) == [0, 0, 0, 0] and Path("bases.png").exists()
+    assert type_commands(page) == [0] * 6 and Path("bases.png").exists()
+    return paste(page)
+
+
+def paste_after_fine_tuning(page, request):
+    assert type_commands(page) == [0] * 3 and Path("tuned.pt").exists()
     return paste(page)
 
 
 RUNNERS = {
+    "finetuning.md": paste_after_fine_tuning,
     "evo2.md": paste_after_its_commands,
     "formats.md": paste_after_the_readme_s_commands,
     "adding-a-kernel.md": paste_beside_its_kernel,

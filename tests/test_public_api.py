@@ -18,8 +18,9 @@ SHARD = "*, group=None, initial_state=None, return_final_state=False"
 SCAN = "u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False"
 SIGNATURES = {
     "models.Evo2": "(config)",
-    "models.Evo2.from_pretrained": "(source, *, config=None, device=None, dtype=None, fp8='auto', weights=None)",
-    "models.Evo2.random": "(size_or_config, *, seed=0, device=None, dtype=None, fp8='auto')",
+    "models.Evo2.from_pretrained": "(source, *, config=None, device=None, dtype=None, fp8='auto', weights=None, "
+    "base=None)",
+    "models.Evo2.random": "(size_or_config, *, seed=0, device=None, dtype=None, fp8='auto', weights=None)",
     "models.Evo2.forward": "(self, tokens, *, cu_seqlens=None, cache=None)",
     "models.Evo2.log_probs": "(self, sequence, *, overlap=None, chunk_size=None)",
     "models.Evo2.score": "(self, sequences, *, reduce='mean', both_strands=False, overlap=None, chunk_size=None)",
@@ -27,6 +28,13 @@ SIGNATURES = {
     "models.Evo2.embed": "(self, sequences, layers, *, pool='mean', chunk_size=None)",
     "models.Evo2.generate": "(self, prompts, max_new_tokens, *, temperature=1.0, top_k=4, top_p=1.0, seed=None, "
     "alphabet=None, on_bases=None, chunk_size=None)",
+    "models.Evo2.export": "(self, path, *, base=None)",
+    "models.finetune": "(sequences, output, options=None, *, model='evo2_7b', config=None, device=None, dtype=None, "
+    "weights=None, validation=None, save_every=100, chunk_size=None, context_parallel=1, checkpointing=None, "
+    "progress=None)",
+    "models.Training": "(*, method='lora', rank=None, length=8192, batch_size=4, epochs=None, steps=None, "
+    "learning_rate=None, both_strands=True, repeat_weight=1.0, held_out=0.05, seed=0)",
+    "models.LogEntry": "(step, bases, learning_rate, loss, gradient_norm, held_out_loss=None)",
     "models.Generation": "(sequences, log_probs)",
     "generation.generate": "(model, decoder, prompts, max_new_tokens, sampling=None, *, seed=None, stop_tokens=(), "
     "min_new_tokens=0, banned_tokens=(), on_tokens=None)",
@@ -188,13 +196,17 @@ def test_import_needs_no_context_no_triton_and_no_compiler():
     assert output == "[[[1.0, 2.0, 3.0]]] False\n"
 
 
-MODEL_FLAGS = "--model --config --device --dtype --fp8 --chunk-size"
+MODEL_FLAGS = "--model --config --device --dtype --fp8 --weights --base --chunk-size"
 FLAGS = {
     "score": f"-o --output --track --plot --both-strands --overlap {MODEL_FLAGS}",
     "variants": f"-o --output --window {MODEL_FLAGS}",
     "embed": f"-o --output --layer --pool {MODEL_FLAGS}",
     "generate": "-o --output --length --samples --with-prompt --temperature --top-k --top-p --alphabet --seed "
     + MODEL_FLAGS,
+    "finetune": "-o --output --length --one-strand --repeat-weight --held-out --validation --method --rank --epochs "
+    f"--batch-size --steps --learning-rate --seed --save-every --context-parallel --checkpointing {MODEL_FLAGS}",
+    "export": f"-o --output {MODEL_FLAGS}",
+    "compare": f"--bases --dense-device {MODEL_FLAGS}",
     "verify": f"--loss-only {MODEL_FLAGS}",
 }
 

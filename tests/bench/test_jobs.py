@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ridgeline import cli
-from ridgeline.bench import evo2, jobs, timing
+from ridgeline.bench import evo2, finetune, jobs, timing
 from ridgeline.generation.step import ResidualStream
 from ridgeline.models import Evo2
 from ridgeline.runtime import device as devices
@@ -74,3 +74,13 @@ def test_a_wrong_step_fails_the_command(monkeypatch, capsys):
     monkeypatch.setattr(ResidualStream, "project", lambda *given: [y.flip(1) for y in project(*given)])
     assert cli.main(["bench", "generation"]) == 1
     assert capsys.readouterr().err.count("wrong result") == 9
+
+
+def test_fine_tuning_and_smaller_weights(tmp_path, monkeypatch, capsys):
+    path = tmp_path / "results.json"
+    assert cli.main(["bench", "finetune", "--json", str(path)]) == 0
+    assert [job.get("tokens") for job in json.loads(path.read_text())["jobs"]] == [256, 64, 1024, 8, None, None]
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
+    monkeypatch.setattr(finetune, "_smaller", None)
+    assert cli.main(["bench", "finetune"]) == 1
+    assert capsys.readouterr().err.count("wrong result") == 3

@@ -98,10 +98,12 @@ def test_weights_that_share_memory_stay_where_they_are():
     assert second.gate_proj.weight.data_ptr() == first.gate_proj.weight.data_ptr()
 
 
-def with_lora(model):
+def with_dora(model):
     peft = pytest.importorskip("peft")
     torch.manual_seed(1)
-    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["gate_proj"], init_lora_weights=False), model)
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["gate_proj"], use_dora=True, init_lora_weights=False), model
+    )
 
 
 def with_hook(name):
@@ -116,7 +118,7 @@ def with_parametrisation(model):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (with_lora, "its gate_proj is a peft.tuners.lora"),
+        (with_dora, "its gate_proj is a peft.tuners.lora"),
         (with_hook("down_proj"), "its down_proj has a hook"),
         (with_hook("act_fn"), "its activation, SiLUActivation, has a hook or no kernel"),
         (with_parametrisation, "its up_proj is a torch.nn.utils.parametrize"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ridgeline.models import Evo2
-from ridgeline.models.evo2 import dynamic_fp8, passes
+from ridgeline.models.evo2 import compression, dynamic_fp8, passes
 from ridgeline.ops.norm import reference
 from ridgeline.runtime import device as devices
 from tests.common import GPUS
@@ -28,7 +28,10 @@ def test_a_layer(real_device, rows, has_bias):
     dense.weight.data *= torch.logspace(0, 2, 48)[:, None]
     product = reference.to_fp8(x) @ reference.to_fp8(dense.weight.detach()).T
     expected = product + dense.bias.detach() if has_bias else product
-    found = dynamic_fp8.FP8Linear(dense.to(real_device))(x.to(real_device)).cpu()
+    dense.to(real_device)
+    found = dynamic_fp8.linear(
+        x.to(real_device), **compression.compress(dense.weight.detach(), "fp8"), bias=dense.bias
+    ).cpu()
     assert found.dtype == torch.bfloat16 and ((found - expected).norm(dim=-1) < 0.006 * expected.norm(dim=-1)).all()
 
 

@@ -36,13 +36,13 @@ def over_spread(found: Tensor, expected: Tensor) -> float:
 class Models:
     """Made on first use, and shared by the jobs."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.size = device, "7b" if device.type == "cuda" else "tiny"
+    def __init__(self, device: torch.device, size: str = "7b", weights: str | None = None) -> None:
+        self.device, self.size, self._weights = device, size if device.type == "cuda" else "tiny", weights
         self.window = 8192 if device.type == "cuda" else 256
 
     @cached_property
     def own(self) -> Evo2:
-        return Evo2.random(self.size, device=self.device)
+        return Evo2.random(self.size, device=self.device, weights=self._weights)
 
     @cached_property
     def vortex(self) -> Any:
@@ -118,9 +118,9 @@ def _variants(models: Models) -> Prepared:
     return Prepared(contender, errors, models.baselines({"vortex": partial(notebook, _SITES, models.window)}))
 
 
-def _long(models: Models, length: int) -> Prepared:
+def prepare_long(models: Models, length: int) -> Prepared:
     genome, model = dna(length), models.own
-    start = model.log_probs(genome[: models.window], chunk_size=models.window)  # in one plain pass
+    start = model.log_probs(genome[: min(models.window, length // 2)], chunk_size=models.window)  # in one plain pass
     model.log_probs(genome[: 4 * models.window], chunk_size=2 * models.window)  # compiles the kernels that carry states
 
     def errors(terms: Tensor) -> dict[str, tuple[float, float]]:
@@ -148,4 +148,4 @@ def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     targets = {32: {"peak_bytes": 20.0 * GIB}, 128: {"time_s": 110.0, "peak_bytes": 34.0 * GIB}}
     for windows in targets if on_gpu else [32]:
         length = windows * models.window
-        yield job(f"score {length:,}", partial(_long, length=length), targets[windows], is_long=True)
+        yield job(f"score {length:,}", partial(prepare_long, length=length), targets[windows], is_long=True)

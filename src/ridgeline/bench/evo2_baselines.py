@@ -60,7 +60,7 @@ def build(keys: dict[str, Any]) -> Any:
 
 def twin(model: Evo2) -> Any:
     """Return vortex's model with the tensors of this one, so that it takes no memory of its own."""
-    theirs, state = build(configs.vortex_keys(model.config)), weights.in_vortex_layout(model)
+    theirs, state = build(configs.vortex_keys(model.config)), weights.in_vortex_layout(model.state_dict(), model.config)
     for name, tensor in theirs.state_dict(keep_vars=True).items():
         if not name.endswith("_extra_state"):
             tensor.data = state[name.replace("unembed", "embedding_layer")]

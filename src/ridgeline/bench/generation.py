@@ -35,7 +35,7 @@ class _Sizes(NamedTuple):
     long_prompt: int
 
 
-GPU_SIZES, _CPU_SIZES = _Sizes(500, 1024, 128, 131072), _Sizes(8, 32, 8, 512)
+GPU_SIZES, CPU_SIZES = _Sizes(500, 1024, 128, 131072), _Sizes(8, 32, 8, 512)
 
 
 def _vortex(models: evo2.Models, prompts: list[str], count: int) -> None:
@@ -50,7 +50,7 @@ def _vortex(models: evo2.Models, prompts: list[str], count: int) -> None:
         )
 
 
-def _evo2(models: evo2.Models, count: int, length: int, rows: int, distinct: int, compares: bool) -> Prepared:
+def prepare_evo2(models: evo2.Models, count: int, length: int, rows: int, distinct: int, compares: bool) -> Prepared:
     generation.release()
     genome, model = evo2.dna(distinct * length), models.own
     prompts = [genome[start : start + length] for start in range(0, len(genome), length)] * (rows // distinct)
@@ -116,10 +116,10 @@ def prepare_transformers(device: torch.device, sizes: _Sizes, kind: str, quantis
 
 def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     models, on_gpu = evo2.Models(device), device.type == "cuda"
-    sizes = GPU_SIZES if on_gpu else _CPU_SIZES
+    sizes = GPU_SIZES if on_gpu else CPU_SIZES
 
     def evo2_job(name: str, targets: dict[str, float], length: int, rows: int, distinct: int, compares: bool) -> Job:
-        prepare = partial(_evo2, models, sizes.new_tokens, length, rows, distinct, compares and not quick)
+        prepare = partial(prepare_evo2, models, sizes.new_tokens, length, rows, distinct, compares and not quick)
         return Job(f"Evo 2, {name}", models.size, prepare, targets if on_gpu else {}, tokens=rows * sizes.new_tokens)
 
     yield evo2_job("1 prompt", {"tokens_s": 265}, sizes.bases, 1, 1, compares=True)

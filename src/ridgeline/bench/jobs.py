@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import statistics
 import time
@@ -45,7 +46,7 @@ class Job:
         str, float
     ]  # on an H200: the least `speed_up` over vortex and `tokens_s`; the most `time_s`, `peak_bytes`
     is_long: bool = False  # so it runs only once, and `prepare` has to compile its kernels
-    tokens: int | None = None  # that each contender generates
+    tokens: int | None = None  # that each contender generates, or trains on
 
     def described(self, family: str) -> dict[str, Any]:
         found = {"family": family, "name": self.name, "model": self.model, "targets": self.targets}
@@ -82,6 +83,7 @@ def _cost(runs: Sequence[tuple[Any, float, int | None]]) -> dict[str, Any]:
 
 def measure(job: Job, device: torch.device) -> dict[str, Any]:
     """The contenders take turns, since GEMMs slow down as the GPU warms. A first round compiles, and is not counted."""
+    gc.collect()  # an earlier job's model may lie in a cycle
     timing.make_room(device)
     own, errors, baselines = job.prepare()
     allocated = _allocated(device)

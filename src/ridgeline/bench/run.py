@@ -17,6 +17,7 @@ import torch
 from ridgeline.bench import (
     accuracy,
     evo2,
+    finetune,
     generation,
     hadamard,
     hyena,
@@ -46,6 +47,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case | Job]]] = {
     "neighbours": shape_cliffs.cases,
     "evo2": evo2.jobs,
     "generation": generation.jobs,
+    "finetune": finetune.jobs,
 }
 
 

@@ -8,7 +8,20 @@ import sys
 from collections.abc import Sequence
 
 from ridgeline import __version__
-from ridgeline.cli import bench, embed, generate, info, quantize, score, show, variants, verify
+from ridgeline.cli import (
+    bench,
+    compare,
+    embed,
+    export,
+    finetune,
+    generate,
+    info,
+    quantize,
+    score,
+    show,
+    variants,
+    verify,
+)
 from ridgeline.io import signals
 from ridgeline.runtime import device as devices
 
@@ -17,7 +30,10 @@ _COMMANDS = {
     "variants": variants,
     "embed": embed,
     "generate": generate,
+    "finetune": finetune,
+    "export": export,
     "verify": verify,
+    "compare": compare,
     "quantize": quantize,
     "info": info,
     "bench": bench,
@@ -25,8 +41,10 @@ _COMMANDS = {
 }
 _MEMORY_REMEDIES = {"quantize": ", or try --device cpu"}
 _MEMORY_REMEDIES |= dict.fromkeys(
-    ("score", "variants", "embed", "generate", "verify"), ", or try a smaller --chunk-size"
+    ("score", "variants", "embed", "generate", "verify"), ", or try a smaller --chunk-size, or --weights nvfp4"
 )
+_MEMORY_REMEDIES["finetune"] = ", or try --checkpointing, a smaller --chunk-size or --length, or --weights nvfp4"
+_MEMORY_REMEDIES |= {"compare": ", or try --dense-device cpu", "export": ", or try --device cpu"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +60,11 @@ def _cause(error: Exception, command: str) -> str | None:
     """Return one line for a failure that a user can mend. Any other is a fault, and keeps its traceback."""
     if devices.is_out_of_memory(error):
         return f"out of memory; free some of the GPU's or the host's{_MEMORY_REMEDIES.get(command, '')}"
-    return " ".join(str(error).split()) if isinstance(error, (ImportError, OSError, ValueError)) else None
+    return (
+        " ".join(str(error).split())
+        if isinstance(error, (FloatingPointError, ImportError, OSError, ValueError))
+        else None
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.integrations.decisions import PatchDecision, class_name, known_base, own_class_name
-from ridgeline.nn import layers, pairs
+from ridgeline.nn import adapters, layers, pairs
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp import api
 from ridgeline.ops.mlp.calls import ACTIVATIONS
@@ -66,7 +66,7 @@ def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
     if reason := _obstacle(module):
         return f"{kind}: {reason}", None
     names = _names(module)
-    packed = any(isinstance(getattr(module, name), NVFP4Linear) for name in names.layers)
+    packed = any(isinstance(adapters.split(getattr(module, name))[0], NVFP4Linear) for name in names.layers)
     activation = _activation(getattr(module, names.activation))
     description = f"fused MLP, {activation}" + (", NVFP4" if packed else "") + (", recomputed" if recompute else "")
     return description, recomputing_mlp_forward if recompute else mlp_forward
@@ -77,10 +77,10 @@ def _obstacle(mlp: nn.Module) -> str | None:
     if names is None:
         return "a subclass may compute something else"
     for name in names.layers:
-        layer = getattr(mlp, name, None)
+        layer = adapters.split(getattr(mlp, name, None))[0]
         if reason := layers.why_called(layer):
             return f"its {name} {reason}"
-        weight = layer._parameters.get("weight")  # type: ignore[union-attr]
+        weight = layer._parameters.get("weight")
         # FSDP2 swaps its shards for whole weights during a call.
         if weight is not None and not layers.is_plain(weight) and type(weight).__name__ != "DTensor":
             return f"the weight of its {name} is a {type(weight).__name__}"
@@ -111,10 +111,13 @@ def _forward(mlp: nn.Module, recompute: bool, args: tuple[Any, ...], kwargs: dic
     # Adapters, hooks and 4-bit weights may have come since `accelerate`.
     own_layers, activation = parts(mlp)
     found = layers.matrices(*own_layers)
-    if found is None or activation is None or len(args) + len(kwargs) != 1:
+    if activation is None or len(args) + len(kwargs) != 1:
         return type(mlp).forward(mlp, *args, **kwargs)
-    gate, up = found[:2] if len(found) > 2 else api.halves(found[0])
     x = args[0] if args else next(iter(kwargs.values()))
+    if found is None:
+        y = adapters.mlp(x, own_layers, activation, recompute)
+        return type(mlp).forward(mlp, *args, **kwargs) if y is None else y
+    gate, up = found[:2] if len(found) > 2 else api.halves(found[0])
     return api.run(x, gate, up, found[-1], ACTIVATIONS.index(activation), recompute)
 
 

@@ -72,22 +72,27 @@ def _shards(folder: Path) -> dict[str, set[str]]:
     return shards
 
 
-def map_tensors(folder: Path) -> dict[str, Tensor]:
-    """Return a checkpoint's tensors. They are mapped into memory, and read only when used."""
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    """Return a file's tensors. They are mapped into memory, and read only when used."""
     safetensors = require("safetensors")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dictionary)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from None
+
+
+def map_tensors(folder: Path) -> dict[str, Tensor]:
+    """Return a checkpoint's tensors, mapped."""
     tensors: dict[str, Tensor] = {}
     for name, promised in _shards(folder).items():
         path = folder / name
         if not path.is_file():
             raise FileNotFoundError(f"the shard {path} is missing")
-        try:
-            with safetensors.safe_open(path, "pt") as shard:
-                keys = set(shard.keys())
-                if absent := promised - keys:
-                    raise ValueError(f"{path} lacks {min(absent)}, which {_INDEX} puts there")
-                tensors |= {key: shard.get_tensor(key) for key in promised or keys}
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is truncated or damaged: {error}") from None
+        shard = read_safetensors(path)
+        if absent := promised - shard.keys():
+            raise ValueError(f"{path} lacks {min(absent)}, which {_INDEX} puts there")
+        tensors |= {key: shard[key] for key in promised or shard}
     return tensors
 
 

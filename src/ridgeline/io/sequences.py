@@ -12,12 +12,13 @@ from ridgeline.io import text
 from ridgeline.io.extras import require
 
 _BASES = b"ACGTURYSWKMBDHVN"  # IUPAC's
+_AS_DNA = bytes.maketrans(b"Uu", b"Tt")
 _COMMENTS = (";", "#")
 
 
 class Record(NamedTuple):
     name: str
-    bases: bytes  # in upper case, with T for U
+    bases: bytes  # with T for U, and in upper case unless that was not wanted
     is_rna: bool
     tag: bytes = b""  # a prompt's taxonomy tag as it was written, with its bars
 
@@ -45,7 +46,7 @@ def _without_tags(path: Path, lines: Iterator[str], tags: dict[int, bytes]) -> I
         follows_title = is_title
 
 
-def read(path: Path, allows_tags: bool = False) -> Iterator[Record]:
+def read(path: Path, allows_tags: bool = False, keeps_case: bool = False) -> Iterator[Record]:
     """Yield the records. A name is the first word of its title."""
     lines = (line for raw in text.lines(path) if (line := raw.strip()) and not line.startswith(_COMMENTS))
     if not (first := next(lines, "")).startswith(">"):  # Biopython would skip such text in silence
@@ -55,12 +56,13 @@ def read(path: Path, allows_tags: bool = False) -> Iterator[Record]:
     whole = _without_tags(path, chain([first], lines), tags) if allows_tags else chain([first], lines)
     for number, (title, letters) in enumerate(parse(whole), 1):
         name = title.split()[0] if title.strip() else f"record-{number}"
-        bases = "".join(letters.split()).encode().upper()
+        written = "".join(letters.split()).encode()
+        bases = written.upper()
         if others := bases.translate(None, _BASES):
             at = bases.index(others[0])  # all before it are bases, so it counts letters too
             letter = bases[at : at + 4].decode(errors="replace")[0]
             raise ValueError(f"{path}: {name} has {letter!r} at position {at + 1:,}, which is no base of DNA or RNA")
-        yield Record(name, bases.replace(b"U", b"T"), b"U" in bases, tags.pop(number, b""))
+        yield Record(name, (written if keeps_case else bases).translate(_AS_DNA), b"U" in bases, tags.pop(number, b""))
 
 
 def write(file: TextIO, title: str, bases: bytes) -> None:

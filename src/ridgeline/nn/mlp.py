@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline.nn import layers, pairs
+from ridgeline.nn import adapters, layers, pairs
 from ridgeline.ops.mlp import api, checks, portable
 from ridgeline.runtime.checks import integer
 
@@ -16,8 +16,9 @@ from ridgeline.runtime.checks import integer
 class GatedMLP(nn.Module):
     """`down_proj(act(gate_proj(x)) * up_proj(x))` through `gated_mlp`, which also describes the options.
 
-    The three layers are `nn.Linear`, and may be quantised to `NVFP4Linear`. While one of them has an adapter or a
-    hook, they are called one by one instead. Gate and up weights share an allocation, after `to` and copies too.
+    The three layers are `nn.Linear`, and may be quantised to `NVFP4Linear` or have peft's LoRA. While one of them has
+    another adapter or a hook, they are called one by one instead. Gate and up weights share an allocation, after `to`
+    and copies too.
 
     Args:
         hidden_size: Width of the input and the output.
@@ -56,8 +57,11 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map `(..., hidden_size)` to the same shape."""
         code = checks.activation_code(self.activation)
-        found = layers.matrices(self.gate_proj, self.up_proj, self.down_proj)
+        own = self.gate_proj, self.up_proj, self.down_proj
+        found = layers.matrices(*own)
         if found is None:
+            if self.chunk_rows is None and (y := adapters.mlp(x, own, self.activation, self.recompute)) is not None:
+                return y
             return self.down_proj(portable.FUNCTIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
         gate, up, down = found
         return api.run(x, gate, up, down, code, self.recompute, self.chunk_rows)

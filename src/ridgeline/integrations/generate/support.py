@@ -11,7 +11,7 @@ from torch import nn
 from ridgeline.generation import loop
 from ridgeline.integrations import mlp
 from ridgeline.integrations.decisions import class_name, known_base
-from ridgeline.nn import layers
+from ridgeline.nn import adapters, layers
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.runtime import torch_private
 
@@ -21,7 +21,6 @@ _MODELS = {f"transformers.models.{folder}.modeling_{folder}.{name}ForCausalLM" f
 # Modules that are read, not called, so they must be the architecture's own.
 _READ = re.compile(r"(^|\.)(\w*norm\w*|self_attn|mlp|feed_forward|experts|mixer|mamba|rotary_emb|layers\.\d+)$")
 _CALLED = ("torch.nn.modules.", "transformers.activations.", class_name(NVFP4Linear))
-_LORA = "peft.tuners.lora.layer.Linear"
 _ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 _VERDICTS_KEPT = 2**13
 _OWN_FORWARDS = "ridgeline.integrations."
@@ -44,7 +43,7 @@ def _is_hooked(module: nn.Module) -> bool:
 
 @lru_cache(_VERDICTS_KEPT)
 def _why_foreign(name: str, kind: type, forward: Any, own_file: str) -> str | None:
-    if class_name(kind) == _LORA:
+    if adapters.is_peft(kind):
         return None
     if kind.__module__ != own_file and (not class_name(kind).startswith(_CALLED) or _READ.search(name)):
         return f"is a {class_name(kind)}"

@@ -12,27 +12,29 @@ from torch import Tensor
 
 from ridgeline.generation import Sampling
 from ridgeline.io import checkpoints
+from ridgeline.models.evo2 import (
+    adapter_files,
+    compression,
+    dynamic_fp8,
+    embeddings,
+    files,
+    generation,
+    passes,
+    placement,
+    scoring,
+    tokens,
+)
 from ridgeline.models.evo2 import config as configs
-from ridgeline.models.evo2 import dynamic_fp8, embeddings, files, generation, passes, scoring, tokens
+from ridgeline.models.evo2 import export as arc_export
 from ridgeline.models.evo2 import variants as variant_effects
 from ridgeline.models.evo2 import weights as states
 from ridgeline.models.evo2.generation import Generation
-from ridgeline.models.evo2.model import Network, require_range
-from ridgeline.runtime import device as devices
+from ridgeline.models.evo2.model import Network
+from ridgeline.models.evo2.placement import Devices, Placement
+from ridgeline.nn import adapters
 from ridgeline.runtime.checks import integer
 
-
-def _placement(
-    device: torch.device | str | None, dtype: torch.dtype | None, fp8: str
-) -> tuple[torch.device, torch.dtype]:
-    device = devices.usable(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    dtype = (torch.float32 if device.type == "cpu" else torch.bfloat16) if dtype is None else dtype
-    require_range(dtype)
-    if fp8 not in ("auto", "all"):
-        raise ValueError(f"fp8 is {fp8!r}, expected 'auto' or 'all'")
-    if fp8 == "all":
-        dynamic_fp8.require_hardware(device, dtype)
-    return device, dtype
+RANDOM = "random:"
 
 
 class Evo2(Network):
@@ -43,14 +45,42 @@ class Evo2(Network):
     """
 
     @classmethod
-    def _holding(cls, config: configs.Config, state: dict[str, Tensor], fp8: str) -> Evo2:
+    def _holding(
+        cls, config: configs.Config, fill: Callable[[], dict[str, Tensor]], place: Placement, fp8: str
+    ) -> Evo2:
         with torch.device("meta"):
             model = cls(config)
-        model.load_state_dict(state, assign=True)
-        if fp8 == "all":
-            state.clear()  # so that each dense weight is freed as it is replaced
-            dynamic_fp8.convert(model.blocks, config)
+        if place.weights is not None:
+            compression.require_sizes(config, "fp8='all'" if fp8 == "all" else f"weights={place.weights!r}")
+            compression.replace_layers(model, place.weights)
+        model.load_state_dict(fill(), assign=True)
+        for layer in model.modules():
+            if isinstance(layer, dynamic_fp8.FP8Linear):
+                layer.rounds_input = fp8 == "all"
         return model.eval().requires_grad_(False)
+
+    @classmethod
+    def _from_folder(cls, folder: Path, place: Placement, fp8: str) -> Evo2:
+        own, kind = files.read_config(folder)
+        if kind is not None and place.weights not in (None, kind):
+            raise ValueError(
+                f"{folder} holds weights in {kind}, and to round those to {place.weights} would lose twice"
+            )
+        place = place._replace(weights=place.weights or kind)
+        return cls._holding(
+            own, lambda: states.from_own(checkpoints.map_tensors(folder), own, kind, place, folder), place, fp8
+        )
+
+    @classmethod
+    def _named(cls, source: str | os.PathLike[str], config: Any, base: Any = None, **options: Any) -> Evo2:
+        """Take `random:tiny` and the like too, as the commands do."""
+        if not str(source).startswith(RANDOM):
+            return cls.from_pretrained(source, config=config, base=base, **options)
+        if config is not None:
+            raise ValueError(f"--config is for Arc's .pt files; for random weights, use --model {RANDOM}{config}")
+        if base is not None:
+            raise ValueError("base is for a folder of adapters, and the model is random")
+        return cls.random(str(source).removeprefix(RANDOM), **options)
 
     @classmethod
     def from_pretrained(
@@ -58,36 +88,45 @@ class Evo2(Network):
         source: str | os.PathLike[str],
         *,
         config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-        device: torch.device | str | None = None,
+        device: Devices = None,
         dtype: torch.dtype | None = None,
         fp8: str = "auto",
         weights: str | None = None,
+        base: str | os.PathLike[str] | None = None,
     ) -> Evo2:
         """Load a model, frozen and in evaluation mode. No code from the checkpoint is run.
 
         Args:
-            source: A released name such as `"evo2_7b"`, a repository on the Hub, one of Arc's `.pt` files, or a folder
-                that `save_pretrained` wrote.
+            source: A released name such as `"evo2_7b"`, a repository on the Hub, one of Arc's `.pt` files, a folder
+                that `save_pretrained` or `finetune` wrote, or `"toy"`, a tiny model that comes with Ridgeline.
             config: One of evo2's YAML files, a mapping of its keys, or a released name. A `.pt` file needs it unless
                 it has a released model's name.
-            device: By default the GPU, if there is one.
+            device: By default the GPU, if there is one. Several, such as `"cuda:0,cuda:1"`, share the blocks equally.
             dtype: By default bfloat16 on a GPU and float32 on a CPU. float16 is refused.
             fp8: `"auto"` gives FP8 input projections to the models that were trained with them. `"all"` also runs the
                 other linear layers after block 0 in FP8, which is faster and less accurate.
-            weights: Must be None, which keeps the weights as they are stored.
+            weights: `"fp8"` or `"nvfp4"` rounds the linear layers after block 0 as they are loaded. By default they
+                stay as they are stored, or as a folder's adapters were trained.
+            base: For a folder of adapters: the model under them, if it is no longer where it was.
         """
-        if weights is not None:
-            raise ValueError(f"weights is {weights!r}, expected None")
-        place, chosen = _placement(device, dtype, fp8), None if config is None else configs.read(config)
+        place, chosen = placement.choose(device, dtype, fp8, weights), None if config is None else configs.read(config)
         path = files.locate(source, chosen is not None)
+        if path.is_dir() and chosen is not None:
+            raise ValueError(f"config is for Arc's .pt files, and {path} is a folder, which has its own")
+        if path.is_dir() and (under := adapter_files.read_base(path)):
+            options = {"device": place.devices, "dtype": place.dtype, "fp8": fp8, "weights": weights or under.weights}
+            if base is None and Path(under.source).is_absolute() and not files.is_local(under.source):
+                raise FileNotFoundError(f"{path} holds adapters of {under.source}, which is gone; name it with base=")
+            model = cls._named(base or under.source, None if base and Path(base).is_dir() else under.config, **options)
+            adapter_files.apply(model, path, under)
+            return model
+        if base is not None:
+            raise ValueError(f"base is for a folder of adapters, and {path} is a whole model")
         if path.is_dir():
-            if chosen is not None:
-                raise ValueError(f"config is for Arc's .pt files, and {path} is a folder, which has its own")
-            own = files.read_config(path)
-            return cls._holding(own, states.from_own(checkpoints.map_tensors(path), own, *place, path), fp8)
-        if (chosen := chosen or configs.RELEASED.get(path.stem)) is None:
+            return cls._from_folder(path, place, fp8)
+        if (own := chosen or configs.RELEASED.get(path.stem)) is None:
             raise ValueError(f"{path} has no released model's name, and its shapes do not say all; pass config=")
-        return cls._holding(chosen, states.from_arc(files.read_arc(path), chosen, *place, path), fp8)
+        return cls._holding(own, lambda: states.from_arc(files.read_arc(path), own, place, path), place, fp8)
 
     @classmethod
     def random(
@@ -95,25 +134,36 @@ class Evo2(Network):
         size_or_config: str | os.PathLike[str] | Mapping[str, Any],
         *,
         seed: int = 0,
-        device: torch.device | str | None = None,
+        device: Devices = None,
         dtype: torch.dtype | None = None,
         fp8: str = "auto",
+        weights: str | None = None,
     ) -> Evo2:
         """Make a model with random weights, for tests and timings. A seed's weights depend on the kind of device.
 
         Args:
             size_or_config: `"tiny"`, `"1b"`, `"7b"`, `"20b"` or `"40b"`, or a `config` as for `from_pretrained`.
         """
-        config = configs.read(size_or_config)
-        return cls._holding(
-            config, states.random(config, integer("seed", seed, 0), *_placement(device, dtype, fp8)), fp8
-        )
+        config, place = configs.read(size_or_config), placement.choose(device, dtype, fp8, weights)
+        return cls._holding(config, lambda: states.random(config, integer("seed", seed, 0), place), place, fp8)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder of safetensors for `from_pretrained`. It replaces an earlier one only once it is whole."""
-        if any(isinstance(module, dynamic_fp8.FP8Linear) for module in self.modules()):
-            raise ValueError("fp8='all' has rounded the weights; save the model without it, and pass it when loading")
-        files.write(self, Path(folder).expanduser())
+        if any(map(dynamic_fp8.rounds_input, self.modules())):
+            raise ValueError("fp8='all' is no part of a folder; save the model without it, and pass it when loading")
+        if any(isinstance(each, adapters.Adapted) or adapters.is_peft(type(each)) for each in self.modules()):
+            raise ValueError("the model has adapters beside its weights; merge them, or write a .pt file with export")
+        files.write_state(self.state_dict(), self.config, compression.kind_of(self), Path(folder).expanduser())
+
+    def export(self, path: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None) -> None:
+        """Write one of Arc's `.pt` files in bfloat16, and its configuration beside it as `.yml`.
+
+        Adapters are merged, and smaller weights are expanded.
+
+        Args:
+            base: Arc's own file or name of a model with FP8 projections. Transformer Engine's states come from there.
+        """
+        arc_export.write(self, Path(path).expanduser(), base)
 
     @torch.no_grad()
     def log_probs(self, sequence: str, *, overlap: int | None = None, chunk_size: int | None = None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ridgeline.models.evo2.cache import Span
 from ridgeline.models.evo2.config import Config
 from ridgeline.models.evo2.sdpa import attend
+from ridgeline.nn import adapters
 from ridgeline.ops.attention.api import rotary
 
 
@@ -47,10 +48,12 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(config.width, config.width)
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
-        return self.out_proj(self._attend(x, span).flatten(2) if span.attended is None else span.attended)
+        return adapters.linear(
+            self.out_proj, self._attend(x, span).flatten(2) if span.attended is None else span.attended
+        )
 
     def _attend(self, x: Tensor, span: Span) -> Tensor:
-        qk, v = self.Wqkv(x).unflatten(2, (3 * self.heads, -1)).split(2 * self.heads, 2)
+        qk, v = adapters.linear(self.Wqkv, x).unflatten(2, (3 * self.heads, -1)).split(2 * self.heads, 2)
         q, k = self.rotary_emb(qk, span).chunk(2, 2)
         if span.remember is not None:
             k, v = span.remember(self.index, k, v)
@@ -61,4 +64,4 @@ class Attention(nn.Module):
         if span.lengths is not None:
             sequences = zip(*(each.split(span.lengths, 1) for each in (q, k, v)), strict=True)
             return torch.cat([attend(*sequence) for sequence in sequences if sequence[0].numel()], 1)
-        return attend(q, k, v)
+        return (span.attend or attend)(q, k, v)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -46,3 +47,8 @@ class Span:
     # Takes a block's index and its new keys and values, and returns those to attend to. It stands in for `states`.
     remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     attended: Tensor | None = None  # the heads' outputs, if they were computed ahead
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # if other ranks hold the rest of the sequence
+
+    def to(self, device: torch.device) -> Span:
+        """The result shares `states`."""
+        return replace(self, **{name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)})  # type: ignore[arg-type]

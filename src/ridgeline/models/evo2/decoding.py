@@ -14,12 +14,14 @@ from ridgeline.generation.step import KVCache, Norm, ResidualStream, destination
 from ridgeline.models.evo2 import passes
 from ridgeline.models.evo2.cache import Evo2Cache, Span
 from ridgeline.models.evo2.fp8 import TokenTable
-from ridgeline.models.evo2.model import AttentionBlock, Network
+from ridgeline.models.evo2.model import MLP, AttentionBlock, Block, Network
+from ridgeline.models.evo2.model import Norm as NormModule
 from ridgeline.models.evo2.tokens import as_tensor
-from ridgeline.nn import HyenaMixer, layers
+from ridgeline.nn import HyenaMixer, NVFP4Linear, adapters, layers
 from ridgeline.ops.mlp.calls import Matrix
 
-_PLAIN_CLASSES = (nn.Linear, nn.Embedding, nn.ModuleList, HyenaMixer)
+_PLAIN_CLASSES = {nn.Linear, nn.Embedding, nn.ModuleList, HyenaMixer, NVFP4Linear, adapters.Adapted}
+_PLAIN_CLASSES |= {nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout}  # the parts of peft's layers
 
 
 class _Attention(KVCache):
@@ -119,13 +121,20 @@ def _step(model: Any, state: list[Any], tokens: Tensor, positions: Tensor) -> Te
     return stream.project(_norm(model.norm), Matrix(model.embedding_layer.weight))[0]
 
 
+def _is_known(module: nn.Module) -> bool:
+    kind = type(module)
+    is_lora = adapters.is_peft(kind) and adapters.split(module)[0] is not module
+    return is_lora or kind in _PLAIN_CLASSES or kind.__module__.startswith(__package__)
+
+
 def is_plain(model: Network) -> bool:
-    """Whether the model computes what `fused` does, which calls few of its modules."""
-    return all(layers.is_plain(weight) for weight in model.parameters()) and all(
-        not layers.has_hooks(module)
-        and (module is model or type(module) in _PLAIN_CLASSES or type(module).__module__.startswith(__package__))
-        for module in model.modules()
-    )
+    """Whether the model computes what `fused` does, which calls few of its modules, all on one device."""
+    if not all(layers.is_plain(weight) and weight.device == model.device for weight in model.parameters()):
+        return False
+    read = [(block.pre_norm, block.post_norm, block.mlp) for block in model.blocks if isinstance(block, Block)]
+    if [tuple(map(type, each)) for each in read] != [(NormModule, NormModule, MLP)] * len(model.blocks):
+        return False
+    return all((module is model or _is_known(module)) and not layers.has_hooks(module) for module in model.modules())
 
 
 def fused(size: int) -> Decoder:

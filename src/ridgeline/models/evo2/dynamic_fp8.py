@@ -1,6 +1,7 @@
-"""`fp8="all"`: linear layers as FP8 GEMMs, with a scale for each output and one found on the fly for each token.
+"""Linear layers with E4M3 weights and a scale for each output.
 
-A token's scale is its own, so a score does not depend on its batch.
+With `fp8="all"` they are FP8 GEMMs, with a scale for each token that is found on the fly. It is the token's own, so a
+score does not depend on its batch. Otherwise the weights are expanded for each call, which any device can do.
 """
 
 from __future__ import annotations
@@ -8,10 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ridgeline.models.evo2.config import Config
-from ridgeline.models.evo2.fp8 import E4M3, GEMM_MULTIPLE
+from ridgeline.models.evo2.fp8 import E4M3, straight_through
 from ridgeline.ops.norm.api import FP8Rows, to_fp8
 from ridgeline.runtime import device as devices
+from ridgeline.runtime.dispatch import autocast
 
 
 def runs_on(device: torch.device) -> bool:
@@ -41,27 +42,32 @@ def linear(x: Tensor | FP8Rows, codes: Tensor, scales: Tensor, bias: Tensor | No
     return y.to(x.dtype).unflatten(0, x.codes.shape[:-1])
 
 
-class FP8Linear(nn.Module):
+class FP8Linear(nn.Linear):
+    """Its weights are frozen. It is a subclass so that adapter libraries can wrap it."""
+
     codes: Tensor  # the E4M3 weights as bytes, which `to(dtype)` leaves alone
-    scales: Tensor
-    bias: Tensor | None
+    scales: Tensor  # powers of two, so that expanding the weights is exact
 
-    def __init__(self, dense: nn.Linear) -> None:
-        super().__init__()
-        weight = to_fp8(dense.weight.detach())
-        self.register_buffer("codes", weight.codes.view(torch.uint8))
-        self.register_buffer("scales", weight.scales.flatten())
-        self.register_buffer("bias", None if dense.bias is None else dense.bias.detach())
+    def __init__(self, in_features: int, out_features: int, bias: bool) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.rounds_input = in_features, out_features, False
+        self.register_buffer("codes", torch.empty(out_features, in_features, dtype=torch.uint8))
+        self.register_buffer("scales", torch.empty(out_features, dtype=torch.float32))
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_features)) if bias else None)
 
-    def forward(self, x: Tensor | FP8Rows) -> Tensor:
-        return linear(x, self.codes, self.scales, self.bias)
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.codes
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return self.codes.view(E4M3).to(dtype).mul_(self.scales.to(dtype)[:, None])
+
+    def forward(self, x: Tensor | FP8Rows) -> Tensor:  # type: ignore[override]
+        if self.rounds_input or isinstance(x, FP8Rows):
+            return linear(x, self.codes, self.scales, self.bias)
+        x = autocast(x)
+        return straight_through(x, self.dense, bias=self.bias)
 
 
-def convert(blocks: nn.ModuleList, config: Config) -> None:
-    """Block 0 stays as it is. Its output has learnt to cancel the embedding, which magnifies any error in it."""
-    if config.mlp_width % GEMM_MULTIPLE or config.width // config.heads % GEMM_MULTIPLE:
-        raise ValueError(f"fp8='all' needs a head size and an MLP width that are multiples of {GEMM_MULTIPLE}")
-    for module in [each for block in list(blocks)[1:] for each in block.modules() if not isinstance(each, nn.Linear)]:
-        for name, child in list(module.named_children()):
-            if isinstance(child, nn.Linear):
-                setattr(module, name, FP8Linear(child))
+def rounds_input(layer: nn.Module) -> bool:
+    return type(layer) is FP8Linear and layer.rounds_input

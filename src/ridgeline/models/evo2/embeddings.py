@@ -82,6 +82,6 @@ def embed(
             hooks.enter_context(module.register_forward_hook(collectors[name]))
         for *_, stream in passes.run(model, sequences, size, _depth(layers), progress):
             for part in passes.chunks(stream.shape[1], size) if "norm" in layers else ():
-                model.norm(stream[:, part])
+                model.norm(stream[:, part].to(model.device))
             del stream
     return {name: each.found if pool is None else torch.stack(each.found) for name, each in collectors.items()}

@@ -16,11 +16,12 @@ import torch
 
 from ridgeline.io import checkpoints, signals
 from ridgeline.io.extras import require
-from ridgeline.models.evo2 import weights
+from ridgeline.models.evo2 import compression, weights
 from ridgeline.models.evo2.config import RELEASED, Config
-from ridgeline.models.evo2.model import Network
 
-FORMAT_KEY, FORMAT = "ridgeline_evo2_format", 1
+FORMAT_KEY, ADAPTER_KEY = "ridgeline_evo2_format", "adapters_of"
+DENSE_FORMAT, NEWEST_FORMAT = 1, 2  # the second adds smaller weights, and folders of adapters
+TOY = "toy"
 _REPOSITORIES = {name: f"arcinstitute/{name}" for name in RELEASED}
 _REPOSITORIES["evo2_7b_microviridae"] = "evo-design/evo-2-7b-8k-microviridae"
 _IN_PARTS = ("evo2_40b", "evo2_40b_base")
@@ -61,6 +62,11 @@ def _download(name: str, repository: str) -> Path:
     return _join(files, joined) if name in _IN_PARTS else files[0]
 
 
+def is_local(source: str | os.PathLike[str]) -> bool:
+    path = Path(source).expanduser()
+    return path.exists() or Path(f"{path}{_PARTS[0]}").exists()
+
+
 def locate(source: str | os.PathLike[str], has_config: bool) -> Path:
     """Return one of Arc's files, or a folder. Given a configuration, any repository is taken to be like Arc's."""
     path = Path(source).expanduser()
@@ -71,6 +77,8 @@ def locate(source: str | os.PathLike[str], has_config: bool) -> Path:
         return _join(parts, whole)
     if not isinstance(source, str) or whole.suffix == ".pt":
         raise FileNotFoundError(f"there is no file or folder {path}")
+    if source == TOY:
+        return Path(__file__).with_name(TOY)
     for name, repository in _REPOSITORIES.items():
         if source in (name, repository):
             return _download(name, repository)
@@ -93,27 +101,42 @@ def read_arc(path: Path) -> dict[str, Any]:
     return stored
 
 
-def read_config(folder: Path) -> Config:
+def read_keys(folder: Path) -> dict[str, Any]:
     path = folder / checkpoints.CONFIG
     keys = checkpoints.read_json(path) if path.exists() else {}
     if FORMAT_KEY not in keys:
         raise ValueError(
-            f"{folder} was not written by Evo2.save_pretrained; for one of Arc's files, name the .pt itself"
+            f"{folder} was not written by Evo2.save_pretrained or by a fine-tuning run that reached its first "
+            "checkpoint; for one of Arc's files, name the .pt itself"
         )
-    if (version := keys.pop(FORMAT_KEY)) != FORMAT:
-        raise ValueError(f"{path} has format {version}, and this Ridgeline reads format {FORMAT}; upgrade it")
+    if (version := keys.pop(FORMAT_KEY)) not in range(1, NEWEST_FORMAT + 1):
+        raise ValueError(f"{path} has format {version}, and this Ridgeline reads up to {NEWEST_FORMAT}; upgrade it")
+    return keys
+
+
+def read_config(folder: Path) -> tuple[Config, str | None]:
+    """Also return how the weights are stored."""
+    keys, path = read_keys(folder), folder / checkpoints.CONFIG
+    if (kind := keys.pop("weights", None)) not in (None, *compression.LAYERS):
+        raise ValueError(f"{path} is damaged: its weights are {kind!r}")
     try:
-        return Config(layers=tuple(keys.pop("layers", ())), **keys)
+        return Config(layers=tuple(keys.pop("layers", ())), **keys), kind
     except TypeError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
 
 
-def write(model: Network, folder: Path) -> None:
-    state, existing = model.state_dict(), folder / checkpoints.CONFIG
-    weights.require_shapes(state, weights.shapes(model.config), "the model")  # or the result would not load
+def write_config(folder: Path, keys: dict[str, Any]) -> None:
+    (folder / checkpoints.CONFIG).write_text(json.dumps(keys, indent=2) + "\n")
+
+
+def write_state(state: dict[str, torch.Tensor], config: Config, kind: str | None, folder: Path) -> None:
+    weights.require_shapes(state, weights.shapes(config, kind), "the model")  # or the result would not load
+    existing = folder / checkpoints.CONFIG
+    earlier = checkpoints.read_json(existing) if existing.exists() else {}
     has_model = folder.is_dir() and any(checkpoints.is_of_a_checkpoint(path.name) for path in folder.iterdir())
-    if has_model and not (existing.exists() and FORMAT_KEY in checkpoints.read_json(existing)):
+    if has_model and (FORMAT_KEY not in earlier or ADAPTER_KEY in earlier):
         raise FileExistsError(f"{folder} holds another kind of model, which would be lost; choose another folder")
+    version = {FORMAT_KEY: DENSE_FORMAT} if kind is None else {FORMAT_KEY: NEWEST_FORMAT, "weights": kind}
     with checkpoints.replacing(folder) as new:
         checkpoints.write_tensors(state, new, _SHARD_BYTES)
-        (new / checkpoints.CONFIG).write_text(json.dumps({FORMAT_KEY: FORMAT, **asdict(model.config)}, indent=2) + "\n")
+        write_config(new, version | asdict(config))

@@ -6,10 +6,17 @@ projection sees only the token, so it is a table, which is computed once with th
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ridgeline.models.evo2.config import VOCABULARY
+from ridgeline.runtime.dispatch import autocast
+from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
@@ -61,9 +68,37 @@ def token_table(embeddings: Tensor, norm: Tensor, eps: float, weight: Tensor, sc
     return (products * scales.reciprocal().prod()).bfloat16()
 
 
-def _refuse_gradients(x: Tensor) -> None:
-    if x.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError("FP8 projections have no gradients; call the model under torch.no_grad(), or use a 7B")
+class _StraightThrough(torch.autograd.Function):
+    """The gradients pass by the roundings, and the expanded weights are not kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, master: Tensor | None, bias: Tensor | None, dense: Any, product: Any) -> Tensor:
+        ctx.dense, ctx.dtype = dense, x.dtype
+        ctx.save_for_backward(None if master is None else x)
+        if product is not None:
+            return product(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return with_leading_axes(
+                linear(flat_rows(x), dense(x.dtype), None if bias is None else bias.to(x.dtype)), x
+            )
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), (wants_x, wants_master, wants_bias, *_), rows = ctx.saved_tensors, ctx.needs_input_grad, flat_rows(dy)
+        dx = dy @ ctx.dense(ctx.dtype) if wants_x else None
+        return dx, rows.T @ flat_rows(x) if wants_master else None, rows.sum(0) if wants_bias else None, None, None
+
+
+def straight_through(
+    x: Tensor,
+    dense: Callable[[torch.dtype], Tensor],
+    product: Callable[[Tensor], Tensor] | None = None,
+    master: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Multiply by the weights that `dense` expands, or by `product`. Their gradient goes to `master`."""
+    return _StraightThrough.apply(x, master, bias, dense, product)
 
 
 class TokenTable(nn.Module):
@@ -74,8 +109,23 @@ class TokenTable(nn.Module):
         self.register_buffer("table", torch.empty(VOCABULARY, 3 * width))
 
     def forward(self, x: Tensor, tokens: Tensor) -> Tensor:
-        _refuse_gradients(x)
+        if x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                "block 0's FP8 projection is a table with no gradients; freeze embedding_layer and blocks.0.pre_norm"
+            )
         return nn.functional.embedding(tokens, self.table)
+
+
+def _expanded(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (weight.float() * scales[1].float().reciprocal()).to(dtype)
+
+
+def _scaled_product(weight: Tensor, scales: Tensor, x: Tensor) -> Tensor:
+    rows, inverses = to_e4m3(flat_rows(x), scales[0]), scales.float().reciprocal()
+    y = torch._scaled_mm(
+        rows, weight.T, inverses[0].clone(), inverses[1].clone(), out_dtype=x.dtype, use_fast_accum=True
+    )
+    return with_leading_axes(y, x)
 
 
 class FP8Projection(nn.Module):
@@ -89,14 +139,14 @@ class FP8Projection(nn.Module):
         self.register_buffer("codes", torch.empty(3 * width, width, dtype=torch.uint8))
         self.register_buffer("scales", torch.empty(2, dtype=torch.float32))
 
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return _expanded(self.codes.view(E4M3), self.scales, dtype)
+
     def forward(self, x: Tensor) -> Tensor:
-        _refuse_gradients(x)
-        weight, inverses = self.codes.view(E4M3), self.scales.float().reciprocal()
+        """While all weights are trained, a parameter `master` stands for the codes."""
+        x, master = autocast(x), self._parameters.get("master")
+        weight = self.codes.view(E4M3) if master is None else to_e4m3(master.detach(), self.scales[1])
         is_hopper = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == _HOPPER
-        if not is_hopper or x.dtype == torch.float64 or x.shape[-1] % GEMM_MULTIPLE:
-            return nn.functional.linear(x, (weight.float() * inverses[1]).to(x.dtype))
-        rows = to_e4m3(x.flatten(0, 1), self.scales[0])
-        y = torch._scaled_mm(
-            rows, weight.T, inverses[0].clone(), inverses[1].clone(), out_dtype=x.dtype, use_fast_accum=True
-        )
-        return y.unflatten(0, x.shape[:2])
+        is_fp8 = is_hopper and x.dtype != torch.float64 and x.shape[-1] % GEMM_MULTIPLE == 0
+        product = partial(_scaled_product, weight, self.scales) if is_fp8 else None
+        return straight_through(x, partial(_expanded, weight, self.scales), product, master)

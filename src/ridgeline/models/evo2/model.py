@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ridgeline.models.evo2.attention import Attention
 from ridgeline.models.evo2.cache import Evo2Cache, Span
 from ridgeline.models.evo2.config import MEDIUM_TAPS, SHORT_TAPS, VOCABULARY, Config
-from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
+from ridgeline.models.evo2.dynamic_fp8 import rounds_input
 from ridgeline.models.evo2.fp8 import FP8Projection, TokenTable
-from ridgeline.nn import HyenaMixer, layers
+from ridgeline.nn import HyenaMixer, adapters, layers
 from ridgeline.ops.mlp import api as mlp
 from ridgeline.ops.mlp.calls import ACTIVATIONS
 from ridgeline.ops.norm.api import FP8Rows, rms_norm, rms_norm_fp8, to_fp8
@@ -52,10 +52,13 @@ class MLP(nn.Module):
     def forward(self, x: Tensor | FP8Rows) -> Tensor:
         if isinstance(x, FP8Rows):
             return self.l3(to_fp8(self.l1(x), self.l2(x)))
-        if layers.matrices(self.l1, self.l2, self.l3) is not None:
-            return mlp.gated_mlp(x, self.l1.weight, self.l2.weight, self.l3.weight, self.activation)
-        gate = self.l1(x)  # a layer has a hook or an adapter, so it must be called
-        return self.l3((nn.functional.gelu(gate) if self.activation == "gelu" else gate) * self.l2(x))
+        own = self.l1, self.l2, self.l3
+        if (found := layers.matrices(*own)) is not None:
+            return mlp.run(x, found[0], found[1], found[2], ACTIVATIONS.index(self.activation), False)
+        if (y := adapters.mlp(x, own, self.activation, False)) is not None:
+            return y
+        gate, up = (adapters.linear(layer, x) for layer in own[:2])  # a layer has a hook, or 8-bit weights
+        return adapters.linear(self.l3, (nn.functional.gelu(gate) if self.activation == "gelu" else gate) * up)
 
     def added_to(self, stream: Tensor, x: Tensor | FP8Rows) -> Tensor:
         """Return `stream + self(x)`. It may overwrite `stream`, which saves a pass over it."""
@@ -74,6 +77,10 @@ class Block(nn.Module):
         self.index = index
         self.pre_norm, self.post_norm, self.mlp = Norm(config), Norm(config), MLP(config, index)
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def mix(self, x: Tensor, span: Span) -> Tensor:
         raise NotImplementedError
 
@@ -83,11 +90,13 @@ class Block(nn.Module):
 
     def passes_fp8(self, *receivers: nn.Module) -> bool:
         """Whether a norm may hand these layers its result in FP8. A hook or an adapter would expect a plain tensor."""
-        if any(type(layer) is not FP8Linear for layer in receivers) or torch_private.may_have_global_hooks():
+        if not all(map(rounds_input, receivers)) or torch_private.may_have_global_hooks():
             return False
         return not any(layers.has_hooks(module) for module in self.modules() if module is not self)
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
+        if x.device != (device := self.device):  # the model is spread over several
+            x, span = x.to(device), span.to(device)
         mixed = self.mix(self.pre_norm(x, fp8=self.passes_fp8(self.first_projection)), span)
         if layers.has_hooks(self.post_norm) or type(self.mlp) is not MLP:  # hooks expect the sum, and one result
             x = x + mixed
@@ -131,13 +140,16 @@ class HyenaBlock(Block):
         return self.projections
 
     def mix(self, x: Tensor, span: Span) -> Tensor:
-        z = self.projections(x, span.tokens) if isinstance(self.projections, TokenTable) else self.projections(x)
+        is_table = isinstance(self.projections, TokenTable)
+        z = self.projections(x, span.tokens) if is_table else adapters.linear(self.projections, x)
         if span.states is None:
-            return self.out_filter_dense(self.filter(z, cu_seqlens=span.cu_seqlens))
-        y, span.states[self.index] = self.filter(
-            z, initial_state=span.states.get(self.index), return_final_state=True, cu_seqlens=span.cu_seqlens
-        )
-        return self.out_filter_dense(y)
+            y = self.filter(z, cu_seqlens=span.cu_seqlens)
+        else:
+            state = span.states.get(self.index)
+            y, span.states[self.index] = self.filter(
+                z, initial_state=state, return_final_state=True, cu_seqlens=span.cu_seqlens
+            )
+        return adapters.linear(self.out_filter_dense, y)
 
 
 class Network(nn.Module):
@@ -151,7 +163,7 @@ class Network(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """Where the weights are."""
+        """Where the weights are, or the first of them. Tokens go there, and results come from there."""
         return self.embedding_layer.weight.device
 
     def forward(self, tokens: Tensor, *, cu_seqlens: Tensor | None = None, cache: Evo2Cache | None = None) -> Tensor:
@@ -208,4 +220,4 @@ class Network(nn.Module):
         return x
 
     def _logits(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(self.norm(x), self.embedding_layer.weight)
+        return nn.functional.linear(self.norm(x.to(self.device)), self.embedding_layer.weight)

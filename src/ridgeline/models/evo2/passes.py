@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ridgeline.models.evo2 import dynamic_fp8
+from ridgeline.models.evo2 import compression, dynamic_fp8
 from ridgeline.models.evo2.cache import Span
 from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
-from ridgeline.models.evo2.model import AttentionBlock, Network
+from ridgeline.models.evo2.model import AttentionBlock, Block, Network
 from ridgeline.models.evo2.sdpa import attend
 from ridgeline.models.evo2.tokens import as_tensor
-from ridgeline.nn import layers
+from ridgeline.nn import NVFP4Linear, adapters, layers
+from ridgeline.ops.mlp.low_rank import LowRank
 from ridgeline.runtime import torch_private
 from ridgeline.runtime.checks import integer
 
@@ -30,14 +32,19 @@ def unheard(_tokens: float) -> None:
     pass
 
 
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def chunk_size(model: Network, chosen: int | None) -> int:
     """Return how many tokens pass through a block at once."""
     if chosen is not None:
         return integer("chunk_size", chosen, 1)
-    if (device := model.device).type != "cuda":
+    if not (
+        gpus := {block.device for block in model.blocks if isinstance(block, Block) and block.device.type == "cuda"}
+    ):
         return _CPU_CHUNK
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    fitting = free // _FREE_SHARE // (_LIVE_WIDTHS * model.embedding_layer.weight[0].nbytes)
+    fitting = min(map(free_bytes, gpus)) // _FREE_SHARE // (_LIVE_WIDTHS * model.embedding_layer.weight[0].nbytes)
     return 1 << min(max(fitting, _SMALLEST_CHUNK), _LARGEST_CHUNK).bit_length() - 1
 
 
@@ -50,25 +57,28 @@ def _can_attend_ahead(block: Any) -> bool:
     if not isinstance(block, AttentionBlock):
         return False
     attention = block.inner_mha_cls
-    modules = block, block.pre_norm, attention, attention.rotary_emb, attention.Wqkv
+    layer, found = adapters.split(attention.Wqkv)
+    modules = block, block.pre_norm, attention, attention.rotary_emb, layer
     if torch_private.may_have_global_hooks() or any(map(layers.has_hooks, modules)):
         return False
-    kind = type(attention.Wqkv)
-    return kind is FP8Linear or (kind is nn.Linear and layers.is_plain(attention.Wqkv.weight))
+    if type(layer) is FP8Linear:
+        return not (found and layer.rounds_input)
+    return layer.rotation is None if type(layer) is NVFP4Linear else layers.matrices(layer) is not None
 
 
-def _projection(block: Any, heads: slice) -> Callable[[Tensor], Tensor]:
+def _projection(block: Any, heads: slice, like: Tensor) -> Callable[[Tensor], Tensor]:
     """Return what takes the stream to q, k and v of these heads."""
-    layer = block.inner_mha_cls.Wqkv
+    layer, found = adapters.split(block.inner_mha_cls.Wqkv)
 
     def own_rows(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (3, block.inner_mha_cls.heads, -1))[:, heads].flatten(0, 2)
 
-    if isinstance(layer, FP8Linear):
+    if dynamic_fp8.rounds_input(layer):
         codes, scales = own_rows(layer.codes), own_rows(layer.scales)
         return lambda x: dynamic_fp8.linear(block.pre_norm(x, fp8=True), codes, scales)
-    weight = own_rows(layer.weight)
-    return lambda x: nn.functional.linear(block.pre_norm(x), weight)
+    weight = own_rows(compression.dense(layer, like.dtype))
+    found = [LowRank(A, own_rows(B)) for A, B in found]
+    return lambda x: adapters.with_low_rank(partial(nn.functional.linear, weight=weight), found, block.pre_norm(x))
 
 
 def _attend_ahead(block: Any, stream: Tensor, tokens: Tensor, size: int) -> Tensor:
@@ -76,7 +86,7 @@ def _attend_ahead(block: Any, stream: Tensor, tokens: Tensor, size: int) -> Tens
     attention, (_, length, width) = block.inner_mha_cls, stream.shape
     dim, attended = width // attention.heads, torch.empty_like(stream)
     for heads in chunks(attention.heads, max(_GROUP_BYTES // (3 * length * dim * stream.element_size()), 1)):
-        project, count = _projection(block, heads), heads.stop - heads.start
+        project, count = _projection(block, heads, stream), heads.stop - heads.start
         qkv = stream.new_empty(1, length, 3 * count, dim)
         for part in chunks(length, size):
             qk, qkv[:, part, 2 * count :] = project(stream[:, part]).unflatten(2, (-1, dim)).split(2 * count, 2)
@@ -102,6 +112,8 @@ def _layer_by_layer(model: Network, tokens: Tensor, size: int, depth: int | None
     share = tokens.shape[1] / (1 + len(blocks))  # the embedding has one too, since there may be no block
     progress(share)
     for block in blocks:
+        if isinstance(block, Block):
+            stream, tokens = stream.to(block.device), tokens.to(block.device)
         _update(block, stream, tokens, size)
         progress(share)
     return stream

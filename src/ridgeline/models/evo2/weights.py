@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.models.evo2 import fp8
+from ridgeline.models.evo2 import compression, fp8
 from ridgeline.models.evo2.config import Config
 from ridgeline.models.evo2.model import Network
+from ridgeline.models.evo2.placement import FLOAT32, Placement
 
-_FLOAT32 = ("filter.log_poles", "filter.residues", "rotary_emb.inv_freq", "projections.scales")
 # Where Arc's name differs, and the axis of size 1 that its tensor has.
 _ARC_FILTERS = {
     "filter.short_weight": ("filter.short_filter_weight", 1),
@@ -25,18 +25,20 @@ _ARC_FILTERS = {
     "filter.skip": ("filter.D", None),
 }
 _ARC_UNUSED = ("unembed.weight", "._extra_state", ".filter.t")
+_E4M3_NAN = 0x7F
 _RANDOM_INPUT_RANGE = 8  # of a normalised activation
 
 
-def shapes(config: Config) -> dict[str, torch.Size]:
+def _empty_state(config: Config, weights: str | None) -> dict[str, Tensor]:
     with torch.device("meta"):
-        return {name: tensor.shape for name, tensor in Network(config).state_dict().items()}
+        model = Network(config)
+    if weights is not None:
+        compression.replace_layers(model, weights)
+    return model.state_dict()
 
 
-def _dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
-    if name.endswith(".codes"):
-        return torch.uint8
-    return torch.promote_types(dtype, torch.float32) if name.endswith(_FLOAT32) else dtype
+def shapes(config: Config, weights: str | None = None) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in _empty_state(config, weights).items()}
 
 
 def require_shapes(found: Mapping[str, Any], expected: Mapping[str, tuple[int, ...]], source: object) -> None:
@@ -52,27 +54,33 @@ def require_shapes(found: Mapping[str, Any], expected: Mapping[str, tuple[int, .
 
 def _require_finite(name: str, tensor: Tensor, source: object) -> Tensor:
     is_sound = tensor < math.inf if name.endswith("log_poles") else tensor.isfinite()
-    if not is_sound.all() or (name.endswith(".scales") and not (tensor > 0).all()):
+    if name.endswith(".scales"):  # NVFP4's are E4M3 bytes
+        is_sound &= tensor > 0 if tensor.is_floating_point() else tensor < _E4M3_NAN
+    if not is_sound.all():
         raise ValueError(f"{name} in {source} holds a NaN, an infinity or a scale that is not positive")
     return tensor
 
 
 def _with_fp8(
-    dense: Callable[[str], Tensor], scales: Callable[[int], Tensor], config: Config, dtype: torch.dtype
+    dense: Callable[[str], Tensor], scales: Callable[[int], Tensor], config: Config, place: Placement
 ) -> dict[str, Tensor]:
     """Return a whole state, given each dense tensor by its name, and each Hyena block's two FP8 scales."""
     state: dict[str, Tensor] = {}
     for name in shapes(replace(config, fp8=False)):
         if config.fp8 and name.endswith(".projections.weight"):
-            index, weight, module = int(name.split(".")[1]), dense(name), name.removesuffix(".weight")
+            index, weight, module = (
+                int(name.split(".")[1]),
+                dense(name).to(place.device_of(name, config)),
+                name.removesuffix(".weight"),
+            )
             own = scales(index).to(weight.device)
             if index == 0:
                 inputs = state["embedding_layer.weight"], state["blocks.0.pre_norm.scale"]
-                state[f"{module}.table"] = fp8.token_table(*inputs, config.eps, weight, own).to(dtype)
+                state[f"{module}.table"] = fp8.token_table(*inputs, config.eps, weight, own).to(place.dtype)
             else:
                 state |= {f"{module}.codes": fp8.to_e4m3(weight, own[1]).view(torch.uint8), f"{module}.scales": own}
         else:
-            state[name] = dense(name).to(_dtype_of(name, dtype))
+            state |= place.held(name, dense(name).to(place.device_of(name, config)))
     return state
 
 
@@ -95,11 +103,11 @@ def _has_current_step_last(name: str, config: Config) -> bool:
     return name.endswith("filter.taps") and config.layers[int(name.split(".")[1])] == "short"
 
 
-def in_vortex_layout(model: Network) -> dict[str, Tensor]:
+def in_vortex_layout(state: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
     """Return the tensors as vortex holds them in memory, where `Wqkv`'s rows are in Ridgeline's order."""
     found = {}
-    for name, own in model.state_dict().items():
-        (theirs, axis), tensor = _arc_name(name), own.flip(1) if _has_current_step_last(name, model.config) else own
+    for name, own in state.items():
+        (theirs, axis), tensor = _arc_name(name), own.flip(1) if _has_current_step_last(name, config) else own
         found[theirs] = tensor if axis is None else tensor.unsqueeze(axis)
     return found
 
@@ -116,38 +124,43 @@ def _stored_scales(stored: Mapping[str, Any], index: int, source: object) -> Ten
     return _require_finite(f"{name}.scales", scales, source)
 
 
-def from_arc(
-    stored: Mapping[str, Any], config: Config, device: torch.device, dtype: torch.dtype, source: object
-) -> dict[str, Tensor]:
+def from_arc(stored: Mapping[str, Any], config: Config, place: Placement, source: object) -> dict[str, Tensor]:
     used = {name: value for name, value in stored.items() if not name.endswith(_ARC_UNUSED)}
     require_shapes(used, arc_shapes(config), source)
 
     def dense(name: str) -> Tensor:
-        theirs, axis = _arc_name(name)
+        (theirs, axis), device = _arc_name(name), place.device_of(name, config)
         # vortex rounds whatever else is stored in float32, and the reference numbers come from that.
         tensor = (
-            used[theirs].detach().to(device, torch.float32 if name.endswith(_FLOAT32) else torch.bfloat16, copy=True)
+            used[theirs].detach().to(device, torch.float32 if name.endswith(FLOAT32) else torch.bfloat16, copy=True)
         )
         tensor = _require_finite(theirs, tensor if axis is None else tensor.squeeze(axis), source)
         if name.endswith("Wqkv.weight"):  # stored as (head, q k v, dim)
             return tensor.unflatten(0, (config.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
         return tensor.flip(1) if _has_current_step_last(name, config) else tensor.contiguous()
 
-    return _with_fp8(dense, lambda index: _stored_scales(stored, index, source), config, dtype)
+    return _with_fp8(dense, lambda index: _stored_scales(stored, index, source), config, place)
 
 
 def from_own(
-    stored: Mapping[str, Tensor], config: Config, device: torch.device, dtype: torch.dtype, source: object
+    stored: Mapping[str, Tensor], config: Config, weights: str | None, place: Placement, source: object
 ) -> dict[str, Tensor]:
-    require_shapes(stored, shapes(config), source)
-    return {
-        name: _require_finite(name, x.to(device, _dtype_of(name, dtype), copy=True), source)
-        for name, x in stored.items()
-    }
+    """`weights` is how they are stored. If that is dense, they may be converted."""
+    empty, state = _empty_state(config, weights), dict[str, Tensor]()
+    require_shapes(stored, {name: tensor.shape for name, tensor in empty.items()}, source)
+    for name, x in stored.items():
+        is_coded = name.endswith((".codes", ".scales", ".global_scale"))
+        if is_coded and x.dtype != empty[name].dtype and not name.endswith(FLOAT32):
+            raise ValueError(f"{name} in {source} has dtype {x.dtype}, expected {empty[name].dtype}")
+        dtype = empty[name].dtype if is_coded else place.dtype_of(name)
+        tensor = _require_finite(name, x.to(place.device_of(name, config), dtype, copy=True), source)
+        state |= {name: tensor} if is_coded else place.held(name, tensor)
+    return state
 
 
-def random(config: Config, seed: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def random(config: Config, seed: int, place: Placement) -> dict[str, Tensor]:
     """Return weights under which activations stay near 1 at any length."""
+    device = place.devices[0]
     generator, sizes = torch.Generator(device).manual_seed(seed), shapes(replace(config, fp8=False))
     rates: dict[str, Tensor] = {}
 
@@ -171,4 +184,4 @@ def random(config: Config, seed: int, device: torch.device, dtype: torch.dtype) 
         return values if name == "embedding_layer.weight" else values.mul_(shape[-1] ** -0.5)
 
     scales = fp8.LARGEST / _RANDOM_INPUT_RANGE * torch.tensor([1, config.width**0.5])
-    return _with_fp8(dense, lambda _: scales.clone(), config, dtype)
+    return _with_fp8(dense, lambda _: scales.clone(), config, place)

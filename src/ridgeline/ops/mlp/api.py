@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ridgeline.ops.mlp import calls, checks, steps
+from ridgeline.ops.mlp import calls, checks, low_rank, steps
 from ridgeline.ops.mlp.calls import DownCall, GemvCall, Matrix, MLPCall
 from ridgeline.ops.mlp.kernels import fused_gemv as gemv_kernel
+from ridgeline.ops.mlp.low_rank import LowRank
 from ridgeline.ops.mlp.operations import GEMV, LINEAR, MLP
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime import device as devices
@@ -98,3 +100,11 @@ def add_to(total: Tensor, x: Tensor, gate: Matrix, up: Matrix, down: Matrix, act
     for rows, own in zip(flat_rows(x).split(_ADDED_ROWS), as_rows(total).split(_ADDED_ROWS), strict=True):
         own.addmm_(steps.GATE_UP(calls.gate_up_call(call, rows, False), unchecked)[0], down.weight.T)
     return total
+
+
+def with_adapters(
+    x: Tensor, matrices: Sequence[Matrix], adapters: Sequence[LowRank], activation: int, recompute: bool
+) -> Tensor:
+    """Run gate, up and down, which are frozen, each with its adapter."""
+    checks.mlp(MLPCall._make([x, activation, *(part for matrix in matrices for part in matrix), 0, 0]))
+    return low_rank.mlp(x, matrices, adapters, activation, recompute)

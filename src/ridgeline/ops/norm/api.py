@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ridgeline.ops.norm import checks
+from ridgeline.ops.norm import checks, portable
 from ridgeline.ops.norm.calls import FP8Rows, NormCall, ToFP8Call
 from ridgeline.ops.norm.operations import NORM, NORM_FP8, TO_FP8
 
@@ -36,6 +36,12 @@ def to_fp8(x: Tensor, factor: Tensor | None = None) -> FP8Rows:
     """Round `x * factor` to E4M3, under a scale for each row that brings its largest value between 128 and 256."""
     codes, scales = TO_FP8(ToFP8Call(x, factor), checks.to_fp8)
     return FP8Rows(codes, scales, x.dtype)
+
+
+def weight_to_fp8(weight: Tensor) -> FP8Rows:
+    """Return what `to_fp8` does, also on a GPU without FP8 and at any width. Weights are rounded only once."""
+    codes, scales = portable.to_fp8(ToFP8Call(weight, None))
+    return FP8Rows(codes, scales, weight.dtype)
 
 
 def rms_norm_fp8(

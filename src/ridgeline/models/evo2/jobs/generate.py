@@ -21,7 +21,7 @@ from ridgeline.runtime.checks import integer
 
 _MOST_ROWS = 64  # of a batch. More would gain little, since their keys and values outweigh the weights.
 _SEED_BYTES = 8
-_IN_TITLES = ("format", "model", "weights", "fp8", "seed", "temperature", "top_k", "top_p", "alphabet")
+_IN_TITLES = ("format", "model", "weights", "fp8", "rounded_to", "seed", "temperature", "top_k", "top_p", "alphabet")
 
 
 class GenerateJob:
@@ -80,7 +80,7 @@ class GenerateJob:
 
     def write(self, description: dict[str, Any], results: Iterator[Result]) -> str:
         rows = (row for result in results for row in zip(result["bases"], result["means"].tolist(), strict=True))
-        origin = {key: description[key] for key in _IN_TITLES}
+        origin = {key: description[key] for key in _IN_TITLES if key in description}
         with outputs.text_file(self.outputs[0]) as file:
             for record in self.fasta:
                 start = record.bases if self._with_prompt else b""

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ridgeline.distributed import work_queue
-from ridgeline.models.evo2.api import Evo2
+from ridgeline.models.evo2 import adapter_files, compression
+from ridgeline.models.evo2.api import RANDOM, Evo2
 
-RANDOM = "random:"
 _SAMPLED_VALUES = 1021  # of each tensor. A prime, so that they do not all lie in a few columns.
 
 
@@ -26,6 +26,14 @@ def _fingerprint(model: Evo2) -> str:
     return digest.hexdigest()[:16]
 
 
+def own_device(name: str | None) -> torch.device | str | None:
+    """Under torchrun each rank has a GPU of its own."""
+    if name in (None, "cuda") and (gpu := work_queue.own_gpu()):
+        torch.cuda.set_device(gpu)
+        return gpu
+    return name
+
+
 @dataclass(frozen=True)
 class ModelChoice:
     source: str
@@ -34,28 +42,40 @@ class ModelChoice:
     dtype: torch.dtype | None = None
     fp8: str = "auto"
     chunk_size: int | None = None
+    weights: str | None = None
+    base: str | None = None
 
     @property
     def is_random(self) -> bool:
         return self.source.startswith(RANDOM)
 
+    def _under_adapters(self) -> adapter_files.Base | None:
+        return adapter_files.read_base(path) if (path := Path(self.source).expanduser()).is_dir() else None
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._under_adapters() is not None
+
+    def origin(self) -> str | None:
+        """Return the model that this one was made from, as far as that is known."""
+        under = self._under_adapters()
+        return self.base or (under.source if under else None if self.is_random else self.source)
+
     def files(self) -> list[Path]:
         """Return those that an output must not replace."""
-        source = Path(self.source).expanduser()
-        own = [*source.glob("model*.safetensors*"), source / "config.json"] if source.is_dir() else [source]
-        return [path for path in (*own, Path(self.config or "").expanduser()) if path.is_file()]
+        found = [Path(self.config or "").expanduser()]
+        for source in [Path(name).expanduser() for name in (self.source, self.origin()) if name]:
+            found += (
+                [*source.glob("*model*.safetensors*"), *source.glob("*config.json")] if source.is_dir() else [source]
+            )
+        return [path for path in found if path.is_file()]
 
     def load(self) -> Evo2:
-        device: torch.device | str | None = self.device
-        if device in (None, "cuda") and (gpu := work_queue.own_gpu()):
-            torch.cuda.set_device(device := gpu)
-        if not self.is_random:
-            return Evo2.from_pretrained(self.source, config=self.config, device=device, dtype=self.dtype, fp8=self.fp8)
-        if self.config is not None:
-            raise ValueError(f"--config is for Arc's .pt files; for random weights, use --model {RANDOM}{self.config}")
-        return Evo2.random(self.source.removeprefix(RANDOM), device=device, dtype=self.dtype, fp8=self.fp8)
+        options = {"device": own_device(self.device), "dtype": self.dtype, "fp8": self.fp8, "weights": self.weights}
+        return Evo2._named(self.source, self.config, self.base, **options)
 
     def describe(self, model: Evo2) -> dict[str, Any]:
         dtype = str(model.embedding_layer.weight.dtype).removeprefix("torch.")
         found = {"model": self.source, "config": self.config, "weights": _fingerprint(model)}
-        return found | {"device": model.device.type, "dtype": dtype, "fp8": self.fp8}
+        found |= {"device": model.device.type, "dtype": dtype, "fp8": self.fp8}
+        return found | ({"rounded_to": kind} if (kind := compression.kind_of(model)) and self.fp8 == "auto" else {})

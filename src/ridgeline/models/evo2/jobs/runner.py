@@ -13,7 +13,7 @@ from ridgeline.distributed.work_queue import WorkQueue
 from ridgeline.io import outputs, resume_file
 from ridgeline.io.extras import require
 from ridgeline.io.sequences import Fasta
-from ridgeline.models.evo2 import passes
+from ridgeline.models.evo2 import files, passes
 from ridgeline.models.evo2.api import Evo2
 from ridgeline.models.evo2.jobs.model_choice import ModelChoice
 
@@ -131,6 +131,8 @@ def run(job: Job, choice: ModelChoice, listener: Listener, version: str) -> None
         listener.notice(message)
     if choice.is_random:
         listener.notice("the weights are random, so the results mean nothing")
+    if choice.source == files.TOY and not files.is_local(files.TOY):
+        listener.notice("this model is a toy, which knows only a few phages")
     with resume_file.opened(unfinished) as stored:
         model, description, total = _prepare(job, choice, earlier := stored.description())
         if earlier and (differences := _differences(earlier, description)):

@@ -1,0 +1,1 @@
+"""Fine-tuning, from a FASTA file to a folder that loads as a model."""

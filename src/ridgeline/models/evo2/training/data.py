@@ -1,0 +1,124 @@
+"""Cut records into windows, and deal those out to steps. Neither the ranks nor a restart changes a step's windows."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ridgeline.io import sequences
+from ridgeline.models.evo2 import tokens
+from ridgeline.models.evo2.training.options import Training
+
+_MOST_BASES = 2**35  # each rank holds them all, a byte each
+_VALIDATION_ROWS = 64
+
+
+class Window(NamedTuple):
+    record: bytes  # with its letter case
+    start: int
+    stop: int
+    is_reverse: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    def bases(self) -> bytes:
+        own = self.record[self.start : self.stop]
+        return tokens.reverse_complement(own) if self.is_reverse else own
+
+    def weight(self, repeat_weight: float) -> float:
+        """Return the sum of its terms' weights. A first base has no term, and an ambiguous one no weight."""
+        start, stop = (self.start, self.stop - 1) if self.is_reverse else (self.start + 1, self.stop)
+        plain, masked = (sum(self.record.count(base, start, stop) for base in case) for case in (b"ACGT", b"acgt"))
+        return plain + repeat_weight * masked
+
+
+def _read(path: Path, notices: list[str]) -> list[bytes]:
+    records, total = [], 0
+    for record in sequences.read(path, keeps_case=True):
+        if (total := total + len(record.bases)) > _MOST_BASES:
+            raise ValueError(f"{path} has more than {_MOST_BASES:,} bases, which would all have to be in memory")
+        if record.is_rna and not any("RNA" in notice for notice in notices):
+            notices.append(f"{path} holds RNA; each U is read as T")
+        records.append(record.bases)
+    return records
+
+
+def _held_out(records: list[bytes], options: Training) -> tuple[list[bytes], list[bytes]]:
+    """Return the records to train on, and the others. Copies of a record stay on one side."""
+    distinct = list(dict.fromkeys(record.upper() for record in records if len(record) > 1))
+    if len(distinct) < 2:
+        whole = max(records, key=len)
+        cut = len(whole) - max(math.ceil(options.held_out * len(whole)), 2)
+        return [whole[: max(cut, 0)]], [whole[max(cut, 0) :]]
+    size = min(math.ceil(options.held_out * len(distinct)), len(distinct) - 1)
+    chosen = set(random.Random(options.seed).sample(distinct, size))
+    return [each for each in records if each.upper() not in chosen], [
+        each for each in records if each.upper() in chosen
+    ]
+
+
+def _windows(records: list[bytes], options: Training, both_strands: bool) -> list[Window]:
+    """The reverse strand is cut from its own start, so that most cuts differ between the strands."""
+    found = []
+    for record in records:
+        for first in range(0, size := len(record), options.length):
+            last = min(first + options.length, size)
+            found += [Window(record, first, last), Window(record, size - last, size - first, True)][: 1 + both_strands]
+    return [window for window in found if window.weight(options.repeat_weight) > 0]
+
+
+def packed(windows: Iterable[Window], most: int) -> Iterator[list[Window]]:
+    """Yield the windows in order, in groups of at most so many bases, or of one window."""
+    group, total = list[Window](), 0
+    for window in windows:
+        if group and total + window.length > most:
+            yield group
+            group, total = [], 0
+        group.append(window)
+        total += window.length
+    if group:
+        yield group
+
+
+def _digest(*parts: Sequence[bytes]) -> str:
+    digest = hashlib.sha256()
+    for records in parts:
+        digest.update(hashlib.sha256(b"".join(hashlib.sha256(record).digest() for record in records)).digest())
+    return digest.hexdigest()
+
+
+class Data:
+    def __init__(self, path: Path, validation: Path | None, options: Training) -> None:
+        self._options, self.notices = options, list[str]()
+        records = _read(path, self.notices)
+        own, others = _held_out(records, options) if validation is None else (records, _read(validation, self.notices))
+        self.digest, self._training = _digest(own, others), _windows(own, options, options.both_strands)
+        held_out = _windows(others, options, both_strands=False)
+        for name, found in ((f"{path} leaves", self._training), (f"{validation or path} leaves", held_out)):
+            if not found:
+                use = "train on" if found is self._training else "hold out"
+                raise ValueError(f"{name} no A, C, G or T with any weight to {use}")
+        self.validation = list(chain(*islice(self._rows(held_out, "validation"), _VALIDATION_ROWS)))
+        self.steps = options.steps or math.ceil(
+            sum(1 for epoch in range(options.epochs or 1) for _ in self._rows(self._training, epoch))
+            / options.batch_size
+        )
+        bases = [sum(map(len, each)) for each in (own, others)]
+        self.notices.append(f"{self.steps:,} steps on {bases[0]:,} bases, with {bases[1]:,} held out")
+
+    def _rows(self, windows: list[Window], epoch: int | str) -> Iterator[list[Window]]:
+        return packed(
+            random.Random(f"{self._options.seed} {epoch}").sample(windows, len(windows)), self._options.length
+        )
+
+    def batches(self) -> Iterator[list[Window]]:
+        """Yield each step's windows."""
+        rows = (row for epoch in count() for row in self._rows(self._training, epoch))
+        return (list(chain(*islice(rows, self._options.batch_size))) for _ in range(self.steps))

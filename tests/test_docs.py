@@ -147,8 +147,10 @@ def test_evo_2_s_figures_are_those_of_its_results_file():
         assert f"| {seconds} | {job['peak_bytes'] / 2**30:.1f} |" in page
 
 
-def test_the_generation_figures_are_those_of_their_results_file():
+@pytest.mark.parametrize("family", ["generation", "finetune"])
+def test_the_rates_are_those_of_their_results_file(family):
     page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text().replace("**", "")
-    for job in results.load(ROOT / "benchmarks" / "results" / "h200-generation.json")["jobs"]:
+    for job in results.load(ROOT / "benchmarks" / "results" / f"h200-{family}.json")["jobs"]:
+        tokens = job.get("tokens") or int(job["name"].split()[1].replace(",", ""))
         assert job["error"]["passes"]
-        assert f"| {job['tokens'] / job['time_s']:,.0f} | {job['peak_bytes'] / 2**30:.1f} |" in page
+        assert f"| {tokens / job['time_s']:,.0f} | {job['peak_bytes'] / 2**30:.1f} |" in page

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ridgeline.models import Evo2
+from ridgeline.models.evo2 import model as network
 from ridgeline.models.evo2 import passes
 from tests.models import arc
 from tests.models.test_model import assert_near
@@ -25,6 +26,18 @@ def test_a_score_depends_on_neither_its_batch_nor_its_chunks(load, stored, monke
         found = model.score(sequences, reduce=reduce, chunk_size=chunk_size)
         assert found.dtype == torch.float32
         assert_near(found, torch.stack([getattr(each, reduce)() for each in terms]))
+
+
+@pytest.mark.parametrize("hooked", [None, "embedding_layer", "blocks.0.pre_norm", "blocks.0.projections"])
+def test_many_tokens_take_block_0_s_projection_from_a_table(load, monkeypatch, hooked):
+    model, sequences, normed = load(), [arc.dna(60), arc.dna(31)], []
+    if hooked:
+        model.get_submodule(hooked).register_forward_hook(lambda _, __, y: y + y.mean(1, True))
+    expected, norm = model.score(sequences), network.rms_norm
+    monkeypatch.setattr(network, "_TABLE_TOKENS", 91)
+    monkeypatch.setattr(network, "rms_norm", lambda x, *rest, **options: normed.append(x) or norm(x, *rest, **options))
+    assert_near(model.score(sequences), expected)
+    assert (normed[0] is model.embedding_layer.weight) == (hooked is None)
 
 
 def test_both_strands(load):

@@ -140,3 +140,12 @@ def test_transformers_models(real_device, fused, kind, autocast):
         found.append(torch.cat([gradient.flatten() for gradient in gradients]))
     assert len(fused) == 2
     assert (found[0] - found[1]).norm() < (0.05 if autocast else 1e-4) * found[1].norm()
+
+
+def test_checkpointing_does_not_run_the_last_gemm_again(monkeypatch):
+    mlp, (x, dy), runs, forward = adapt(GatedMLP(64, 144)), torch.randn(2, 7, 64), [], low_rank._SecondHalf.forward
+    expected = both_passes(by_layers, mlp, x, dy)
+    monkeypatch.setattr(low_rank._SecondHalf, "forward", lambda *given: runs.append(1) or forward(*given))
+    found = both_passes(lambda *given: torch.utils.checkpoint.checkpoint(*given, use_reentrant=False), mlp, x, dy)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert runs == [1]

@@ -14,6 +14,7 @@ from ridgeline.ops.mlp.calls import ACTIVATIONS
 from ridgeline.ops.mlp.low_rank import LowRank
 from ridgeline.runtime import torch_private
 from ridgeline.runtime.dispatch import autocast, needs_gradients
+from ridgeline.runtime.layouts import flat_rows
 
 _PEFT = ("peft.tuners.lora.layer", "Linear")
 
@@ -31,7 +32,7 @@ class Adapted(nn.Module):
         self.register_buffer("B", adapter.B)
 
     def forward(self, x: Tensor) -> Tensor:
-        return with_low_rank(self.base_layer, [LowRank(self.A, self.B)], x)
+        return self.base_layer(x) + x @ self.A.T @ self.B.T
 
 
 def is_peft(kind: type) -> bool:
@@ -44,7 +45,11 @@ def _drops(dropout: Any) -> bool:
 
 def split(layer: Any) -> tuple[Any, list[LowRank]]:
     """Return the layer under the adapters, and those that are active. One that does more is its own base."""
-    if not (type(layer) is Adapted or is_peft(type(layer))) or layers.has_hooks(layer):
+    if (
+        not (type(layer) is Adapted or is_peft(type(layer)))
+        or layers.has_hooks(layer)
+        or layers.has_hooks(layer.base_layer)
+    ):
         return layer, []
     if type(layer) is Adapted:
         return layer.base_layer, [LowRank(layer.A, layer.B)]
@@ -61,21 +66,21 @@ def split(layer: Any) -> tuple[Any, list[LowRank]]:
     return layer.base_layer, found
 
 
-def joined(found: Sequence[LowRank], like: Tensor, inputs: int, outputs: int) -> LowRank:
-    """Return any number of adapters as one, in the dtype of `like`."""
-    parts = [LowRank(A.to(like.dtype), B.to(like.dtype)) for A, B in found]
-    if len(parts) == 1:
-        return parts[0]
-    parts.append(LowRank(like.new_empty(0, inputs), like.new_empty(outputs, 0)))
+def _joined(found: Sequence[LowRank], like: Tensor, layer: Any) -> LowRank:
+    """Return any number of a layer's adapters as one."""
+    if len(found) == 1:
+        return found[0]
+    parts = [*found, LowRank(like.new_empty(0, layer.in_features), like.new_empty(layer.out_features, 0))]
     return LowRank(torch.cat([part.A for part in parts]), torch.cat([part.B for part in parts], 1))
 
 
 def with_low_rank(base: Any, found: Sequence[LowRank], x: Tensor) -> Tensor:
-    y = base(x)
-    if not found:
-        return y
-    A, B = joined(found, y, x.shape[-1], y.shape[-1])
-    return torch.addmm(y.flatten(0, -2), (x.to(y.dtype) @ A.T).flatten(0, -2), B.T).view(y.shape)
+    """`base` gets rows, so that its result is no view and can be added to in place."""
+    rows = flat_rows(x)
+    y = base(rows)
+    for A, B in found:
+        y = y.addmm_(rows.to(y.dtype) @ A.to(y.dtype).T, B.to(y.dtype).T)
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 def linear(layer: Any, x: Any) -> Tensor:
@@ -92,7 +97,7 @@ def mlp(x: Any, own_layers: Sequence[Any], activation: str, recompute: bool) -> 
     if (matrices := layers.matrices(*bases)) is None or needs_gradients([part for each in matrices for part in each]):
         return None
     x = autocast(x)
-    adapters = [joined(own, x, base.in_features, base.out_features) for base, own in zip(bases, found, strict=True)]
+    adapters = [_joined(own, x, base) for base, own in zip(bases, found, strict=True)]
     if len(matrices) == 2:
         matrices[:1] = api.halves(matrices[0])
         adapters[:1] = [LowRank(adapters[0].A, half) for half in adapters[0].B.chunk(2)]

@@ -46,6 +46,7 @@ class Span:
     states: dict[int, Any] | None = None  # by block, if they are carried. Each block replaces its own.
     # Takes a block's index and its new keys and values, and returns those to attend to. It stands in for `states`.
     remember: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    embeddings: Tensor | None = None  # of the vocabulary, if block 0's input is those of the tokens
     attended: Tensor | None = None  # the heads' outputs, if they were computed ahead
     attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # if other ranks hold the rest of the sequence
 

@@ -29,7 +29,7 @@ def _dense(model: Network, name: str) -> Tensor:
     layer, found = adapters.split(model.get_submodule(owner))
     if isinstance(layer, FP8Projection):
         return layer.dense(torch.float32)
-    if adapters.is_peft(type(layer)) or dynamic_fp8.rounds_input(layer):
+    if isinstance(layer, adapters.Adapted) or adapters.is_peft(type(layer)) or dynamic_fp8.rounds_input(layer):
         raise ValueError(f"{owner} does more than its weights can say; merge its adapter, or load it without fp8='all'")
     if attribute != "weight":
         return getattr(layer, attribute)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +19,8 @@ from ridgeline.ops.mlp import api as mlp
 from ridgeline.ops.mlp.calls import ACTIVATIONS
 from ridgeline.ops.norm.api import FP8Rows, rms_norm, rms_norm_fp8, to_fp8
 from ridgeline.runtime import checks, torch_private
+
+_TABLE_TOKENS = 4 * VOCABULARY  # from which it pays to project the vocabulary in their place
 
 
 def require_range(dtype: torch.dtype) -> None:
@@ -70,7 +73,7 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    """`x += mix(pre_norm(x))`, and then `x += mlp(post_norm(x))`."""
+    """`x += mixer(pre_norm(x))`, and then `x += mlp(post_norm(x))`."""
 
     def __init__(self, config: Config, index: int) -> None:
         super().__init__()
@@ -82,7 +85,11 @@ class Block(nn.Module):
         return next(self.parameters()).device
 
     def mix(self, x: Tensor, span: Span) -> Tensor:
+        """Return `mixer(pre_norm(x))`."""
         raise NotImplementedError
+
+    def normed(self, x: Tensor) -> Any:
+        return self.pre_norm(x, fp8=self.passes_fp8(self.first_projection))
 
     @property
     def first_projection(self) -> nn.Module:
@@ -95,9 +102,9 @@ class Block(nn.Module):
         return not any(layers.has_hooks(module) for module in self.modules() if module is not self)
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
-        if x.device != (device := self.device):  # the model is spread over several
+        if not x.device == span.tokens.device == (device := self.device):  # the model is spread over several
             x, span = x.to(device), span.to(device)
-        mixed = self.mix(self.pre_norm(x, fp8=self.passes_fp8(self.first_projection)), span)
+        mixed = self.mix(x, span)
         if layers.has_hooks(self.post_norm) or type(self.mlp) is not MLP:  # hooks expect the sum, and one result
             x = x + mixed
             return x + self.mlp(self.post_norm(x))
@@ -115,7 +122,7 @@ class AttentionBlock(Block):
         return self.inner_mha_cls.Wqkv
 
     def mix(self, x: Tensor, span: Span) -> Tensor:
-        return self.inner_mha_cls(x, span)
+        return self.inner_mha_cls(self.normed(x), span)
 
 
 class HyenaBlock(Block):
@@ -139,9 +146,15 @@ class HyenaBlock(Block):
     def first_projection(self) -> nn.Module:
         return self.projections
 
+    def _project(self, x: Tensor, span: Span) -> Tensor:
+        if isinstance(self.projections, TokenTable):
+            return self.projections(self.normed(x), span.tokens)
+        if self.index == 0 and span.embeddings is not None:  # it sees only the token, so each is projected once
+            return nn.functional.embedding(span.tokens, self.projections(self.normed(span.embeddings)))
+        return adapters.linear(self.projections, self.normed(x))
+
     def mix(self, x: Tensor, span: Span) -> Tensor:
-        is_table = isinstance(self.projections, TokenTable)
-        z = self.projections(x, span.tokens) if is_table else adapters.linear(self.projections, x)
+        z = self._project(x, span)
         if span.states is None:
             y = self.filter(z, cu_seqlens=span.cu_seqlens)
         else:
@@ -212,9 +225,19 @@ class Network(nn.Module):
             raise TypeError("a cast has rounded the float32 poles and frequencies; load it with dtype= instead")
         return self.embedding_layer(tokens)
 
+    def _starts_plainly(self) -> bool:
+        """Whether nothing sees or changes what passes from the embedding to the first projection."""
+        block, plain = self.blocks[0], [nn.Embedding, HyenaBlock, Norm, nn.Linear]
+        modules = [self.embedding_layer, block, getattr(block, "pre_norm", None), getattr(block, "projections", None)]
+        if torch.is_grad_enabled() or torch_private.may_have_global_hooks() or list(map(type, modules)) != plain:
+            return False
+        return not any(map(layers.has_hooks, modules))
+
     def _stream(self, span: Span, depth: int | None = None) -> Tensor:
         """Return the residual stream after so many blocks."""
         x = self._embed(span.tokens)
+        if span.tokens.numel() >= _TABLE_TOKENS and self._starts_plainly():
+            span = replace(span, embeddings=self.embedding_layer.weight)
         for block in list(self.blocks)[:depth]:
             x = block(x, span)
         return x

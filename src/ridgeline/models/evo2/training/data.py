@@ -52,16 +52,17 @@ def _read(path: Path, notices: list[str]) -> list[bytes]:
 
 def _held_out(records: list[bytes], options: Training) -> tuple[list[bytes], list[bytes]]:
     """Return the records to train on, and the others. Copies of a record stay on one side."""
-    distinct = list(dict.fromkeys(record.upper() for record in records if len(record) > 1))
+    keys = [hashlib.sha256(record.upper()).digest() for record in records]
+    distinct = list(dict.fromkeys(key for key, record in zip(keys, records, strict=True) if len(record) > 1))
     if len(distinct) < 2:
         whole = max(records, key=len)
-        cut = len(whole) - max(math.ceil(options.held_out * len(whole)), 2)
-        return [whole[: max(cut, 0)]], [whole[max(cut, 0) :]]
+        cut = max(len(whole) - max(math.ceil(options.held_out * len(whole)), 2), 0)
+        return [whole[:cut]], [whole[cut:]]
     size = min(math.ceil(options.held_out * len(distinct)), len(distinct) - 1)
-    chosen = set(random.Random(options.seed).sample(distinct, size))
-    return [each for each in records if each.upper() not in chosen], [
-        each for each in records if each.upper() in chosen
-    ]
+    chosen, sides = set(random.Random(options.seed).sample(distinct, size)), (list[bytes](), list[bytes]())
+    for key, record in zip(keys, records, strict=True):
+        sides[key in chosen].append(record)
+    return sides
 
 
 def _windows(records: list[bytes], options: Training, both_strands: bool) -> list[Window]:
@@ -101,10 +102,10 @@ class Data:
         own, others = _held_out(records, options) if validation is None else (records, _read(validation, self.notices))
         self.digest, self._training = _digest(own, others), _windows(own, options, options.both_strands)
         held_out = _windows(others, options, both_strands=False)
-        for name, found in ((f"{path} leaves", self._training), (f"{validation or path} leaves", held_out)):
-            if not found:
-                use = "train on" if found is self._training else "hold out"
-                raise ValueError(f"{name} no A, C, G or T with any weight to {use}")
+        if not self._training:
+            raise ValueError(f"{path} leaves no A, C, G or T with any weight to train on")
+        if not held_out:
+            raise ValueError(f"{validation or path} leaves no A, C, G or T with any weight to hold out")
         self.validation = list(chain(*islice(self._rows(held_out, "validation"), _VALIDATION_ROWS)))
         self.steps = options.steps or math.ceil(
             sum(1 for epoch in range(options.epochs or 1) for _ in self._rows(self._training, epoch))

@@ -58,7 +58,10 @@ class Run:
     def _placement(self) -> placement.Placement:
         """Refuse what can be refused before anything is read."""
         choice = self.choice
-        integer("save_every", self.save_every, 1), integer("context_parallel", self.context_parallel, 1)
+        for name in ("save_every", "context_parallel"):
+            integer(name, getattr(self, name), 1)
+        if self.validation is not None and self.options.held_out != Training.held_out:
+            raise ValueError("give either held_out or validation")
         if choice.fp8 != "auto":
             raise ValueError("fp8='all' has no gradients; for smaller weights, train adapters with weights='fp8'")
         if choice.weights and self.options.method == "full":
@@ -160,8 +163,9 @@ def finetune(
     The same call goes on with a run that was stopped. Under torchrun, every rank makes it.
 
     Args:
-        model: A `source` of `Evo2.from_pretrained`, which also describes `config`, `device` and `weights`.
+        model: A `source` of `Evo2.from_pretrained`, which also describes `device` and `weights`.
             `"random:tiny"` and the like start from random weights.
+        config: For one of Arc's files under another name: one of evo2's YAML files, or a released name.
         dtype: Of the activations, and of weights that are frozen. Those that are trained are float32.
         validation: A FASTA file to hold out, in place of a share of `sequences`.
         save_every: Steps between validations. Each also writes the model, the log and a checkpoint.

@@ -76,7 +76,8 @@ def recomputed_blocks(blocks: int, stream_bytes: int, free_bytes: int) -> int:
 
 
 class Trainer:
-    """
+    """Holds the optimiser, and shards the model if the team needs that.
+
     Args:
         dtype: Of the activations.
         chunk_size: The most bases of a pass, unless a window has more. A step's passes add up their gradients.

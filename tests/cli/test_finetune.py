@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
-from ridgeline import models
+from ridgeline import cli, models
 from ridgeline.models import Evo2
 from ridgeline.models.evo2.training.trainer import Trainer
 from tests.cli.evo2 import near, table, write_fasta
@@ -115,9 +116,7 @@ def test_the_result_has_learnt_and_serves_every_command(command, options):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_model_that_needs_fp8(command, method):
-    Path("small.yml").write_text(
-        json.dumps(arc.keys(max_seqlen=200, use_fp8_input_projections=True)).replace("1e-06", "0.000001")
-    )
+    Path("small.yml").write_text(yaml.safe_dump(arc.keys(max_seqlen=200, use_fp8_input_projections=True)))
     write_fasta({"held": HELD_OUT[:64]}, "held.fa")
     command(f"{RUN} --method {method} -o tuned")
     scores = [
@@ -197,8 +196,13 @@ def test_two_ranks_match_one(command, monkeypatch):
         runs.append(
             (command.arguments(f"{RUN} --method {method} --context-parallel 2 --checkpointing -o {method}-context"), 4)
         )
+    Path("three.yml").write_text(yaml.safe_dump(arc.keys(hidden_size=48, num_attention_heads=3)))
+    uneven = [*RUN.split(), "--model", "random:three.yml", "--device", "cpu", "--steps", "2", "-o"]
+    assert cli.main([*uneven, "alone"]) == 0
+    runs.append(([*uneven, "three-heads", "--context-parallel", "2"], 0))
     Path("ranks.py").write_text(RANKS)
     torchrun("ranks.py", json.dumps(runs), GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    torch.testing.assert_close(weights_in("three-heads"), weights_in("alone"), rtol=1e-3, atol=1e-3)
     for method in METHODS:
         assert "going on from step 4" in command(f"{RUN} --method {method} -o {method}-context").err
         for folder in (f"{method}-data", f"{method}-context"):

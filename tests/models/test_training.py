@@ -1,7 +1,7 @@
 """The windows of a run, and the loss and the gradients of a step."""
 
 from collections import Counter
-from itertools import chain
+from itertools import chain, product
 
 import pytest
 import torch
@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ridgeline.models import Evo2, Training
-from ridgeline.models.evo2 import tokens
 from ridgeline.models.evo2.training import trainer as trainers
 from ridgeline.models.evo2.training.data import Data, Window
 from ridgeline.models.evo2.training.parallel import Team
@@ -45,11 +44,23 @@ def test_an_epoch_covers_what_is_not_held_out(tmp_path, lengths, length, both, s
     batches, held = list(data.batches()), {window.record.upper() for window in data.validation}
     assert all(0 < sum(window.length for window in batch) <= length for batch in batches)
     assert held and not held & {window.record.upper() for window in chain(*batches)}
-    found = Counter(window.bases() for window in chain(*batches))
+    covered = Counter(
+        (each.record, each.is_reverse, i) for each in chain(*batches) for i in range(each.start, each.stop)
+    )
+    assert set(covered.values()) == {1}
     if len(data.validation) < 64:  # or it may not show all that is held out
         trained = [each for each in map(str.encode, [*records, records[0].lower()]) if each.upper() not in held]
-        strands = [*trained, *(map(tokens.reverse_complement, trained) if both else ())]
-        assert found == Counter(each[i : i + length] for each in strands for i in range(0, len(each) - 1, length))
+        for record, is_reverse in product(trained, {False, both}):  # a last base may be a window with no term
+            assert all(covered.pop((record, is_reverse, i)) for i in range(len(record) - 1))
+        assert all(
+            i == len(record) - 1 and record in trained and is_reverse <= both for record, is_reverse, i in covered
+        )
+
+
+def test_cuts_fall_anew_in_each_epoch(tmp_path):
+    data = data_of(tmp_path, [arc.dna(1000)], length=100, epochs=5, both_strands=False)
+    assert len({window.start % 100 for window in chain(*data.batches())}) > 3
+    assert Window(b"AAcGN", 1, 5, True).bases() == b"NCgT"
 
 
 def test_a_single_record_holds_out_its_end(tmp_path):

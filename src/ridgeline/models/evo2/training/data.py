@@ -6,7 +6,7 @@ import hashlib
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, count, islice
+from itertools import chain, count, islice, pairwise, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,13 +65,13 @@ def _held_out(records: list[bytes], options: Training) -> tuple[list[bytes], lis
     return sides
 
 
-def _windows(records: list[bytes], options: Training, both_strands: bool) -> list[Window]:
-    """The reverse strand is cut from its own start, so that most cuts differ between the strands."""
-    found = []
-    for record in records:
-        for first in range(0, size := len(record), options.length):
-            last = min(first + options.length, size)
-            found += [Window(record, first, last), Window(record, size - last, size - first, True)][: 1 + both_strands]
+def _windows(records: list[bytes], options: Training, rng: random.Random | None) -> list[Window]:
+    """For training, cuts fall anew in each epoch, or a model would learn its windows by where they start."""
+    found, length = [], options.length
+    for record, is_reverse in product(records, (False, True) if rng and options.both_strands else (False,)):
+        first = rng.randint(2, length) if rng and len(record) > length else length
+        bounds = [0, *range(first, len(record), length), len(record)]
+        found += [Window(record, start, stop, is_reverse) for start, stop in pairwise(bounds)]
     return [window for window in found if window.weight(options.repeat_weight) > 0]
 
 
@@ -100,26 +100,26 @@ class Data:
         self._options, self.notices = options, list[str]()
         records = _read(path, self.notices)
         own, others = _held_out(records, options) if validation is None else (records, _read(validation, self.notices))
-        self.digest, self._training = _digest(own, others), _windows(own, options, options.both_strands)
-        held_out = _windows(others, options, both_strands=False)
-        if not self._training:
+        self.digest, self._records = _digest(own, others), own
+        rng, held_out = random.Random(options.seed), _windows(others, options, None)
+        if next(self._rows(0), None) is None:
             raise ValueError(f"{path} leaves no A, C, G or T with any weight to train on")
         if not held_out:
             raise ValueError(f"{validation or path} leaves no A, C, G or T with any weight to hold out")
-        self.validation = list(chain(*islice(self._rows(held_out, "validation"), _VALIDATION_ROWS)))
-        self.steps = options.steps or math.ceil(
-            sum(1 for epoch in range(options.epochs or 1) for _ in self._rows(self._training, epoch))
-            / options.batch_size
+        self.validation = list(
+            chain(*islice(packed(rng.sample(held_out, len(held_out)), options.length), _VALIDATION_ROWS))
         )
+        rows = (row for epoch in range(options.epochs or 1) for row in self._rows(epoch))
+        self.steps = options.steps or math.ceil(sum(1 for _ in rows) / options.batch_size)
         bases = [sum(map(len, each)) for each in (own, others)]
-        self.notices.append(f"{self.steps:,} steps on {bases[0]:,} bases, with {bases[1]:,} held out")
+        self.notices.append(f"training on {bases[0]:,} bases, with {bases[1]:,} held out")
 
-    def _rows(self, windows: list[Window], epoch: int | str) -> Iterator[list[Window]]:
-        return packed(
-            random.Random(f"{self._options.seed} {epoch}").sample(windows, len(windows)), self._options.length
-        )
+    def _rows(self, epoch: int) -> Iterator[list[Window]]:
+        rng = random.Random(f"{self._options.seed} {epoch}")
+        rng.shuffle(windows := _windows(self._records, self._options, rng))
+        return packed(windows, self._options.length)
 
     def batches(self) -> Iterator[list[Window]]:
         """Yield each step's windows."""
-        rows = (row for epoch in count() for row in self._rows(self._training, epoch))
+        rows = (row for epoch in count() for row in self._rows(epoch))
         return (list(chain(*islice(rows, self._options.batch_size))) for _ in range(self.steps))

@@ -274,6 +274,12 @@ def test_dynamic_rotary(threshold, fallback):
     assert_same(*pair("Llama", rope_parameters=rotary, max_position_embeddings=threshold), fallback)
 
 
+def test_heads_without_a_kernel_take_transformers_loop(real_device):
+    stock = make(head_dim=12).to(real_device)
+    assert "multiples of 8" in ridgeline.accelerate(model := copy.deepcopy(stock)).generation[""]
+    assert_same(model, stock, "multiples of 8")
+
+
 def test_copies_and_restore():
     model, stock = pair("Llama")
     assert_same(model, stock)

@@ -13,6 +13,7 @@ from ridgeline.integrations import mlp
 from ridgeline.integrations.decisions import class_name, known_base
 from ridgeline.nn import adapters, layers
 from ridgeline.nn.nvfp4 import NVFP4Linear
+from ridgeline.ops.attention import routes as attention_routes
 from ridgeline.runtime import torch_private
 
 _FOLDERS = {name: name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3")}
@@ -62,6 +63,8 @@ def _why_unusual(module: Any) -> str | None:
         return "is in training mode, with dropout or checkpointing; call model.eval()"
     if own.get("is_causal") is False:
         return "is not causal"
+    if "o_proj" in module._modules and (reason := attention_routes.why_no_kernel(own.get("head_dim", 0))):
+        return f"has heads that decode attention does not take: {reason}"
     if "down_proj" in module._modules and mlp.parts(module)[1] is None:
         return "has an activation with no kernel"
     if "A_log" in module._parameters and layers.replaced_forward(module) is None:

@@ -276,7 +276,8 @@ def test_dynamic_rotary(threshold, fallback):
 
 def test_heads_without_a_kernel_take_transformers_loop(real_device):
     stock = make(head_dim=12).to(real_device)
-    assert "multiples of 8" in ridgeline.accelerate(model := copy.deepcopy(stock)).generation[""]
+    model = copy.deepcopy(stock)
+    assert "multiples of 8" in ridgeline.accelerate(model).generation[""]
     assert_same(model, stock, "multiples of 8")
 
 

@@ -102,7 +102,7 @@ class Block(nn.Module):
         return not any(layers.has_hooks(module) for module in self.modules() if module is not self)
 
     def forward(self, x: Tensor, span: Span) -> Tensor:
-        if not x.device == span.tokens.device == (device := self.device):  # the model is spread over several
+        if {x.device, span.tokens.device} != {(device := self.device)}:  # the model is spread over several
             x, span = x.to(device), span.to(device)
         mixed = self.mix(x, span)
         if layers.has_hooks(self.post_norm) or type(self.mlp) is not MLP:  # hooks expect the sum, and one result

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ridgeline.bench import results
+from ridgeline.io.resume_file import differences
 
 _SECONDS_BETWEEN_WRITES = 10
 
@@ -29,8 +30,8 @@ class ResumeFile:
         found = results.load(source)
         then = {"device": found["device"], "--quick": found["quick"], **found["versions"]}
         now = {"device": results.device_name(device), "--quick": quick, **results.versions()}
-        if changes := [f"{name} was {then.get(name)} and is {x}" for name, x in now.items() if then.get(name) != x]:
-            raise ValueError(f"cannot resume {source}: {'; '.join(changes)}")
+        if changes := differences(then, now):
+            raise ValueError(f"cannot resume {source}: {changes}")
         return found
 
     def note(self, found: dict[str, Any]) -> None:

@@ -39,12 +39,14 @@ _COMMANDS = {
     "bench": bench,
     "show": show,
 }
-_MEMORY_REMEDIES = {"quantize": ", or try --device cpu"}
-_MEMORY_REMEDIES |= dict.fromkeys(
-    ("score", "variants", "embed", "generate", "verify"), ", or try a smaller --chunk-size, or --weights nvfp4"
-)
-_MEMORY_REMEDIES["finetune"] = ", or try --checkpointing, a smaller --chunk-size or --length, or --weights nvfp4"
-_MEMORY_REMEDIES |= {"compare": ", or try --dense-device cpu", "export": ", or try --device cpu"}
+_MEMORY_REMEDIES = {
+    **dict.fromkeys(("quantize", "export"), ", or try --device cpu"),
+    **dict.fromkeys(
+        ("score", "variants", "embed", "generate", "verify"), ", or try a smaller --chunk-size, or --weights nvfp4"
+    ),
+    "finetune": ", or try --checkpointing, a smaller --chunk-size or --length, or --weights nvfp4",
+    "compare": ", or try --dense-device cpu",
+}
 
 
 def _parser() -> argparse.ArgumentParser:

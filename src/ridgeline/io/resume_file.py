@@ -19,6 +19,11 @@ def beside(output: Path | None) -> Path | None:
     return output and output.with_name(f"{output.name}.unfinished")
 
 
+def differences(earlier: dict[str, Any], now: dict[str, Any]) -> str:
+    """Say what keeps a run from going on with an earlier one. It is empty if nothing does."""
+    return "; ".join(f"{key} was {earlier.get(key)} and is {x}" for key, x in now.items() if earlier.get(key) != x)
+
+
 class ResumeFile:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.io import checkpoints
-from ridgeline.models.evo2 import files
+from ridgeline.models.evo2 import files, weights
 from ridgeline.models.evo2.model import Network
 from ridgeline.nn.adapters import Adapted
 from ridgeline.ops.mlp.low_rank import LowRank
 
 _WEIGHTS, _PEFT_CONFIG, _PREFIX = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
-_SAMPLED_VALUES = 1021
 
 
 class Base(NamedTuple):
@@ -34,8 +33,7 @@ def fingerprint(model: Network) -> str:
     digest = hashlib.sha256(repr((model.config.layers, float(model.config.position_divisor))).encode())
     for name, tensor in model.state_dict().items():
         if name.startswith(("blocks.0.mlp.", "embedding_layer.")) or name.endswith(".scale"):
-            sample = tensor.flatten()[:: max(tensor.numel() // _SAMPLED_VALUES, 1)]
-            digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+            digest.update(weights.sample(tensor).bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,11 @@ _SMALLEST_CHUNK, _CPU_CHUNK, _LARGEST_CHUNK = 2**8, 2**12, 2**14  # tokens. More
 _FREE_SHARE = 8  # the residual stream of a long sequence needs most of the free memory
 _LIVE_WIDTHS = 10  # the most of a block's activations that exist at once, in widths of the stream
 _GROUP_BYTES = 2**30  # of q, k and v for a group of heads
+T = TypeVar("T")
 Progress = Callable[[float], None]  # hears how many more tokens are through the model, or as good as that
 
 
-def unheard(_tokens: float) -> None:
+def unheard(*_: Any) -> None:
     pass
 
 
@@ -126,15 +127,22 @@ def span_of(tokens: Tensor, lengths: list[int]) -> Span:
     return Span(tokens, cu_seqlens=torch.tensor([0, *accumulate(lengths)], device=tokens.device), lengths=lengths)
 
 
-def batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
-    first = total = 0
-    for i, length in enumerate(lengths):
-        if total and total + length > size:
-            yield slice(first, i)
-            first, total = i, 0
+def grouped(items: Iterable[T], length_of: Callable[[T], int], most: int) -> Iterator[tuple[int, list[T]]]:
+    """Yield the items in order, in groups of at most so many tokens or of one item, as (tokens, group)."""
+    total, group = 0, list[T]()
+    for item in items:
+        length = length_of(item)
+        if group and total + length > most:
+            yield total, group
+            total, group = 0, []
         total += length
-    if total:
-        yield slice(first, len(lengths))
+        group.append(item)
+    if group:
+        yield total, group
+
+
+def batches(lengths: Sequence[int], size: int) -> Iterator[slice]:
+    return (slice(group[0], group[-1] + 1) for _, group in grouped(range(len(lengths)), lengths.__getitem__, size))
 
 
 def run(

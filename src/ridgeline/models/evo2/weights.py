@@ -26,6 +26,7 @@ _ARC_FILTERS = {
 }
 _ARC_UNUSED = ("unembed.weight", "._extra_state", ".filter.t")
 _E4M3_NAN = 0x7F
+_SAMPLED_VALUES = 1021  # of each tensor. A prime, so that they do not all lie in a few columns.
 _RANDOM_INPUT_RANGE = 8  # of a normalised activation
 
 
@@ -39,6 +40,11 @@ def _empty_state(config: Config, weights: str | None) -> dict[str, Tensor]:
 
 def shapes(config: Config, weights: str | None = None) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in _empty_state(config, weights).items()}
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """Return the values that a model's fingerprint hashes. Stored files hold fingerprints, so these may not change."""
+    return tensor.flatten()[:: max(tensor.numel() // _SAMPLED_VALUES, 1)]
 
 
 def require_shapes(found: Mapping[str, Any], expected: Mapping[str, tuple[int, ...]], source: object) -> None:

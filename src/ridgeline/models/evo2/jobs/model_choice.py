@@ -11,18 +11,15 @@ from typing import Any
 import torch
 
 from ridgeline.distributed import work_queue
-from ridgeline.models.evo2 import adapter_files, compression
+from ridgeline.models.evo2 import adapter_files, compression, weights
 from ridgeline.models.evo2.api import RANDOM, Evo2
-
-_SAMPLED_VALUES = 1021  # of each tensor. A prime, so that they do not all lie in a few columns.
 
 
 def _fingerprint(model: Evo2) -> str:
     """Hash the configuration and a sample of every tensor, which tells a fine-tuned model from its base at once."""
     digest = hashlib.sha256(json.dumps(asdict(model.config)).encode())
     for tensor in model.state_dict().values():
-        sample = tensor.flatten()[:: max(tensor.numel() // _SAMPLED_VALUES, 1)]
-        digest.update(sample.float().cpu().numpy().tobytes())
+        digest.update(weights.sample(tensor).float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.io import outputs
+from ridgeline.runtime.launch import ceil_div
 
 _MOST_PANELS, _MOST_POINTS = 16, 400
 _LONGEST_LABEL = 60
@@ -33,7 +34,7 @@ class Plot:
 
     def add(self, name: str, start: int, values: Tensor) -> None:
         self._records += 1
-        length, step = start + len(values), -(-len(values) // _MOST_POINTS)
+        length, step = start + len(values), ceil_div(len(values), _MOST_POINTS)
         if len(self._panels) == _MOST_PANELS:
             shortest = min(reversed(self._panels), key=lambda panel: panel.length)
             if length <= shortest.length:

@@ -52,15 +52,7 @@ class Listener(Protocol):
 
 def grouped(items: Iterable[T], bases: Callable[[T], int], chunk_size: int) -> Iterator[tuple[int, list[T]]]:
     """Yield the bases and the items of each unit."""
-    total, group = 0, list[T]()
-    for item in items:
-        if group and total + bases(item) > CHUNKS_A_UNIT * chunk_size:
-            yield total, group
-            total, group = 0, []
-        total += bases(item)
-        group.append(item)
-    if group:
-        yield total, group
+    return passes.grouped(items, bases, CHUNKS_A_UNIT * chunk_size)
 
 
 def _serialised(result: Result) -> bytes:
@@ -76,16 +68,11 @@ def _prepare(job: Job, choice: ModelChoice, earlier: dict[str, Any] | None) -> t
     return model, description | {"chunk_size": passes.chunk_size(model, chosen), "bases": job.fasta.digest()}, total
 
 
-def _differences(earlier: dict[str, Any], now: dict[str, Any]) -> str:
-    changed = [key for key in now if earlier.get(key) != now[key]]
-    return "; ".join(f"{key} was {earlier.get(key)} and is {now[key]}" for key in changed)
-
-
 def _help(job: Job, choice: ModelChoice, queue: WorkQueue) -> None:
     """Rank 0 sends its plan once it has the model, so that only one rank downloads it."""
     planned, done = queue.receive_plan()
     model, description, _ = _prepare(job, choice, planned)
-    if differences := _differences(planned, description):
+    if differences := resume_file.differences(planned, description):
         raise ValueError(f"this rank has another job than rank 0: {differences}")
     done = set(done)
     for number, unit in enumerate(job.units(model, description["chunk_size"])):
@@ -135,7 +122,7 @@ def run(job: Job, choice: ModelChoice, listener: Listener, version: str) -> None
         listener.notice("this model is a toy, which knows only a few phages")
     with resume_file.opened(unfinished) as stored:
         model, description, total = _prepare(job, choice, earlier := stored.description())
-        if earlier and (differences := _differences(earlier, description)):
+        if earlier and (differences := resume_file.differences(earlier, description)):
             raise ValueError(
                 f"{unfinished} holds a stopped run of another job ({differences}); delete it to start anew"
             )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ridgeline.io import sequences
-from ridgeline.models.evo2 import tokens
+from ridgeline.models.evo2 import passes, tokens
 from ridgeline.models.evo2.training.options import Training
 
 _MOST_BASES = 2**35  # each rank holds them all, a byte each
@@ -76,16 +76,7 @@ def _windows(records: list[bytes], options: Training, rng: random.Random | None)
 
 
 def packed(windows: Iterable[Window], most: int) -> Iterator[list[Window]]:
-    """Yield the windows in order, in groups of at most so many bases, or of one window."""
-    group, total = list[Window](), 0
-    for window in windows:
-        if group and total + window.length > most:
-            yield group
-            group, total = [], 0
-        group.append(window)
-        total += window.length
-    if group:
-        yield group
+    return (group for _, group in passes.grouped(windows, lambda window: window.length, most))
 
 
 def _digest(*parts: Sequence[bytes]) -> str:

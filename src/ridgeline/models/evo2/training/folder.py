@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ridgeline.io import checkpoints, outputs, tables
+from ridgeline.io import checkpoints, outputs, resume_file, tables
 from ridgeline.models.evo2.training.parallel import Team
 from ridgeline.models.evo2.training.trainer import Trainer
 
@@ -91,11 +91,8 @@ class RunFolder:
         self._path, self._description, self._team = path, json.loads(json.dumps(description)), team
         record = read_record(path)
         self.log = [LogEntry(*entry) for entry in record["log"]] if record else []
-        if record and self.log:
-            earlier = record["description"]
-            if changed := [key for key, value in self._description.items() if earlier.get(key) != value]:
-                differences = "; ".join(f"{key} was {earlier.get(key)} and is {description[key]}" for key in changed)
-                raise ValueError(f"{path} holds another run ({differences}); choose another folder")
+        if record and self.log and (differences := resume_file.differences(record["description"], self._description)):
+            raise ValueError(f"{path} holds another run ({differences}); choose another folder")
         team.wait()
         if team.rank == 0 and not self.log:
             path.mkdir(parents=True, exist_ok=True)

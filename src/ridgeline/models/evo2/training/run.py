@@ -17,6 +17,7 @@ from ridgeline.models.evo2 import adapter_files, compression, files, placement
 from ridgeline.models.evo2 import config as configs
 from ridgeline.models.evo2.api import Evo2
 from ridgeline.models.evo2.jobs.model_choice import ModelChoice, own_device
+from ridgeline.models.evo2.passes import unheard
 from ridgeline.models.evo2.training import folder as folders
 from ridgeline.models.evo2.training import parallel
 from ridgeline.models.evo2.training.data import Data
@@ -28,10 +29,6 @@ from ridgeline.runtime.checks import integer
 
 Progress = Callable[[LogEntry, int], None]
 Notice = Callable[[str], None]
-
-
-def _unheard(*_: Any) -> None:
-    pass
 
 
 def _base(choice: ModelChoice, model: Evo2) -> adapter_files.Base:
@@ -137,7 +134,7 @@ class Run:
         place = self._placement()
         data = Data(self.sequences, self.validation, self.options)
         with parallel.joined(place.devices[0], self.context_parallel) as team:
-            listeners = (progress, notice) if team.rank == 0 else (_unheard, _unheard)
+            listeners = (progress, notice) if team.rank == 0 else (unheard, unheard)
             return self._train(data, team, place.dtype, *listeners)
 
 
@@ -183,4 +180,4 @@ def finetune(
     run = Run(
         choice, *inputs, Path(output).expanduser(), options or Training(), save_every, context_parallel, checkpointing
     )
-    return run(progress or _unheard, _unheard)
+    return run(progress or unheard, unheard)

@@ -184,8 +184,8 @@ u16& swizzled(i64 offset) {
 }
 
 void multiply_from_registers(const Wgmma& w) {
-  for (int i = 0; i < 32; i += 4) {
-    const u32* own = reinterpret_cast<const u32*>(shared) + 4 * w.b + 8 * i + lane_id();
+  for (int i = 0; i < w.n / 2; i += 4) {
+    const u32* own = reinterpret_cast<const u32*>(shared) + 4 * w.b + w.group * i + lane_id();
     float* c = w.c + i;
     mma(w.is_f16, c[0], c[1], c[2], c[3], w.a[0], w.a[1], w.a[2], w.a[3], own[0], own[4 * w.half]);
   }

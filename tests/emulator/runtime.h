@@ -23,9 +23,9 @@ struct Wgmma {
   bool is_f16, a_in_registers;
   float* c;
   u32 a[4], b;
-  int half;  // only with A in registers
-  int n;     // this and the rest only without
-  bool transpose_b, accumulate;
+  int n;
+  int half, group;               // only with A in registers
+  bool transpose_b, accumulate;  // only without
 };
 
 // Runs a grid, and returns a fault or null.

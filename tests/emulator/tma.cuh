@@ -25,13 +25,7 @@ inline void tma_load_multicast(void* shared, const TensorMap& map, int row, int 
   tma_load(shared, map, row, column, full);
 }
 
-template <int COUNT>
-inline void setmaxnreg_dec() {}
-
-template <int COUNT>
-inline void setmaxnreg_inc() {}
-
 template <bool IS_F16, int N, bool TRANSPOSE_B>
 inline void wgmma_ss(float* c, u32 a, u32 b, int accumulate) {
-  emulator::wgmma({IS_F16, false, c, {a}, b, 0, N, TRANSPOSE_B, accumulate != 0});
+  emulator::wgmma({IS_F16, false, c, {a}, b, N, 0, 0, TRANSPOSE_B, accumulate != 0});
 }

@@ -1,6 +1,7 @@
 """NVFP4: 4-bit E2M1 values, with an E4M3 scale for each 16 and an fp32 scale over those."""
 
 from ridgeline.nvfp4.tensor import NVFP4Tensor
+from ridgeline.ops.mlp.experts.api import experts
 from ridgeline.ops.nvfp4.api import dequantize, gemv, linear, quantize
 from ridgeline.ops.nvfp4.swizzle import swizzle_scales, unswizzle_scales
 from ridgeline.quantization import CheckpointWarning, load_model, quantize_model, save_model
@@ -9,6 +10,7 @@ __all__ = [
     "CheckpointWarning",
     "NVFP4Tensor",
     "dequantize",
+    "experts",
     "gemv",
     "linear",
     "load_model",

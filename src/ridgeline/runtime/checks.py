@@ -120,13 +120,13 @@ def pair(name: str, state: Any, kind: Any) -> tuple[Tensor, Tensor]:
     return state[0], state[1]
 
 
-def _integers(name: str, value: Tensor, leader: Tensor) -> None:
+def integers(name: str, value: Tensor, leader: Tensor) -> None:
     if require_beside(name, value, leader).dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has dtype {value.dtype}, expected int32 or int64")
 
 
 def per_row_integers(name: str, value: Tensor, leader: Tensor, *length: int) -> None:
-    _integers(name, value, leader)
+    integers(name, value, leader)
     shape(name, value, (leader.shape[0], *length), "(batch, length)" if length else "(batch,)")
 
 
@@ -145,7 +145,7 @@ def sequences(cu_seqlens: Tensor | None, leader: Tensor, length: int) -> int:
     batch = leader.shape[0]
     if cu_seqlens is None:
         return batch
-    _integers("cu_seqlens", cu_seqlens, leader)
+    integers("cu_seqlens", cu_seqlens, leader)
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}, expected (sequences + 1,)")
     if batch != 1:

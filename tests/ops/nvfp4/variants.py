@@ -3,7 +3,7 @@
 from itertools import product
 
 from ridgeline.ops.nvfp4 import routes
-from ridgeline.ops.nvfp4.kernels import conversions, gemm
+from ridgeline.ops.nvfp4.kernels import conversions, gemm, grouped
 from tests.common import ELEMENTS
 
 
@@ -13,7 +13,7 @@ def routes_of(gpu, itemsize):
 
 
 def kernels(gpu, exhaustive):
-    yield gemm.ARRANGE
+    yield grouped.ARRANGE
     for element in ELEMENTS if exhaustive else ["bf16"]:
         yield from (conversions.amax_kernel(element), conversions.dequantize_kernel(element))
         yield from (conversions.quantize_kernel(element, *options) for options in product((False, True), repeat=2))

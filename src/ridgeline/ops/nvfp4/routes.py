@@ -32,6 +32,7 @@ class Gemv:
 
     warps: int
     blocks_per_sm: int  # blocks on an SM, which limits the registers
+    prefetch_distance: int = 2
 
     name = "gemv"
     outputs = 16
@@ -89,7 +90,34 @@ class WgmmaGemm:
         return max(ring, _partials_bytes(self.k_groups, self.rows, self.outputs)) + 2 * VECTOR_BYTES * self.stages
 
 
-Route = Gemv | MmaGemm | WgmmaGemm
+@dataclass(frozen=True)
+class GroupedGemm:
+    """The parameters of grouped_gemm.cu, and into how many parts a launch splits K."""
+
+    rows: int
+    stages: int
+    uses_wgmma: bool
+    parts: int = 1
+
+    name = "grouped_gemm"
+    outputs = 256
+    threads = 20 * WARP
+    row_multiple = 32  # of its mainloops
+    width_multiple, output_multiple = 64, 8
+
+    def shared_bytes(self, itemsize: int = 2) -> int:
+        weights = self.outputs * WARPGROUP_STEP // 2 + (self.outputs + 16) * WARPGROUP_STEP // BLOCK
+        return self.stages * (self.rows * WARPGROUP_STEP * itemsize + weights + 64)
+
+    def part_steps(self, blocks: int) -> int:
+        return ceil_div(blocks * BLOCK, WARPGROUP_STEP * self.parts)
+
+    def tile_rows(self, rows: int) -> int:
+        """Of one matrix's tiles, which are about equally high."""
+        return ceil_div(rows, ceil_div(rows, self.rows) * self.row_multiple) * self.row_multiple
+
+
+Route = Gemv | MmaGemm | WgmmaGemm | GroupedGemm
 
 
 class Candidate(NamedTuple):
@@ -138,6 +166,13 @@ def candidates(gpu: Gpu, itemsize: int) -> Iterator[Candidate]:
             route = replace(route, stages=route.stages - 1)
         if route.stages >= _FEWEST_STAGES:
             yield candidate._replace(route=route)
+
+
+def choose_grouped(gpu: Gpu) -> GroupedGemm:
+    if gpu.architecture == HOPPER:
+        return GroupedGemm(128, 4, uses_wgmma=True)
+    deep = GroupedGemm(64, 4, uses_wgmma=False)
+    return deep if deep.shared_bytes() <= gpu.shared_bytes else replace(deep, stages=_FEWEST_STAGES)
 
 
 def _expanded_us(gpu: Gpu, rows: int, outputs: int, width: int, matrices: int) -> float:

@@ -187,7 +187,7 @@ struct Array {
   }
 
   DEVICE float load_or(float absent, i64 i, i64 j = 0, i64 k = 0) const { return data ? load(i, j, k) : absent; }
-  DEVICE i64 load_integer(i64 i) const { return dtype == I32 ? *at<int>(i) : *at<i64>(i); }
+  DEVICE i64 load_integer(i64 i, i64 j = 0) const { return dtype == I32 ? *at<int>(i, j) : *at<i64>(i, j); }
 
   DEVICE void store(float value, i64 i, i64 j = 0, i64 k = 0) const {
     if (dtype == F32) *at<f32>(i, j, k) = value;

@@ -14,7 +14,7 @@ constexpr int FRAGMENT_BLOCKS = 2, FRAGMENT_WORDS = 4;  // a fragment is 16 byte
 
 struct Matrix {
   Array codes, scales;       // (output, byte, batch) and (output, block, batch)
-  Array global_scale, bias;  // (output), or absent
+  Array global_scale, bias;  // (output, batch) and (output), or absent
 };
 
 struct GemmParams {
@@ -83,6 +83,11 @@ struct WeightRows {
     }
   }
 };
+
+// What an expert's first matrix gives, or its gate and up.
+DEVICE float activated(const float (&values)[MATRICES]) {
+  return activate<ACTIVATION>(values[0]).value * (MATRICES == 1 ? 1.f : values[MATRICES - 1]);
+}
 
 // A word of each of a lane's two outputs as the 16-row operands of two MMAs, times `scale_factors`.
 template <class T>

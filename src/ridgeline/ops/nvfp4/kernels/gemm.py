@@ -1,8 +1,8 @@
-"""Plan launches of gemv.cu, mma_gemm.cu, and wgmma_gemm.cu after arrange.cu."""
+"""Plan launches of one matrix's GEMMs and GEMVs."""
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ridgeline.ops.nvfp4 import calls, routes
 from ridgeline.ops.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
-from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, Gemv, Route, WgmmaGemm
+from ridgeline.ops.nvfp4.kernels import grouped
+from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, Gemv, GroupedGemm, Route, WgmmaGemm
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import (
     ELEMENT_NAMES,
@@ -29,11 +30,6 @@ from ridgeline.runtime.plans import Implementation
 
 _HERE = Path(__file__).parent
 _GRAINS = (16, 4, 1)
-_ARRANGE_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
-
-ARRANGE = Kernel(
-    _HERE / "arrange.cu", _ARRANGE_THREADS, name=kernel_name("nvfp4_arrange"), THREADS=_ARRANGE_THREADS, PDL=1
-)
 
 
 @cache
@@ -62,11 +58,11 @@ def kernel_for(
     )
 
 
-def _grain(blocks: int) -> int:
+def grain_of(blocks: int) -> int:
     return next(grain for grain in _GRAINS if blocks % grain == 0)
 
 
-def _code_alignment(grain: int) -> int:
+def code_alignment(grain: int) -> int:
     return min(grain * BLOCK_BYTES, VECTOR_BYTES)
 
 
@@ -79,22 +75,39 @@ def parts_of(x: Tensor, scales: Tensor, matrices: int = 1) -> list[tuple[Route, 
     return routes.choose_parts(devices.gpu(x.device), *sizes, x.element_size(), matrices)
 
 
-def _arrange(route: WgmmaGemm, call: LinearCall | GatedCall, rows: int) -> Planner:
-    """Return a planner that has begun by putting the first rows of the activations into `arranged`."""
-    width = call.x.shape[-1]
-    steps = ceil_div(width, WARPGROUP_STEP * route.k_groups) * route.k_groups
-    values = ceil_div(rows, route.rows) * route.rows * steps * WARPGROUP_STEP
-    planner = Planner(call, calls.linear_results(call), {"arranged": call.x.new_empty(values)})
-    threads = values // _ARRANGE_VALUES
-    planner.launch(
-        ARRANGE,
-        ceil_div(threads, _ARRANGE_THREADS),
-        planner.array("x", as_rows),
-        planner.array("arranged"),
-        integers(rows, width * call.x.element_size() // VECTOR_BYTES, threads),
-        *map(divisor, (route.rows, steps)),
-    )
+def _planner(route: Route, call: LinearCall | GatedCall, rows: int) -> Planner:
+    """If the route needs that, it has begun by putting the first rows of the activations into `arranged`."""
+    results, width, scratch = calls.linear_results(call), call.x.shape[-1], {}
+    if isinstance(route, WgmmaGemm):
+        steps = ceil_div(width, WARPGROUP_STEP * route.k_groups) * route.k_groups
+        scratch["arranged"] = call.x.new_empty((ceil_div(rows, route.rows), steps, route.rows * WARPGROUP_STEP))
+    elif isinstance(route, GroupedGemm):
+        scratch["arranged"] = grouped.arranged_like(call.x, rows, width)
+        if route.parts > 1:
+            scratch["parts"] = call.x.new_empty((route.parts, rows, len(call.codes)), dtype=torch.float32).permute(
+                1, 2, 0
+            )
+    planner = Planner(call, results, scratch)
+    if scratch:
+        grouped.arrange(planner, planner.array("x", as_rows), rows, width, scratch["arranged"])
     return planner
+
+
+def _launch_grouped(planner: Planner, route: GroupedGemm, call: LinearCall | GatedCall, rows: int) -> None:
+    (outputs, blocks), element, splits = call.scales.shape, ELEMENT_NAMES[call.x.dtype], route.parts > 1
+    sm_count, absent, y = devices.gpu(call.x.device).sm_count, planner.array("absent"), planner.array("y", as_rows)
+    ctas, sizes = grouped.sizes(route, (rows, outputs, blocks), ceil_div(rows, route.rows), 1, sm_count)
+    planner.launch(
+        grouped.kernel_for(replace(route, parts=1), element, "f32" if splits else element),
+        ctas,
+        *(planner.array("arranged"), absent, planner.array("codes"), planner.array("scales")),
+        planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
+        *((absent, planner.array("parts")) if splits else (planner.array("bias"), y)),
+        sizes,
+    )
+    if splits:
+        fields = planner.array("parts"), absent, absent, planner.array("bias", lambda bias: bias.expand(2, -1)), y
+        grouped.combine(planner, fields, torch.float32, call.x.new_empty((rows, outputs), device="meta"), route.parts)
 
 
 def _prefixes(call: LinearCall | GatedCall) -> tuple[str, ...]:
@@ -115,7 +128,7 @@ def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_
         devices.gpu(call.x.device), route, output_tiles * row_tiles
     )
     planner.launch(
-        kernel_for(route, ELEMENT_NAMES[call.x.dtype], _grain(blocks), activation, launches_dependents),
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], grain_of(blocks), activation, launches_dependents),
         output_tiles * row_tiles,
         planner.array("arranged") if isinstance(route, WgmmaGemm) else planner.array("x", own_rows),
         planner.array("x_scales"),
@@ -128,9 +141,12 @@ def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_
 
 def _plan_linear(parts: list[tuple[Route, int]], call: LinearCall | GatedCall) -> Implementation:
     (route, rows), first_row = parts[0], 0
-    planner = _arrange(route, call, rows) if isinstance(route, WgmmaGemm) else Planner(call, calls.linear_results(call))
+    planner = _planner(route, call, rows)
     for route, rows in parts:
-        _launch(planner, route, call, first_row, rows)
+        if isinstance(route, GroupedGemm):
+            _launch_grouped(planner, route, call, rows)
+        else:
+            _launch(planner, route, call, first_row, rows)
         first_row += rows
     return planner.plan()
 
@@ -139,11 +155,11 @@ def plan_linear(call: LinearCall | GatedCall) -> Implementation | None:
     """Return None where the weights are to be expanded instead."""
     if call.transposed or not (parts := parts_of(call.x, call.scales, len(_prefixes(call)))):
         return None
-    grain = _grain(call.scales.shape[1])
+    grain = grain_of(call.scales.shape[1])
     requirements = {"x": Requirement(VECTOR_BYTES, as_rows)}
     for prefix in _prefixes(call):
         requirements |= {
-            f"{prefix}codes": Requirement(_code_alignment(grain), as_rows),
+            f"{prefix}codes": Requirement(code_alignment(grain), as_rows),
             f"{prefix}scales": Requirement(grain, as_rows),
         }
     return ensure_layout(call, requirements, partial(_plan_linear, parts))
@@ -162,7 +178,7 @@ def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
     route = routes.choose_gemv(devices.gpu(call.a.device), outputs * matrices, blocks)
     tiles = ceil_div(outputs, route.outputs)
     planner.launch(
-        kernel_for(route, "fp4", _grain(blocks)),
+        kernel_for(route, "fp4", grain_of(blocks)),
         tiles * matrices,
         *(planner.array(name, lambda vectors: vectors[0].T) for name in ("b", "sfb")),
         *map(planner.array, ("a", "sfa", "global_scale", "bias")),
@@ -174,8 +190,8 @@ def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
 
 
 def plan_gemv(call: GemvCall, updates: tuple[str, ...]) -> Implementation:
-    grain = _grain(call.sfa.shape[1])
-    alignments = {"a": _code_alignment(grain), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
+    grain = grain_of(call.sfa.shape[1])
+    alignments = {"a": code_alignment(grain), "sfa": grain, "b": BLOCK_BYTES, "sfb": 1}
     requirements = {
         name: Requirement(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()
     }

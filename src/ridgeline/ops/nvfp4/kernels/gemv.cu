@@ -1,159 +1,24 @@
-// Weight-only (W4A16) or W4A4 batched GEMV on tensor cores: y = W x, with W in NVFP4. The weights go straight to
-// registers and are dequantised there.
+// Weight-only (W4A16) or W4A4 batched GEMV: y = W x, with W in NVFP4. A CTA takes 16 rows of weights, and its warps take
+// turns along K.
 //
-// A CTA takes 16 outputs, and its warps take turns along K, 256 values at a time. Eight lanes cover that much of one
-// output with 16 bytes each. The weights are the MMA's 16-row operand. One row of activations would leave seven of the
-// other operand's eight columns idle, so column j gets only the activations of fragment j, and zeros elsewhere. Each
-// lane then receives the sum over a block of its own, and the block's scale costs one multiply-add instead of eight
-// multiplications.
-//
-// Parameters: INPUT (bf16, f16 or fp4), WARPS, BLOCKS_PER_SM, and those of gemm.cuh.
-#include "magnitudes.cuh"
-#include "gemm.cuh"
-
-struct fp4;
-constexpr bool PACKED = SAME<INPUT, fp4>;
-using Half = Choose<PACKED, f16, INPUT>::Type;
-
-constexpr int THREADS = WARPS * WARP;
-constexpr int FRAGMENTS = 8, STEP_BLOCKS = FRAGMENTS * FRAGMENT_BLOCKS;
-constexpr int OUTPUTS = 16, LOAD_OUTPUTS = WARP / FRAGMENTS, LOADS = OUTPUTS / LOAD_OUTPUTS;
-constexpr int PREFETCH_DISTANCE = 2;  // steps that a warp has in flight
-constexpr int ZEROS = FRAGMENTS,
-              X_COLUMNS = FRAGMENTS + 2;  // idle lanes read zeros, and the last column avoids bank conflicts
-
-using Word = Vector<Half, WORD_VALUES>;  // the activations that meet one word of codes
-
-struct Shared {
-  Word x[WARPS][FRAGMENT_WORDS][X_COLUMNS];
-  float acc[WARPS][OUTPUTS];
-};
-
-struct Step {
-  Fragment fragments[LOADS];
-  Word x;  // if PACKED: a word of codes, and its scale
-};
-
-struct Source {
-  WeightRows<LOADS> weight_rows;
-  char *x, *x_scales;
-
-  DEVICE Source(const GemmParams& p, int first, int batch)
-      : weight_rows(p, first + lane_id() / FRAGMENTS, LOAD_OUTPUTS, batch),
-        x(PACKED ? pinned_global(p.x.at<char>(batch)) : p.x.data),
-        x_scales(PACKED ? pinned_global(p.x_scales.at<char>(batch)) : nullptr) {}
-
-  DEVICE void load(Step& step, int first_block) const {
-    const u32 word = 2 * first_block + lane_id();
-    step.x = {};
-    if (word < 2 * weight_rows.blocks) {
-      if constexpr (PACKED) step.x = {reinterpret_cast<u32*>(x)[word], reinterpret_cast<u8*>(x_scales)[word / 2]};
-      else step.x = reinterpret_cast<Word*>(x)[word];
-    }
-    weight_rows.load(step.fragments, first_block + lane_id() % FRAGMENTS * FRAGMENT_BLOCKS);
-  }
-};
-
-DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
-
-// A lane's accumulators. It gets two columns for each output, and only one of them is its own.
-struct Accumulators {
-  float column[LOADS][2] = {};
-  // bf16 weights are 2^-126 of their size, so the activations are multiplied by 2^boost, as much as they can bear.
-  int boost = 126;
-
-  DEVICE Word prepare(const Word& x) {
-    Word pairs;
-    u32 factor = 0;
-    if constexpr (PACKED) {
-      values_as_f16(pairs.word, x.word[0]);
-      factor = repeat_half<false>(scales_as_f16(x.word[1]));
-    } else interleave(pairs.word, x.word);
-    if constexpr (SAME<INPUT, bf16>) {
-      const int bearable = max(254 - int(__reduce_max_sync(ALL_LANES, largest_magnitude(x)) >> 23), 0);
-      if (bearable < boost) {
-#pragma unroll
-        for (int i = 0; i < 2 * LOADS; ++i) column[i / 2][i % 2] *= power_of_two(bearable - boost);
-        boost = bearable;
-      }
-      factor = repeat_half<true>(__float_as_uint(power_of_two(boost)));
-    }
-    if constexpr (!SAME<INPUT, f16>) {
-#pragma unroll
-      for (u32& pair : pairs.word) pair = multiply_pairs<Half>(pair, factor);
-    }
-    return pairs;
-  }
-
-  // The lanes exchange their activations through `written` and `read`.
-  DEVICE void add(const Step& step, Word* written, const Word* read) {
-    const Word own = prepare(step.x);
-    __syncwarp();
-    *written = own;
-    __syncwarp();
-#pragma unroll
-    for (int block = 0; block < FRAGMENT_BLOCKS; ++block) {
-      const Word x[] = {read[2 * block * X_COLUMNS], read[(2 * block + 1) * X_COLUMNS]};
-#pragma unroll
-      for (int i = 0; i < LOADS; i += 2) {
-        float c[4] = {};
-#pragma unroll
-        for (int word = 0; word < 2; ++word) {
-          u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
-          spread<Half>(upper, step.fragments[i].codes[2 * block + word]);
-          spread<Half>(lower, step.fragments[i + 1].codes[2 * block + word]);
-#pragma unroll
-          for (int j = 0; j < WORD_PAIRS; j += 2)
-            mma<Half>(c, upper[j], lower[j], upper[j + 1], lower[j + 1], x[word].word[j], x[word].word[j + 1]);
-        }
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          column[i + j / 2][j % 2] += c[j] * unpack_f16(scales_as_f16(step.fragments[i + j / 2].scales) >> 16 * block);
-      }
-    }
-  }
-
-  DEVICE float of_warp(int i) const {
-    float sum = lane_id() / 4 % 2 ? column[i][1] : column[i][0];
-#pragma unroll
-    for (int distance = 1; distance < FRAGMENTS; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-    return sum * (SAME<INPUT, bf16> ? power_of_two(126 - boost) : SPREAD_UNIT<f16>);
-  }
-};
+// Parameters: BLOCKS_PER_SM, and those of gemv.cuh.
+#include "gemv.cuh"
 
 KERNEL(THREADS, BLOCKS_PER_SM, GemmParams) {
   Shared& shared = shared_memory<Shared>();
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = lane_id();
   u32 batch = blockIdx.x;
-  constexpr int STORED = OUTPUTS / MATRICES;
-  const int first = p.tiles.take(batch) * STORED, output = first + threadIdx.x, blocks = p.blocks;
+  const int first = p.tiles.take(batch) * STORED, output = first + threadIdx.x;
   const bool stores = threadIdx.x < STORED && output < p.outputs;
-  const Source source(p, first, batch);
-  if (lane < FRAGMENT_WORDS) shared.x[warp][lane][ZEROS] = {};
-  Word* written = pinned_shared(&shared.x[warp][lane % FRAGMENT_WORDS][lane / FRAGMENT_WORDS]);
-  const Word* read = pinned_shared(&shared.x[warp][0][lane / FRAGMENTS == lane % 4 ? lane % FRAGMENTS : ZEROS]);
+  const Source source(p, first, batch, PACKED ? pinned_global(p.x.at<char>(batch)) : p.x.data);
+  const Exchange exchange(shared, warp);
   griddepcontrol_wait();
   griddepcontrol_launch_dependents();
 
-  constexpr int TURN = WARPS * STEP_BLOCKS;
-  Step steps[PREFETCH_DISTANCE];
-  int block = warp * STEP_BLOCKS;
-#pragma unroll
-  for (int i = 0; i < PREFETCH_DISTANCE; ++i)
-    if (block + i * TURN < blocks) source.load(steps[i], block + i * TURN);
   Epilogue epilogue;
-  if (!PACKED && stores) epilogue.load(p, output);
-
-  Accumulators acc;
-  while (block < blocks) {
-#pragma unroll
-    for (int i = 0; i < PREFETCH_DISTANCE; ++i, block += TURN) {
-      if (block >= blocks) break;
-      acc.add(steps[i], written, read);
-      if (block + PREFETCH_DISTANCE * TURN < blocks) source.load(steps[i], block + PREFETCH_DISTANCE * TURN);
-    }
-  }
-
+  const Accumulators acc = accumulate<WARPS>(source, exchange, warp, [&] {
+    if (!PACKED && stores) epilogue.load(p, output);
+  });
 #pragma unroll
   for (int i = 0; i < LOADS; ++i) {
     const float sum = acc.of_warp(i);
@@ -162,8 +27,6 @@ KERNEL(THREADS, BLOCKS_PER_SM, GemmParams) {
   __syncthreads();
   if (!stores) return;
   float totals[MATRICES] = {};
-#pragma unroll
-  for (int i = 0; i < MATRICES * WARPS; ++i)
-    totals[i / WARPS] += shared.acc[i % WARPS][i / WARPS * STORED + threadIdx.x];
+  add_warps(totals, shared);
   *p.y.at<Half>(batch, output) = narrow<Half>(PACKED ? totals[0] : epilogue(totals, 1));
 }

@@ -1,0 +1,1 @@
+"""A mixture of experts with NVFP4 weights."""

@@ -1,0 +1,93 @@
+"""Launches of grouped_gemm.cu, with arrange.cu before it and combine.cu after it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, GroupedGemm
+from ridgeline.runtime.launch import (
+    ELEMENT_NAMES,
+    FRAGMENT,
+    Field,
+    Kernel,
+    Planner,
+    ceil_div,
+    divisor,
+    integers,
+    kernel_name,
+)
+
+_HERE = Path(__file__).parent
+ROW_ALIGNMENT = 8  # of the activations' tiles
+CODE_ALIGNMENT, SCALE_ALIGNMENT = 16, 4  # in bytes
+_SMALL_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
+
+ARRANGE = Kernel(_HERE / "arrange.cu", _SMALL_THREADS, name=kernel_name("nvfp4_arrange"), THREADS=_SMALL_THREADS, PDL=1)
+
+
+@cache
+def kernel_for(
+    route: GroupedGemm, element: str, output: str, matrices: int = 1, activation: int | None = None
+) -> Kernel:
+    activates = activation is not None
+    return Kernel(
+        _HERE / "grouped_gemm.cu",
+        route.threads,
+        route.shared_bytes(),
+        name=kernel_name("nvfp4", route.name, element, up=activates, gate=matrices > 1, split=output != element),
+        **{"INPUT": element, "OUTPUT": output, "MATRICES": matrices, "GRAIN": SCALE_ALIGNMENT},
+        **{"ACTIVATES": activates, "ACTIVATION": activation or 0, "ROWS": route.rows, "STAGES": route.stages},
+        **{"USES_WGMMA": route.uses_wgmma, "ARCHITECTURE_SPECIFIC": route.uses_wgmma, "PDL": 1},
+    )
+
+
+@cache
+def combine_kernel(term: str, output: str) -> Kernel:
+    name = kernel_name("combine", term, output)
+    return Kernel(
+        _HERE / "combine.cu", _SMALL_THREADS, name=name, TERM=term, OUTPUT=output, THREADS=_SMALL_THREADS, PDL=1
+    )
+
+
+def arranged_like(x: Tensor, rows: int, width: int) -> Tensor:
+    """Return `(tile of rows, step, value)`, in which the rows of a step are adjacent."""
+    shape = (ceil_div(width, WARPGROUP_STEP), ceil_div(rows, ROW_ALIGNMENT), ROW_ALIGNMENT * WARPGROUP_STEP)
+    return x.new_empty(shape).transpose(0, 1)
+
+
+def arrange(planner: Planner, x: Field, rows: int, width: int, arranged: Tensor) -> None:
+    """Fill the operand `arranged`, from the rows that the operand `sources` names if there is one."""
+    threads = arranged.numel() // _ARRANGE_VALUES
+    planner.launch(
+        ARRANGE,
+        ceil_div(threads, _SMALL_THREADS),
+        *(x, planner.array("sources"), planner.array("arranged")),
+        integers(rows, width // FRAGMENT, threads),
+        *map(divisor, (arranged.shape[2] // WARPGROUP_STEP, arranged.shape[1])),
+    )
+
+
+def sizes(route: GroupedGemm, shape: Sequence[int], row_tiles: int, matrices: int, sm_count: int) -> tuple[int, bytes]:
+    """Return the CTAs and the last of the GEMM's parameters. `shape` is its rows, outputs and blocks."""
+    rows, outputs, blocks = shape
+    output_tiles, part_steps = ceil_div(outputs * matrices, route.outputs), route.part_steps(blocks)
+    ctas = min(row_tiles * output_tiles * route.parts, sm_count)
+    numbers = integers(*shape, row_tiles, route.tile_rows(rows), part_steps, ctas)
+    return ctas, numbers + divisor(output_tiles) + divisor(route.parts)
+
+
+def combine(planner: Planner, fields: Sequence[Field], term: torch.dtype, y: Tensor, terms: int) -> None:
+    """`fields` are the kernel's arrays, and `y` is like its result."""
+    threads = y.numel() // FRAGMENT
+    planner.launch(
+        combine_kernel(ELEMENT_NAMES[term], ELEMENT_NAMES[y.dtype]),
+        ceil_div(threads, _SMALL_THREADS),
+        *fields,
+        integers(terms, threads),
+        divisor(y.shape[-1] // FRAGMENT),
+    )

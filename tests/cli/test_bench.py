@@ -26,7 +26,7 @@ from ridgeline.bench import (
 )
 from ridgeline.bench.results import identity
 from ridgeline.cli.progress import progress_bar
-from ridgeline.models.evo2 import dynamic_fp8
+from ridgeline.models.evo2 import fp8
 from ridgeline.ops.hyena import api
 from ridgeline.runtime import device as devices
 from tests.common import DATA
@@ -157,7 +157,7 @@ def test_an_unlike_or_damaged_run_is_not_resumed(three_cases, real_device, capsy
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 @pytest.mark.parametrize("quick", [False, True])
 def test_no_two_cases_could_be_taken_for_each_other(kind, quick, monkeypatch):
-    monkeypatch.setattr(dynamic_fp8, "runs_on", lambda device: True)  # which would ask a GPU that may not be there
+    monkeypatch.setattr(fp8, "runs_on", lambda device: True)  # which would ask a GPU that may not be there
     for family, cases in run.FAMILIES.items():
         rows = [run._described(family, case, torch.device("cpu"), 1) for case in cases(torch.device(kind), quick)]
         assert len(set(map(identity, rows))) == len(rows), family

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from ridgeline.models import Evo2
-from ridgeline.models.evo2 import compression, dynamic_fp8, passes
+from ridgeline.models.evo2 import compression, fp8, passes
+from ridgeline.nn.fp8 import gemm
 from ridgeline.ops.norm import reference
 from ridgeline.runtime import device as devices
 from tests.common import GPUS
@@ -29,9 +30,7 @@ def test_a_layer(real_device, rows, has_bias):
     product = reference.to_fp8(x) @ reference.to_fp8(dense.weight.detach()).T
     expected = product + dense.bias.detach() if has_bias else product
     dense.to(real_device)
-    found = dynamic_fp8.linear(
-        x.to(real_device), **compression.compress(dense.weight.detach(), "fp8"), bias=dense.bias
-    ).cpu()
+    found = gemm(x.to(real_device), **compression.compress(dense.weight.detach(), "fp8"), bias=dense.bias).cpu()
     assert found.dtype == torch.bfloat16 and ((found - expected).norm(dim=-1) < 0.006 * expected.norm(dim=-1)).all()
 
 
@@ -81,4 +80,4 @@ def test_what_is_refused(load_all, tmp_path, monkeypatch):
         Evo2.random(arc.keys(inner_mlp_size=40), device="cpu", fp8="all")
     monkeypatch.setattr(devices, "gpu", lambda _: GPUS[0])
     with pytest.raises(ValueError, match="needs an NVIDIA GPU with FP8"):
-        dynamic_fp8.require_hardware(torch.device("cuda"), torch.bfloat16)
+        fp8.require_hardware(torch.device("cuda"), torch.bfloat16)

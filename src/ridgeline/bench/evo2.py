@@ -14,7 +14,7 @@ from ridgeline.bench import baselines, evo2_baselines
 from ridgeline.bench.jobs import GIB, Contender, Job, Prepared, weight_bytes
 from ridgeline.integrations.patching import accelerate, restore
 from ridgeline.models import Evo2
-from ridgeline.models.evo2 import dynamic_fp8
+from ridgeline.models.evo2 import fp8
 from ridgeline.models.evo2.scoring import log_probs_of
 
 _BATCH, _SITES = 8, 2
@@ -142,7 +142,7 @@ def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     yield job(scoring, partial(_scoring, fp8="auto"), {"speed_up": 1.6})
     if quick:
         return
-    if dynamic_fp8.runs_on(device):
+    if fp8.runs_on(device):
         yield job(f"{scoring}, fp8='all'", partial(_scoring, fp8="all"), {"speed_up": 2.2})
     yield job(f"3 alleles at {_SITES} sites, windows of {models.window:,}", _variants, {"speed_up": 2.4})
     targets = {32: {"peak_bytes": 20.0 * GIB}, 128: {"time_s": 110.0, "peak_bytes": 34.0 * GIB}}

@@ -47,7 +47,7 @@ def _names(mlp: nn.Module) -> _Names:
     return _LLAMA if "gate_proj" in mlp._modules else _VORTEX if "l1" in mlp._modules else _PHI3
 
 
-def _activation(function: Any) -> str | None:
+def activation_name(function: Any) -> str | None:
     """Return its name, or None if it has to be called."""
     if not isinstance(function, nn.Module):
         return "gelu" if function is nn.functional.gelu else "silu" if function is nn.functional.silu else None
@@ -67,7 +67,7 @@ def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
         return f"{kind}: {reason}", None
     names = _names(module)
     packed = any(isinstance(adapters.split(getattr(module, name))[0], NVFP4Linear) for name in names.layers)
-    activation = _activation(getattr(module, names.activation))
+    activation = activation_name(getattr(module, names.activation))
     description = f"fused MLP, {activation}" + (", NVFP4" if packed else "") + (", recomputed" if recompute else "")
     return description, recomputing_mlp_forward if recompute else mlp_forward
 
@@ -85,7 +85,7 @@ def _obstacle(mlp: nn.Module) -> str | None:
         if weight is not None and not layers.is_plain(weight) and type(weight).__name__ != "DTensor":
             return f"the weight of its {name} is a {type(weight).__name__}"
     function = getattr(mlp, names.activation)
-    if _activation(function) is None:
+    if activation_name(function) is None:
         return f"its activation, {getattr(function, '__name__', type(function).__name__)}, has a hook or no kernel"
     return None
 
@@ -104,7 +104,7 @@ def lay_out(mlps: list[nn.Module], modules: Iterable[nn.Module]) -> None:
 def parts(mlp: nn.Module) -> tuple[list[nn.Module], str | None]:
     """Return an MLP's layers, and the name of its activation unless that has to be called."""
     names = _names(mlp)
-    return [getattr(mlp, name) for name in names.layers], _activation(getattr(mlp, names.activation))
+    return [getattr(mlp, name) for name in names.layers], activation_name(getattr(mlp, names.activation))
 
 
 def _forward(mlp: nn.Module, recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

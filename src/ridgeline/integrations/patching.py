@@ -27,12 +27,23 @@ class Report:
         restored: Modules that have their own `forward` back.
         left: Modules that were left alone, and why.
         generation: Models whose `generate` takes the fast loop where a call allows it, or why it never does.
+        parameters: From `quantize_model`: the number of values that each module's own weights have or stand for.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
     restored: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     generation: dict[str, str] = field(default_factory=dict)
+    parameters: dict[str, int] | None = None
+
+    def _share(self, names: Iterable[str]) -> float:
+        counts = self.parameters or {}
+        return sum(counts.get(name, 0) for name in names) / max(sum(counts.values()), 1)
+
+    @property
+    def converted_share(self) -> float:
+        """The share of all parameters that is quantised, from 0 to 1."""
+        return self._share(self.replaced)
 
     def __str__(self) -> str:
         lines = []
@@ -42,7 +53,12 @@ class Report:
             for description in dict.fromkeys(entries.values()):
                 names = [name or "(the model)" for name, text in entries.items() if text == description]
                 more = ", ..." if len(names) > _NAMES_SHOWN else ""
+                if self.parameters:
+                    names.sort(key=lambda name: -(self.parameters or {}).get(name, 0))
+                    description += f" ({self._share(names):.1%})"
                 lines += [f"  {len(names)} x {description}", f"      {', '.join(names[:_NAMES_SHOWN])}{more}"]
+        if self.parameters and lines:
+            lines.append(f"Quantised: {self.converted_share:.1%} of {sum(self.parameters.values()):,} parameters")
         lines += [f"Generation{name and f' by {name}'}: {text}" for name, text in self.generation.items()]
         return "\n".join(lines) or "Nothing changed."
 

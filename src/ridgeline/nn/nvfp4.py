@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ridgeline.nn.quantized import Mergeable, QuantizedLinear, change_class
 from ridgeline.ops.hadamard import checks as hadamard_checks
 from ridgeline.ops.hadamard.api import hadamard
 from ridgeline.ops.nvfp4 import api, checks
@@ -21,7 +22,13 @@ _BUFFERS = ("codes", "scales", "global_scale")
 _ROTATION = "rotation_size"
 
 
-class NVFP4Linear(nn.Linear):
+class _Weight(NVFP4Tensor, Mergeable):
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        """It is saved and copied as a plain one, without its layer."""
+        return NVFP4Tensor, (self.codes, self.scales, self.global_scale)
+
+
+class NVFP4Linear(QuantizedLinear):
     """`nn.Linear` with frozen NVFP4 weights, which start as zeros. The input and the bias have gradients.
 
     It is a subclass so that adapter libraries can wrap it, but `weight` is an `NVFP4Tensor`. Its parts are the buffers
@@ -58,7 +65,7 @@ class NVFP4Linear(nn.Linear):
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         )
-        self._awaits_weights = True
+        self._awaits_weights, self.dense_dtype = True, dtype or torch.get_default_dtype()
 
     @classmethod
     def from_weight(
@@ -71,6 +78,7 @@ class NVFP4Linear(nn.Linear):
         if bias is not None:
             shape("bias", require_beside("bias", bias, weight.codes), (layer.out_features,), "(N,)")
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
+            layer.dense_dtype = bias.dtype
         return layer
 
     @classmethod
@@ -78,7 +86,9 @@ class NVFP4Linear(nn.Linear):
         """Return a quantised layer that shares the bias of `linear`. It synchronises, to refuse NaN and infinity."""
         require_finite("weight", linear.weight)
         weight = api.quantize(linear.weight, search=search, rotation=rotation)
-        return cls.from_weight(weight, linear.bias, rotation=rotation).train(linear.training)
+        layer = cls.from_weight(weight, linear.bias, rotation=rotation)
+        layer.dense_dtype = linear.weight.dtype
+        return layer.train(linear.training)
 
     def _hold(self, weight: NVFP4Tensor) -> None:
         if len(weight.shape) != 2:
@@ -98,7 +108,24 @@ class NVFP4Linear(nn.Linear):
     @property
     def weight(self) -> NVFP4Tensor:  # type: ignore[override]
         """The weights, which share the buffers' memory."""
-        return NVFP4Tensor(self.codes, self.scales, self.global_scale)
+        weight = _Weight(self.codes, self.scales, self.global_scale)
+        weight.layer = self
+        return weight
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the dense `(N, K)` weights that give the same results, by default in `dense_dtype`."""
+        dtype = dtype or self.dense_dtype
+        if self.rotation is None:
+            return self.weight.dequantize(dtype)
+        with torch.autocast(self.codes.device.type, enabled=False):
+            rotated = self.weight.dequantize(torch.promote_types(dtype, torch.float32))
+            return hadamard(rotated, block_size=self.rotation, inverse=True).to(dtype)
+
+    def make_dense(self, weight: Tensor) -> None:
+        """Turn into an `nn.Linear` with these weights, in place."""
+        super().make_dense(weight)
+        vars(self).pop("rotation", None)
+        vars(self).pop("_awaits_weights", None)
 
     def forward(self, input: Tensor) -> Tensor:
         """Map `(..., in_features)` to `(..., out_features)`."""
@@ -122,16 +149,9 @@ class NVFP4Linear(nn.Linear):
             self.bias.zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> NVFP4Linear:
-        own = list(self._buffers.values())
         if self.codes.is_meta:  # whatever it held before is gone
             self._awaits_weights = True
-
-        def without_casts(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            is_cast = result.dtype != tensor.dtype and any(tensor is buffer for buffer in own)
-            return tensor.to(result.device) if is_cast else result
-
-        return super()._apply(without_casts, recurse)
+        return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Refuse what a copy would round, and take a global scale of either shape and the weights' rotation."""
@@ -157,8 +177,9 @@ def require_finite(name: str, weight: Tensor) -> None:
 
 
 def convert(linear: nn.Module, weight: NVFP4Tensor, rotation: int | None = None) -> None:
-    """Turn an `nn.Linear` into an `NVFP4Linear` in place, so that its hooks and every reference to it stay good."""
+    """Turn an `nn.Linear` into an `NVFP4Linear` in place."""
+    linear.dense_dtype = linear.get_parameter("weight").dtype  # type: ignore[assignment]
     del linear.weight
-    linear.__class__ = NVFP4Linear
+    change_class(linear, NVFP4Linear)
     NVFP4Linear._hold(linear, weight)  # type: ignore[arg-type]
     NVFP4Linear._set_rotation(linear, rotation)  # type: ignore[arg-type]

@@ -57,7 +57,7 @@ def force(name, device, monkeypatch):
 @pytest.mark.parametrize(("gated", "activation"), [(True, "silu"), (False, "relu2")])
 def test_each_route_over_partial_tiles(kernel_device, monkeypatch, route, gated, activation):
     force(route, kernel_device, monkeypatch)
-    sizes = {"tokens": 7, "top_k": 3, "hidden": 192, "width": 320, "outputs": 264, "gated": gated}
+    sizes = {"tokens": 3, "top_k": 3, "hidden": 768 if gated else 704, "width": 320, "outputs": 264, "gated": gated}
     check(problem(kernel_device, count=2, **sizes), activation)
     if kernel_device.type == "cuda":
         for dtype in (torch.bfloat16, torch.float16):

@@ -15,7 +15,6 @@ from ridgeline.io import checkpoints
 from ridgeline.models.evo2 import (
     adapter_files,
     compression,
-    dynamic_fp8,
     embeddings,
     files,
     generation,
@@ -32,6 +31,8 @@ from ridgeline.models.evo2.generation import Generation
 from ridgeline.models.evo2.model import Network
 from ridgeline.models.evo2.placement import Devices, Placement
 from ridgeline.nn import adapters
+from ridgeline.nn.fp8 import FP8Linear, rounds_input
+from ridgeline.nn.quantized import QuantizedLinear
 from ridgeline.runtime.checks import integer
 
 RANDOM = "random:"
@@ -55,7 +56,9 @@ class Evo2(Network):
             compression.replace_layers(model, place.weights)
         model.load_state_dict(fill(), assign=True)
         for layer in model.modules():
-            if isinstance(layer, dynamic_fp8.FP8Linear):
+            if isinstance(layer, QuantizedLinear):
+                layer.dense_dtype = place.dtype
+            if isinstance(layer, FP8Linear):
                 layer.rounds_input = fp8 == "all"
         return model.eval().requires_grad_(False)
 
@@ -149,10 +152,11 @@ class Evo2(Network):
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder of safetensors for `from_pretrained`. It replaces an earlier one only once it is whole."""
-        if any(map(dynamic_fp8.rounds_input, self.modules())):
+        if any(map(rounds_input, self.modules())):
             raise ValueError("fp8='all' is no part of a folder; save the model without it, and pass it when loading")
         if any(isinstance(each, adapters.Adapted) or adapters.is_peft(type(each)) for each in self.modules()):
             raise ValueError("the model has adapters beside its weights; merge them, or write a .pt file with export")
+        compression.require_uniform(self)
         files.write_state(self.state_dict(), self.config, compression.kind_of(self), Path(folder).expanduser())
 
     def export(self, path: str | os.PathLike[str], *, base: str | os.PathLike[str] | None = None) -> None:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.models.evo2.config import Config
-from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
 from ridgeline.models.evo2.fp8 import GEMM_MULTIPLE
 from ridgeline.nn import NVFP4Linear
+from ridgeline.nn.fp8 import FP8Linear
+from ridgeline.nn.quantized import QuantizedLinear
 from ridgeline.ops.norm.api import weight_to_fp8
 from ridgeline.ops.nvfp4.api import quantize
 
@@ -57,8 +58,16 @@ def kind_of(model: nn.Module) -> str | None:
     return next((kind for kind, layer in LAYERS.items() if layer in classes), None)
 
 
+def require_uniform(model: nn.Module) -> None:
+    """A folder records one kind for all the layers that `weights=` converts."""
+    kind = LAYERS.get(kind_of(model) or "", nn.Linear)
+    for name, layer in model.named_modules():
+        if type(layer) in (nn.Linear, *LAYERS.values()):
+            expected = kind if is_compressed(f"{name}.weight") else nn.Linear
+            if type(layer) is not expected or getattr(layer, "rotation", None):
+                raise ValueError(f"{name} is {layer!r}, and a folder needs a plain {expected.__name__} there")
+
+
 def dense(layer: Any, dtype: torch.dtype) -> Tensor:
     """Return the weights that a linear layer of any kind multiplies by."""
-    if isinstance(layer, NVFP4Linear):
-        return layer.weight.dequantize(dtype)
-    return layer.dense(dtype) if isinstance(layer, FP8Linear) else layer.weight.to(dtype)
+    return layer.dequantize(dtype) if isinstance(layer, QuantizedLinear) else layer.weight.to(dtype)

@@ -18,9 +18,10 @@ from ridgeline.models.evo2.model import MLP, AttentionBlock, Block, Network
 from ridgeline.models.evo2.model import Norm as NormModule
 from ridgeline.models.evo2.tokens import as_tensor
 from ridgeline.nn import HyenaMixer, NVFP4Linear, adapters, layers
+from ridgeline.nn.fp8 import FP8Linear
 from ridgeline.ops.mlp.calls import Matrix
 
-_PLAIN_CLASSES = {nn.Linear, nn.Embedding, nn.ModuleList, HyenaMixer, NVFP4Linear, adapters.Adapted}
+_PLAIN_CLASSES = {nn.Linear, nn.Embedding, nn.ModuleList, HyenaMixer, NVFP4Linear, FP8Linear, adapters.Adapted}
 _PLAIN_CLASSES |= {nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout}  # the parts of peft's layers
 
 

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ridgeline.io import outputs
 from ridgeline.io.extras import require
-from ridgeline.models.evo2 import compression, dynamic_fp8, files, weights
+from ridgeline.models.evo2 import compression, files, weights
 from ridgeline.models.evo2 import config as configs
 from ridgeline.models.evo2.fp8 import FP8Projection
 from ridgeline.models.evo2.model import Network
 from ridgeline.models.evo2.placement import FLOAT32
 from ridgeline.nn import adapters
+from ridgeline.nn.fp8 import rounds_input
 
 _TABLE_WEIGHT = "blocks.0.projections.weight"
 _TABLE_INPUTS = ("embedding_layer.weight", "blocks.0.pre_norm.scale")
@@ -29,7 +30,7 @@ def _dense(model: Network, name: str) -> Tensor:
     layer, found = adapters.split(model.get_submodule(owner))
     if isinstance(layer, FP8Projection):
         return layer.dense(torch.float32)
-    if isinstance(layer, adapters.Adapted) or adapters.is_peft(type(layer)) or dynamic_fp8.rounds_input(layer):
+    if isinstance(layer, adapters.Adapted) or adapters.is_peft(type(layer)) or rounds_input(layer):
         raise ValueError(f"{owner} does more than its weights can say; merge its adapter, or load it without fp8='all'")
     if attribute != "weight":
         return getattr(layer, attribute)

@@ -6,19 +6,17 @@ projection sees only the token, so it is a table, which is computed once with th
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from ridgeline.models.evo2.config import VOCABULARY
+from ridgeline.nn.fp8 import E4M3, straight_through
+from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import autocast
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
-E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
 _SMALLEST_NORMAL = torch.finfo(E4M3).tiny
 _HOPPER = 9
@@ -68,37 +66,15 @@ def token_table(embeddings: Tensor, norm: Tensor, eps: float, weight: Tensor, sc
     return (products * scales.reciprocal().prod()).bfloat16()
 
 
-class _StraightThrough(torch.autograd.Function):
-    """The gradients pass by the roundings, and the expanded weights are not kept."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, master: Tensor | None, bias: Tensor | None, dense: Any, product: Any) -> Tensor:
-        ctx.dense, ctx.dtype = dense, x.dtype
-        ctx.save_for_backward(None if master is None else x)
-        if product is not None:
-            return product(x)
-        with torch.autocast(x.device.type, enabled=False):
-            return with_leading_axes(
-                linear(flat_rows(x), dense(x.dtype), None if bias is None else bias.to(x.dtype)), x
-            )
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (wants_x, wants_master, wants_bias, *_), rows = ctx.saved_tensors, ctx.needs_input_grad, flat_rows(dy)
-        dx = dy @ ctx.dense(ctx.dtype) if wants_x else None
-        return dx, rows.T @ flat_rows(x) if wants_master else None, rows.sum(0) if wants_bias else None, None, None
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cpu" or (devices.is_nvidia(device) and devices.gpu(device).architecture >= devices.ADA)
 
 
-def straight_through(
-    x: Tensor,
-    dense: Callable[[torch.dtype], Tensor],
-    product: Callable[[Tensor], Tensor] | None = None,
-    master: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Multiply by the weights that `dense` expands, or by `product`. Their gradient goes to `master`."""
-    return _StraightThrough.apply(x, master, bias, dense, product)
+def require_hardware(device: torch.device, dtype: torch.dtype) -> None:
+    if not runs_on(device):
+        raise ValueError(f"fp8='all' needs an NVIDIA GPU with FP8 (Ada, Hopper or newer), which {device} is not")
+    if dtype == torch.float64:
+        raise TypeError("fp8='all' cannot go with float64; use bfloat16 or float32")
 
 
 class TokenTable(nn.Module):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from ridgeline.models.evo2.attention import Attention
 from ridgeline.models.evo2.cache import Evo2Cache, Span
 from ridgeline.models.evo2.config import MEDIUM_TAPS, SHORT_TAPS, VOCABULARY, Config
-from ridgeline.models.evo2.dynamic_fp8 import rounds_input
 from ridgeline.models.evo2.fp8 import FP8Projection, TokenTable
 from ridgeline.nn import HyenaMixer, adapters, layers
+from ridgeline.nn.fp8 import rounds_input
 from ridgeline.ops.mlp import api as mlp
 from ridgeline.ops.mlp.calls import ACTIVATIONS
 from ridgeline.ops.norm.api import FP8Rows, rms_norm, rms_norm_fp8, to_fp8
@@ -166,6 +166,8 @@ class HyenaBlock(Block):
 
 
 class Network(nn.Module):
+    _keep_dense = ("blocks.0",)  # for `quantize_model`; `compression` has the reason
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ridgeline.models.evo2 import compression, dynamic_fp8
+from ridgeline.models.evo2 import compression
 from ridgeline.models.evo2.cache import Span
-from ridgeline.models.evo2.dynamic_fp8 import FP8Linear
 from ridgeline.models.evo2.model import AttentionBlock, Block, Network
 from ridgeline.models.evo2.sdpa import attend
 from ridgeline.models.evo2.tokens import as_tensor
-from ridgeline.nn import NVFP4Linear, adapters, layers
+from ridgeline.nn import NVFP4Linear, adapters, fp8, layers
 from ridgeline.ops.mlp.low_rank import LowRank
 from ridgeline.runtime import torch_private
 from ridgeline.runtime.checks import integer
@@ -62,7 +61,7 @@ def _can_attend_ahead(block: Any) -> bool:
     modules = block, block.pre_norm, attention, attention.rotary_emb, layer
     if torch_private.may_have_global_hooks() or any(map(layers.has_hooks, modules)):
         return False
-    if type(layer) is FP8Linear:
+    if type(layer) is fp8.FP8Linear:
         return not (found and layer.rounds_input)
     return layer.rotation is None if type(layer) is NVFP4Linear else layers.matrices(layer) is not None
 
@@ -74,9 +73,9 @@ def _projection(block: Any, heads: slice, like: Tensor) -> Callable[[Tensor], Te
     def own_rows(tensor: Tensor) -> Tensor:
         return tensor.unflatten(0, (3, block.inner_mha_cls.heads, -1))[:, heads].flatten(0, 2)
 
-    if dynamic_fp8.rounds_input(layer):
+    if fp8.rounds_input(layer):
         codes, scales = own_rows(layer.codes), own_rows(layer.scales)
-        return lambda x: dynamic_fp8.linear(block.pre_norm(x, fp8=True), codes, scales)
+        return lambda x: fp8.gemm(block.pre_norm(x, fp8=True), codes, scales)
     weight = own_rows(compression.dense(layer, like.dtype))
     found = [LowRank(A, own_rows(B)) for A, B in found]
     return lambda x: adapters.with_low_rank(partial(nn.functional.linear, weight=weight), found, block.pre_norm(x))

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline.models.evo2 import compression, dynamic_fp8
+from ridgeline.models.evo2 import compression
 from ridgeline.models.evo2.config import Config
+from ridgeline.models.evo2.fp8 import require_hardware
 from ridgeline.models.evo2.model import require_range
 from ridgeline.runtime import device as devices
 
@@ -54,5 +55,5 @@ def choose(device: Devices, dtype: torch.dtype | None, fp8: str, weights: str | 
         if weights == "nvfp4":
             raise ValueError("fp8='all' multiplies 8-bit weights, so it cannot go with weights='nvfp4'")
         for each in found:
-            dynamic_fp8.require_hardware(each, dtype)
+            require_hardware(each, dtype)
     return Placement(found, dtype, "fp8" if fp8 == "all" else weights)

@@ -52,8 +52,8 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
     return table.index_select(0, indices.flatten().int()).view(indices.shape)
 
 
-def _row_chunks(rows: int, width: int) -> Iterator[slice]:
-    step = max(_CHUNK_VALUES // max(width, 1), 1)
+def _row_chunks(rows: int, width: int, chunk_values: int = 0) -> Iterator[slice]:
+    step = max((chunk_values or _CHUNK_VALUES) // max(width, 1), 1)
     return (slice(first, first + step) for first in range(0, rows if width else 0, step))
 
 
@@ -80,11 +80,12 @@ def _nearest_codes(sizes: Tensor) -> Tensor:
     return (2 * sizes).round_().minimum(sizes.round().add_(2)).minimum((sizes / 2).round_().add_(4)).clamp_(max=7)
 
 
-def _search(sizes: Tensor, nearest: Tensor, global_scale: Tensor, tables: _Tables) -> Tensor:
+def _search(sizes: Tensor, nearest: Tensor, global_scale: Tensor, tables: _Tables, importance: Tensor | None) -> Tensor:
     def error(scale_bytes: Tensor) -> Tensor:
         scales = _look_up(tables.scales, scale_bytes)
         scaled = (sizes / (scales * global_scale)[..., None]).nan_to_num_()
-        return (scaled - _look_up(tables.magnitudes, _nearest_codes(scaled))).square_().sum(-1) * scales.square()
+        squares = (scaled - _look_up(tables.magnitudes, _nearest_codes(scaled))).square_()
+        return (squares if importance is None else squares.mul_(importance)).sum(-1) * scales.square()
 
     best, least = nearest, error(nearest)
     for offset in _SEARCH_OFFSETS:
@@ -94,26 +95,35 @@ def _search(sizes: Tensor, nearest: Tensor, global_scale: Tensor, tables: _Table
     return best
 
 
-def _choose_global_scale(w: Tensor, search: bool) -> Tensor:
-    peak = torch.stack(w.aminmax()).abs().max().float() if w.numel() else w.new_zeros((), dtype=torch.float32)
+def peak_of(w: Tensor) -> Tensor:
+    """Return the largest magnitude, in float32."""
+    return torch.stack(w.aminmax()).abs().max().float() if w.numel() else w.new_zeros((), dtype=torch.float32)
+
+
+def global_scale_for(peak: Tensor, search: bool) -> Tensor:
     # Tensors on both sides, or PyTorch may multiply by a reciprocal.
     limit = torch.full_like(peak, _SEARCH_RANGE if search else _LARGEST_VALUE * _LARGEST_SCALE)
     scale = (limit / peak).reciprocal() if search else peak / limit
     return torch.where(peak.isfinite(), scale.clamp(min=_LEAST_GLOBAL_SCALE), math.nan)
 
 
-def quantize(call: QuantizeCall) -> list[Tensor]:
+def quantize(call: QuantizeCall, importance: Tensor | None = None, chunk_values: int = 0) -> list[Tensor]:
+    """`importance` weighs the search's squared errors. It is `(matrices, K)`, for `w` of `(matrices, N, K)`."""
     w, tables, results = flat_rows(call.w), _Tables(call.w.device), calls.quantize_results(call)
     chosen = call.global_scale
     if chosen is None:
-        chosen = results["found_scale"] = _choose_global_scale(w, call.search)
-    for rows in _row_chunks(*w.shape):
+        chosen = results["found_scale"] = global_scale_for(peak_of(w), call.search)
+    for rows in _row_chunks(len(w), w.shape[1], chunk_values):
         values, global_scale = w[rows].float().unflatten(1, (-1, BLOCK)), scale_of_rows(chosen, len(w))[rows, None]
         sizes = values.abs()
         peaks = sizes.amax(-1)
         scale_bytes = _nearest_scale_bytes(peaks / (_LARGEST_VALUE * global_scale))
         if call.search:
-            scale_bytes = _search(sizes, scale_bytes, global_scale, tables)
+            own = None
+            if importance is not None:
+                matrices = torch.arange(rows.start, rows.start + len(sizes), device=w.device) // call.w.shape[1]
+                own = importance[matrices].view_as(sizes)
+            scale_bytes = _search(sizes, scale_bytes, global_scale, tables, own)
         units = _look_up(tables.scales, scale_bytes) * global_scale
         codes = _nearest_codes(sizes / units[..., None]).nan_to_num_().to(torch.uint8)
         codes = codes.add_(values.signbit(), alpha=_SIGN).flatten(1)

@@ -106,11 +106,11 @@ class GroupedGemm:
     width_multiple, output_multiple = 64, 8
 
     def shared_bytes(self, itemsize: int = 2) -> int:
-        weights = self.outputs * WARPGROUP_STEP // 2 + (self.outputs + 16) * WARPGROUP_STEP // BLOCK
+        weights = self.outputs * (WARPGROUP_STEP // 2 + 4 * WARPGROUP_STEP // BLOCK)
         return self.stages * (self.rows * WARPGROUP_STEP * itemsize + weights + 64)
 
     def part_steps(self, blocks: int) -> int:
-        return ceil_div(blocks * BLOCK, WARPGROUP_STEP * self.parts)
+        return 2 * ceil_div(blocks * BLOCK, 2 * WARPGROUP_STEP * self.parts)  # even, so that scales are aligned
 
     def tile_rows(self, rows: int) -> int:
         """Of one matrix's tiles, which are about equally high."""

@@ -129,7 +129,7 @@ def _plan_gemms(route: GroupedGemm, call: ExpertsCall) -> Implementation:
 
     def launch(layers: tuple[str, ...], x: str, y: Field, width: int, outputs: int, activation: int | None) -> None:
         ctas, sizes = grouped.sizes(route, (rows, outputs, width // BLOCK), tiles, len(layers), sm_count)
-        kernel = grouped.kernel_for(route, element, element, len(layers), activation)
+        kernel = grouped.kernel_for(route, element, element, grain_of(width // BLOCK), len(layers), activation)
         fields = planner.array(x), planner.array("tiles"), *_matrices(planner, call, *layers), y
         planner.launch(kernel, ctas, *fields, sizes)
 
@@ -150,7 +150,7 @@ def plan(call: ExpertsCall) -> Implementation | None:
     for layer in (*calls.first_layers(call), "down"):
         grain = grain_of(calls.matrix(call, layer).scales.shape[2])
         requirements[f"{layer}_codes"] = Requirement(code_alignment(grain), lambda codes: codes)
-        requirements[f"{layer}_scales"] = Requirement(min(grain, grouped.SCALE_ALIGNMENT), lambda scales: scales)
+        requirements[f"{layer}_scales"] = Requirement(grain, lambda scales: scales)
     if isinstance(route, Gemvs):
         return ensure_layout(call, requirements, partial(_plan_gemvs, route))
     return ensure_layout(call, requirements | {"indices": Requirement(1)}, partial(_plan_gemms, route))

@@ -5,12 +5,21 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ridgeline.ops.nvfp4.routes import Gemv, GroupedGemm, choose_grouped
-from ridgeline.runtime.device import Gpu
+from ridgeline.runtime.device import HOPPER, Gpu
 from ridgeline.runtime.launch import ceil_div
 
 _STEP = 256  # values of K that a warp of the GEMV takes at a time
-_SM_WARPS, _MOST_WARPS = 16, 8  # that an SM has registers for, and of a CTA
+_WARPS = (8, 4, 2, 1)  # of a CTA
 _FEW_PAIRS_AN_EXPERT, _FEW_PAIRS = 1.5, 16
+
+
+class _Kind(NamedTuple):
+    prefetch_distance: int
+    sm_warps: int  # that an SM then has registers for
+    fewest_warps: int
+
+
+_UP, _DOWN = _Kind(1, 24, 1), _Kind(2, 16, 2)
 
 
 class Shape(NamedTuple):
@@ -35,18 +44,19 @@ class Gemvs(NamedTuple):
     down: Phase
 
 
-def _phase(gpu: Gpu, ctas: int, most_groups: int, width: int) -> Phase:
+def _phase(gpu: Gpu, kind: _Kind, ctas: int, most_groups: int, width: int) -> Phase:
     """Give a CTA as many warps as have work and can all run at once."""
-    room = _SM_WARPS * gpu.sm_count // ctas
-    warps = next((n for n in (_MOST_WARPS, 4, 2) if n <= room and n // 2 < most_groups * ceil_div(width, _STEP)), 2)
-    groups = next(n for n in (_MOST_WARPS, 4, 2, 1) if n <= min(warps, most_groups))
-    return Phase(Gemv(warps, _SM_WARPS // warps), warps // groups)
+    room, steps = kind.sm_warps * gpu.sm_count // ctas, most_groups * ceil_div(width, _STEP)
+    warps = max(next(n for n in _WARPS if n == 1 or (n <= room and n // 2 < steps)), kind.fewest_warps)
+    groups = next(n for n in _WARPS if n <= min(warps, most_groups))
+    return Phase(Gemv(warps, kind.sm_warps // warps, kind.prefetch_distance), warps // groups)
 
 
 def choose_gemvs(gpu: Gpu, shape: Shape) -> Gemvs:
     up_ctas = shape.tokens * shape.top_k * ceil_div(shape.first_matrices * shape.intermediate, Gemv.outputs)
     down_ctas = shape.tokens * ceil_div(shape.outputs, Gemv.outputs)
-    return Gemvs(_phase(gpu, up_ctas, 1, shape.hidden), _phase(gpu, down_ctas, shape.top_k, shape.intermediate))
+    up = _phase(gpu, _UP if gpu.architecture == HOPPER else _DOWN, up_ctas, 1, shape.hidden)
+    return Gemvs(up, _phase(gpu, _DOWN, down_ctas, shape.top_k, shape.intermediate))
 
 
 def choose(gpu: Gpu, shape: Shape, itemsize: int) -> Gemvs | GroupedGemm | None:

@@ -1,10 +1,10 @@
 // Adds `terms` rows for each row of y, in a fixed order: the parts of a split K, or a token's experts with their
-// weights. A thread takes eight adjacent values.
+// weights. A thread takes 16 bytes of each term.
 //
 // Parameters: TERM and OUTPUT (types), THREADS.
 #include "arrays.cuh"
 
-constexpr int N = 8, AT_ONCE = 4;
+constexpr int N = VECTOR_BYTES / sizeof(TERM), AT_ONCE = 4;
 
 struct Params {
   Array parts;               // (row, value, term), or with `positions` (position, value)
@@ -14,7 +14,7 @@ struct Params {
   Divisor vectors;  // of a row
 };
 
-KERNEL(THREADS, 1, Params) {
+KERNEL(THREADS, 1024 / THREADS, Params) {
   u32 row = blockIdx.x * THREADS + threadIdx.x;
   const bool works = row < p.threads;
   const int column = p.vectors.take(row) * N;

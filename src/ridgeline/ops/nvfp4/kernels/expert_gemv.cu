@@ -26,7 +26,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const int first_slot = ACTIVATES ? p.top_k.take(token) : warp / K_WARPS, first = tile * STORED;
   const int own_row = lane % LOADS * LOAD_OUTPUTS + lane / FRAGMENTS;  // whose sum this lane keeps
   const Exchange exchange(shared, warp);
-  // The second launch may read the routing early: the first has awaited whatever wrote it.
+  // The second launch may read the routing and the weights early: the first has awaited whatever wrote them.
   if (ACTIVATES) griddepcontrol_wait();
   griddepcontrol_launch_dependents();
 
@@ -36,18 +36,18 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
     if (expert < 0 || expert >= p.experts) continue;
     INPUT* x = p.gemm.x.at<INPUT>(ACTIVATES ? token : token * top_k + slot);
     const Source source(p.gemm, first, expert, pinned_global(reinterpret_cast<char*>(x)));
-    if (!ACTIVATES) griddepcontrol_wait();
-    float factor;
+    float global_scale, weight = 1.f;
     const Accumulators acc = accumulate<K_WARPS>(source, exchange, warp % K_WARPS, [&] {
       const int output = min(first + own_row % STORED, int(p.gemm.outputs) - 1);
       const float* scales[] = {p.gemm.matrices[0].global_scale.at<float>(output, expert),
                                p.gemm.matrices[MATRICES - 1].global_scale.at<float>(output, expert)};
-      factor = *(own_row < STORED ? scales[0] : scales[1]) * (ACTIVATES ? 1.f : p.weights.load(token, slot));
+      global_scale = *(own_row < STORED ? scales[0] : scales[1]);
+      if (!ACTIVATES) weight = p.weights.load(token, slot), griddepcontrol_wait();
     });
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
       const float sum = acc.of_warp(i);
-      if (lane % LOADS == i) total = fmaf(sum, factor, total);
+      if (lane % LOADS == i) total = fmaf(sum * global_scale, weight, total);
     }
   }
   if (!ACTIVATES) griddepcontrol_wait();

@@ -98,7 +98,7 @@ def _launch_grouped(planner: Planner, route: GroupedGemm, call: LinearCall | Gat
     sm_count, absent, y = devices.gpu(call.x.device).sm_count, planner.array("absent"), planner.array("y", as_rows)
     ctas, sizes = grouped.sizes(route, (rows, outputs, blocks), ceil_div(rows, route.rows), 1, sm_count)
     planner.launch(
-        grouped.kernel_for(replace(route, parts=1), element, "f32" if splits else element),
+        grouped.kernel_for(replace(route, parts=1), element, "f32" if splits else element, grain_of(blocks)),
         ctas,
         *(planner.array("arranged"), absent, planner.array("codes"), planner.array("scales")),
         planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),

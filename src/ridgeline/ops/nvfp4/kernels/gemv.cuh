@@ -42,13 +42,16 @@ struct Source {
         x(x),
         x_scales(PACKED ? pinned_global(p.x_scales.at<char>(batch)) : nullptr) {}
 
-  DEVICE void load(Step& step, int first_block) const {
+  DEVICE void load_x(Step& step, int first_block) const {
     const u32 word = 2 * first_block + lane_id();
     step.x = {};
     if (word < 2 * weight_rows.blocks) {
       if constexpr (PACKED) step.x = {reinterpret_cast<u32*>(x)[word], reinterpret_cast<u8*>(x_scales)[word / 2]};
       else step.x = reinterpret_cast<Word*>(x)[word];
     }
+  }
+
+  DEVICE void load_weights(Step& step, int first_block) const {
     weight_rows.load(step.fragments, first_block + lane_id() % FRAGMENTS * FRAGMENT_BLOCKS);
   }
 };
@@ -133,7 +136,8 @@ struct Exchange {
   }
 };
 
-// Sums over every PARTS-th step from `part` on. `meanwhile` runs once the first loads are on their way.
+// Sums over every PARTS-th step from `part` on. `meanwhile` runs once the first weights are on their way, and
+// before x is read.
 template <int PARTS, class Meanwhile>
 DEVICE Accumulators accumulate(const Source& source, const Exchange& exchange, int part, Meanwhile meanwhile) {
   constexpr int TURN = PARTS * STEP_BLOCKS;
@@ -142,8 +146,10 @@ DEVICE Accumulators accumulate(const Source& source, const Exchange& exchange, i
   int block = part * STEP_BLOCKS;
 #pragma unroll
   for (int i = 0; i < PREFETCH_DISTANCE; ++i)
-    if (block + i * TURN < blocks) source.load(steps[i], block + i * TURN);
+    if (block + i * TURN < blocks) source.load_weights(steps[i], block + i * TURN);
   meanwhile();
+#pragma unroll
+  for (int i = 0; i < PREFETCH_DISTANCE; ++i) source.load_x(steps[i], block + i * TURN);
 
   Accumulators acc;
   while (block < blocks) {
@@ -151,7 +157,8 @@ DEVICE Accumulators accumulate(const Source& source, const Exchange& exchange, i
     for (int i = 0; i < PREFETCH_DISTANCE; ++i, block += TURN) {
       if (block >= blocks) break;
       acc.add(steps[i], exchange.written, exchange.read);
-      if (block + PREFETCH_DISTANCE * TURN < blocks) source.load(steps[i], block + PREFETCH_DISTANCE * TURN);
+      if (const int next = block + PREFETCH_DISTANCE * TURN; next < blocks)
+        source.load_x(steps[i], next), source.load_weights(steps[i], next);
     }
   }
   return acc;

@@ -13,6 +13,7 @@ from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, GroupedGemm
 from ridgeline.runtime.launch import (
     ELEMENT_NAMES,
     FRAGMENT,
+    VECTOR_BYTES,
     Field,
     Kernel,
     Planner,
@@ -24,7 +25,6 @@ from ridgeline.runtime.launch import (
 
 _HERE = Path(__file__).parent
 ROW_ALIGNMENT = 8  # of the activations' tiles
-CODE_ALIGNMENT, SCALE_ALIGNMENT = 16, 4  # in bytes
 _SMALL_THREADS, _ARRANGE_VALUES = 128, 32  # the second for each thread
 
 ARRANGE = Kernel(_HERE / "arrange.cu", _SMALL_THREADS, name=kernel_name("nvfp4_arrange"), THREADS=_SMALL_THREADS, PDL=1)
@@ -32,7 +32,7 @@ ARRANGE = Kernel(_HERE / "arrange.cu", _SMALL_THREADS, name=kernel_name("nvfp4_a
 
 @cache
 def kernel_for(
-    route: GroupedGemm, element: str, output: str, matrices: int = 1, activation: int | None = None
+    route: GroupedGemm, element: str, output: str, grain: int, matrices: int = 1, activation: int | None = None
 ) -> Kernel:
     activates = activation is not None
     return Kernel(
@@ -40,7 +40,7 @@ def kernel_for(
         route.threads,
         route.shared_bytes(),
         name=kernel_name("nvfp4", route.name, element, up=activates, gate=matrices > 1, split=output != element),
-        **{"INPUT": element, "OUTPUT": output, "MATRICES": matrices, "GRAIN": SCALE_ALIGNMENT},
+        **{"INPUT": element, "OUTPUT": output, "MATRICES": matrices, "GRAIN": grain},
         **{"ACTIVATES": activates, "ACTIVATION": activation or 0, "ROWS": route.rows, "STAGES": route.stages},
         **{"USES_WGMMA": route.uses_wgmma, "ARCHITECTURE_SPECIFIC": route.uses_wgmma, "PDL": 1},
     )
@@ -83,11 +83,12 @@ def sizes(route: GroupedGemm, shape: Sequence[int], row_tiles: int, matrices: in
 
 def combine(planner: Planner, fields: Sequence[Field], term: torch.dtype, y: Tensor, terms: int) -> None:
     """`fields` are the kernel's arrays, and `y` is like its result."""
-    threads = y.numel() // FRAGMENT
+    values = VECTOR_BYTES // term.itemsize  # of a thread
+    threads = y.numel() // values
     planner.launch(
         combine_kernel(ELEMENT_NAMES[term], ELEMENT_NAMES[y.dtype]),
         ceil_div(threads, _SMALL_THREADS),
         *fields,
         integers(terms, threads),
-        divisor(y.shape[-1] // FRAGMENT),
+        divisor(y.shape[-1] // values),
     )

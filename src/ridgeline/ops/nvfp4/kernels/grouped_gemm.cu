@@ -8,7 +8,8 @@
 // the narrowest that covers its rows, in multiples of 32.
 //
 // With ACTIVATES the result is an MLP's intermediate activations, already arranged for the next GEMM. Which rows of
-// weights a warp takes is chosen so that its results lie side by side. K is a multiple of 64, and the outputs are even.
+// weights a warp takes is chosen so that its results lie side by side. The outputs are even, GRAIN is 16 or 4, and each part
+// of K starts at an even step.
 //
 // Parameters: those of gemm.cuh, INPUT, OUTPUT, ACTIVATES, ROWS, STAGES, USES_WGMMA (on sm_90a; else mma.sync).
 #include "gemm.cuh"
@@ -18,7 +19,7 @@ constexpr int WARPS = 16, PRODUCERS = 4 * WARP, THREADS = WARPS * WARP + PRODUCE
 constexpr int WEIGHT_ROWS = WARPS * TILE_OUTPUTS, OUTPUTS = WEIGHT_ROWS / MATRICES;
 constexpr int STEP = 128, STEP_BLOCKS = STEP / BLOCK, STEP_VECTORS = STEP / WORD_VALUES, ROW_MULTIPLE = 32;
 constexpr int ROW_BYTES = STEP * sizeof(INPUT);  // of X, in a step
-constexpr int SCALE_COPY = 4;                    // bytes
+constexpr int SCALE_STEPS = 4;                   // whose scales are copied at once: a sector of each row
 using Values = Vector<INPUT, WORD_VALUES>;
 
 struct Params {
@@ -37,18 +38,28 @@ struct Item {
 struct alignas(128) Stage {
   Values x[ROWS / TILE_ROWS][STEP_VECTORS][TILE_ROWS];
   Values code_rows[WEIGHT_ROWS][4];
-  u16 scale_rows[WEIGHT_ROWS + WEIGHT_ROWS / 32][4];
 
-  // Both layouts are against bank conflicts, for rows that lie two or four apart, and for those that lie 32 apart.
+  // Against bank conflicts, for rows that lie two or four apart.
   DEVICE Values* codes(int row) { return code_rows[row ^ (row >> 1 ^ row >> 2) & 1]; }
-  DEVICE u16* scales(int row) { return scale_rows[row + row / 32]; }
 };
 
+// By a lane's two rows, its warp, pairs of steps, its group of four lanes, the step of a pair, and its place in the group.
+using Scales = u16[2][WARPS][SCALE_STEPS / 2][8][2][4];
+
+// Each buffer of scales serves one step or more, so it is free whenever the stage of its first step is.
 struct Shared {
   Stage stages[STAGES];
+  Scales scales[STAGES];
   Item items[STAGES];
   Mbarrier full[STAGES], empty[STAGES];
 };
+
+// The upper row of weights of a group of four lanes, within the item. Their lower one is LOWER further.
+constexpr int LOWER = ACTIVATES ? WEIGHT_ROWS / 2 : 1;
+constexpr int upper_row(int warp, int group) {
+  return ACTIVATES ? group / 2 * 32 + warp / 4 * 8 + warp % 4 + group % 2 * 4 : warp * TILE_OUTPUTS + 2 * group;
+}
+DEVICE int upper_row() { return upper_row(threadIdx.x / WARP, lane_id() / 4); }
 
 DEVICE Item item_at(const Params& p, u32 index) {
   Item item = {};
@@ -65,45 +76,74 @@ DEVICE Item item_at(const Params& p, u32 index) {
   return item;
 }
 
-// A producer thread's share of a step's codes or scales: SIZE bytes of every so many rows. Beyond them it writes zeros.
-template <int SIZE, int BYTES_PER_BLOCK>
-struct WeightLoader {
-  static constexpr int COLUMNS = STEP_BLOCKS * BYTES_PER_BLOCK / SIZE, AT_ONCE = PRODUCERS / COLUMNS;
-  static constexpr bool OF_CODES = BYTES_PER_BLOCK > 1;
+// A producer thread's share of a step's codes. Beyond the matrix it writes zeros, as does `ScaleLoader`.
+struct CodeLoader {
+  static constexpr int AT_ONCE = PRODUCERS / 4;  // rows
   char* sources[MATRICES];
 
-  DEVICE static int row() { return threadIdx.x % PRODUCERS / COLUMNS; }
-  DEVICE static int column() { return threadIdx.x % COLUMNS * SIZE; }
-  DEVICE static const Array& array(const Params& p, int i) {
-    return OF_CODES ? p.matrices[i].codes : p.matrices[i].scales;
-  }
+  DEVICE static int row() { return threadIdx.x % PRODUCERS / 4; }
+  DEVICE static int block() { return threadIdx.x % 4 * FRAGMENT_BLOCKS; }
 
-  DEVICE WeightLoader(const Params& p, const Item& item, int block) {
+  DEVICE CodeLoader(const Params& p, const Item& item, int first_block) {
 #pragma unroll
     for (int i = 0; i < MATRICES; ++i)
-      sources[i] = array(p, i).template at<char>(item.first_output + row(), 0, item.expert) + block * BYTES_PER_BLOCK + column();
+      sources[i] = p.matrices[i].codes.at<char>(item.first_output + row(), 0, item.expert) +
+                   (first_block + block()) * BLOCK_BYTES;
   }
 
   DEVICE void copy(const Params& p, Stage& stage, int rows_left, int blocks_left) {
-    char* first = OF_CODES ? reinterpret_cast<char*>(stage.codes(row())) : reinterpret_cast<char*>(stage.scales(row()));
-    constexpr int APART = OF_CODES ? AT_ONCE * sizeof(Stage::code_rows[0]) : (AT_ONCE + AT_ONCE / 32) * STEP_BLOCKS;
-    const int rows = column() < blocks_left * BYTES_PER_BLOCK ? rows_left - row() : 0;
+    Values* first = stage.codes(row()) + threadIdx.x % 4;
+    const int rows = block() < blocks_left ? rows_left - row() : 0;
 #pragma unroll
-    for (int n = 0; n < WEIGHT_ROWS / AT_ONCE; ++n) {
-      const int i = n * AT_ONCE / OUTPUTS, skipped = n * AT_ONCE % OUTPUTS;
-      cp_async<SIZE>(first + column() + n * APART, advance(sources[i], skipped, array(p, i).stride[0]), skipped < rows);
+    for (int n = 0; n < WEIGHT_ROWS; n += AT_ONCE) {
+      const int i = n / OUTPUTS, skipped = n % OUTPUTS;
+      cp_async(first + 4 * n, advance(sources[i], skipped, p.matrices[i].codes.stride[0]), skipped < rows);
     }
 #pragma unroll
-    for (char*& source : sources) source += STEP_BLOCKS * BYTES_PER_BLOCK;
+    for (char*& source : sources) source += STEP_BLOCKS * BLOCK_BYTES;
+  }
+};
+
+// The same for the scales of SCALE_STEPS steps. Copied a step at a time, they would cost more than the codes.
+struct ScaleLoader {
+  static constexpr int AT_ONCE = PRODUCERS / 16;  // warps whose rows are copied
+  char* sources[MATRICES];
+
+  DEVICE static int warp() { return threadIdx.x % PRODUCERS / 16; }
+  DEVICE static int group() { return threadIdx.x / 2 % 8; }
+  DEVICE static int block() { return threadIdx.x % 2 * VECTOR_BYTES; }
+
+  DEVICE ScaleLoader(const Params& p, const Item& item, int first_block) {
+#pragma unroll
+    for (int i = 0; i < MATRICES; ++i)
+      sources[i] = p.matrices[i].scales.at<char>(item.first_output + upper_row(warp(), group()), 0, item.expert) +
+                   first_block + block();
+  }
+
+  DEVICE void copy(const Params& p, Scales& scales, int rows_left, int blocks_left) {
+    const int rows = rows_left - upper_row(warp(), group());
+#pragma unroll
+    for (int n = 0; n < 2 * WARPS / AT_ONCE; ++n) {
+      const int half = n % 2, warps = n / 2 * AT_ONCE, i = half % MATRICES;
+      const int skipped = upper_row(warps, 0) + (MATRICES == 1 ? half * LOWER : 0);
+      const char* source = advance(sources[i], skipped, p.matrices[i].scales.stride[0]);
+      char* target = reinterpret_cast<char*>(scales[half][warp() + warps][threadIdx.x % 2][group()]);
+#pragma unroll
+      for (int at = 0; at < VECTOR_BYTES; at += GRAIN)
+        cp_async<GRAIN>(target + at, source + at, skipped < rows && block() + at < blocks_left);
+    }
+#pragma unroll
+    for (char*& source : sources) source += SCALE_STEPS * STEP_BLOCKS;
   }
 };
 
 DEVICE void producer(const Params& p, Shared& shared) {
   const int thread = threadIdx.x % PRODUCERS;
-  u32 turn = 0;
+  u32 turn = 0, scale_turn = 0;
   const auto await_room = [&] {
     if (turn >= STAGES) shared.empty[turn % STAGES].wait(turn / STAGES - 1);
   };
+  if (p.tiles) griddepcontrol_wait();
   for (u32 index = blockIdx.x;; index += u32(p.ctas)) {
     const Item item = item_at(p, index);
     await_room();
@@ -115,32 +155,33 @@ DEVICE void producer(const Params& p, Shared& shared) {
     }
     const int first_step = item.part * int(p.part_steps), rows_left = int(p.outputs) - item.first_output;
     const int x_bytes = (item.rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS * ROW_BYTES;
-    WeightLoader<VECTOR_BYTES, BLOCK_BYTES> codes(p, item, first_step * STEP_BLOCKS);
-    WeightLoader<SCALE_COPY, 1> scales(p, item, first_step * STEP_BLOCKS);
+    CodeLoader codes(p, item, first_step * STEP_BLOCKS);
+    ScaleLoader scales(p, item, first_step * STEP_BLOCKS);
     const INPUT* x = p.x.at<INPUT>(item.first_row / TILE_ROWS, first_step);
-    int blocks_left = int(p.blocks) - first_step * STEP_BLOCKS;
+    const auto load_weights = [&](int step, int stage) {
+      const int blocks_left = int(p.blocks) - (first_step + step) * STEP_BLOCKS;
+      codes.copy(p, shared.stages[stage], rows_left, blocks_left);
+      if (step % SCALE_STEPS == 0) scales.copy(p, shared.scales[scale_turn++ % STAGES], rows_left, blocks_left);
+      shared.full[stage].arrive_after_cp_async();
+    };
+    // arrange.cu has awaited whatever wrote the weights, so the first of them need not wait for it.
+    const int early = USES_WGMMA && !ACTIVATES && turn == 0 ? min(item.steps, STAGES) : 0;
 #pragma unroll 1
-    for (int steps = item.steps; steps > 0; --steps, ++turn, blocks_left -= STEP_BLOCKS, x += p.x.stride[1]) {
+    for (int step = 0; step < early; ++step) load_weights(step, step);
+    if (turn == 0) griddepcontrol_wait();
+#pragma unroll 1
+    for (int step = 0; step < item.steps; ++step, ++turn, x += p.x.stride[1]) {
       await_room();
-      Stage& stage = shared.stages[turn % STAGES];
-      Mbarrier& full = shared.full[turn % STAGES];
+      Values* target = shared.stages[turn % STAGES].x[0][0];
       if constexpr (USES_WGMMA) {
-        if (thread == 0) full.bulk_copy(stage.x, x, x_bytes);
+        if (thread == 0) shared.full[turn % STAGES].bulk_copy(target, x, x_bytes);
       } else {
-        for (int i = thread; i * VECTOR_BYTES < x_bytes; i += PRODUCERS) cp_async(stage.x[0][0] + i, x + i * WORD_VALUES);
-        if (thread == 0) full.arrive();
+        for (int i = thread; i * VECTOR_BYTES < x_bytes; i += PRODUCERS) cp_async(target + i, x + i * WORD_VALUES);
+        if (thread == 0) shared.full[turn % STAGES].arrive();
       }
-      codes.copy(p, stage, rows_left, blocks_left), scales.copy(p, stage, rows_left, blocks_left);
-      full.arrive_after_cp_async();
+      if (step >= early) load_weights(step, turn % STAGES);
     }
   }
-}
-
-// A lane's upper row of weights within the item. Its lower one is LOWER further.
-constexpr int LOWER = ACTIVATES ? WEIGHT_ROWS / 2 : 1;
-DEVICE int upper_row() {
-  const int warp = threadIdx.x / WARP, group = lane_id() / 4;
-  return ACTIVATES ? group / 2 * 32 + warp / 4 * 8 + warp % 4 + group % 2 * 4 : warp * TILE_OUTPUTS + 2 * group;
 }
 
 // Adds the MMAs of BLOCKS blocks of each of a lane's rows, from `first_block` on.
@@ -227,9 +268,9 @@ DEVICE void store_rows(const Params& p, const Item& item, const float* acc, cons
 }
 
 template <int N>
-DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn) {
+DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn, u32& scale_turn) {
   if constexpr (N < ROWS)
-    if (item.rows > N) return run_item<N + ROW_MULTIPLE>(p, shared, item, turn);
+    if (item.rows > N) return run_item<N + ROW_MULTIPLE>(p, shared, item, turn, scale_turn);
   float scales[2], acc[N / 2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -239,18 +280,18 @@ DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn
   Stage& first = shared.stages[0];
   const Values* own_codes[] = {pinned_shared(first.codes(upper_row()) + lane_id() % 4),
                                pinned_shared(first.codes(upper_row() + LOWER) + lane_id() % 4)};
-  const u16* own_scales = pinned_shared(first.scales(upper_row()) + lane_id() % 4);
+  const u16* own_scales = pinned_shared(&shared.scales[0][0][threadIdx.x / WARP][0][lane_id() / 4][0][lane_id() % 4]);
 #pragma unroll 1
-  for (const u32 end = turn + item.steps; turn != end; ++turn) {
+  for (u32 step = 0; step < item.steps; ++step, ++turn) {
     Stage& stage = shared.stages[turn % STAGES];
     shared.full[turn % STAGES].wait(turn / STAGES);
+    const u32 buffer = (scale_turn + step / SCALE_STEPS) % STAGES;
+    const u16* step_scales = reinterpret_cast<const Scales*>(own_scales)[buffer][0][0][step % SCALE_STEPS / 2][0][step % 2];
     Fragment fragments[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const u32 skipped = turn % STAGES * sizeof(Stage);
-      const Values codes = own_codes[i][skipped / sizeof(Values)];
-      fragments[i] = {{codes.word[0], codes.word[1], codes.word[2], codes.word[3]},
-                      own_scales[skipped / sizeof(u16) + i * (LOWER + LOWER / 32) * 4]};
+      const Values codes = own_codes[i][turn % STAGES * (sizeof(Stage) / sizeof(Values))];
+      fragments[i] = {{codes.word[0], codes.word[1], codes.word[2], codes.word[3]}, step_scales[i * sizeof(Scales) / 4]};
     }
     constexpr int BLOCKS = USES_WGMMA && N <= 64 ? FRAGMENT_BLOCKS : 1;  // as many as there are registers for
 #pragma unroll
@@ -258,19 +299,20 @@ DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn
     if constexpr (!USES_WGMMA) __syncwarp();
     if (lane_id() == 0) shared.empty[turn % STAGES].arrive();
   }
+  scale_turn += (item.steps + SCALE_STEPS - 1) / SCALE_STEPS;
   scales[0] *= SCALED_UNIT, scales[1] *= SCALED_UNIT;
   if constexpr (ACTIVATES) store_activated<N>(p, item, acc, scales);
   else store_rows<N>(p, item, acc, scales);
 }
 
 DEVICE void consumer(const Params& p, Shared& shared) {
-  for (u32 turn = 0;;) {
+  for (u32 turn = 0, scale_turn = 0;;) {
     shared.full[turn % STAGES].wait(turn / STAGES);
     Item item = shared.items[turn % STAGES];
     // The compiler has to know that these are the same in all lanes, or it serialises the WGMMAs.
     item.rows = __shfl_sync(ALL_LANES, item.rows, 0), item.steps = __shfl_sync(ALL_LANES, item.steps, 0);
     if (item.steps == 0) return;
-    run_item<USES_WGMMA ? ROW_MULTIPLE : ROWS>(p, shared, item, turn);
+    run_item<USES_WGMMA ? ROW_MULTIPLE : ROWS>(p, shared, item, turn, scale_turn);
   }
 }
 
@@ -278,13 +320,13 @@ KERNEL(THREADS, 1, Params) {
   Shared& shared = shared_memory<Shared>();
   if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(PRODUCERS + 1), shared.empty[threadIdx.x].init(WARPS);
   __syncthreads();
-  griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
   if (__shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) >= WARPS) {
     if constexpr (USES_WGMMA) setmaxnreg_dec<32>();
     producer(p, shared);
   } else {
     if constexpr (USES_WGMMA) setmaxnreg_inc<112>();
+    griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
     consumer(p, shared);
   }
 }

@@ -60,13 +60,15 @@ KERNEL(THREADS, 1, GemmParams) {
   if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(1), shared.empty[threadIdx.x].init(WARPS);
   const WeightRows<2> weight_rows(p, first_output + warp_output + lane / 4, TILE_OUTPUTS / 2, 0);
   __syncthreads();
-  griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
 
+  // arrange.cu has awaited whatever wrote the weights, so the first of them need not wait for it.
   const int first_block = k_group * STEP_BLOCKS + lane % 4 * FRAGMENT_BLOCKS;
   Fragment fragments[PREFETCH_DISTANCE][2];
 #pragma unroll
   for (int i = 0; i < PREFETCH_DISTANCE; ++i) weight_rows.load(fragments[i], first_block + i * STAGE_BLOCKS);
+  const Storer<INPUT, OUTPUTS, THREADS> storer(p, first_output);
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   const Stage* arranged = reinterpret_cast<const Stage*>(p.x.data) + row_tile * turns;
   const auto fill = [&](u32 stage, u32 phase) {
     if (phase * STAGES + stage >= turns) return;
@@ -74,7 +76,6 @@ KERNEL(THREADS, 1, GemmParams) {
     if (lane == 0) shared.full[stage].bulk_copy(shared.stages[stage], arranged + phase * STAGES + stage, sizeof(Stage));
   };
   if (warp < STAGES) fill(warp, 0);
-  const Storer<INPUT, OUTPUTS, THREADS> storer(p, first_output);
 
   float acc[ROWS / 2] = {};
   const u32 x = smem_descriptor_address(shared.stages) + k_group * STEP_VECTORS;

@@ -19,7 +19,7 @@ def test_smollm2_is_quantised_saved_reloaded_scored_and_talks(smol, prose, tmp_p
 
     assert cli.main(["quantize", str(smol), str(tmp_path), "--eval", str(prose), "--eval-tokens", "512"]) == 0
     output, progress = capsys.readouterr()
-    assert "[209/210] model.layers.29.mlp.down_proj" in progress
+    assert "[209/210] model.layers.29." in progress
     assert "256.6 MiB -> 111.1 MiB" in output
     before, after = map(float, re.search(r"Perplexity on 512 tokens: (\S+) -> (\S+)", output).groups())
     assert 1 < before < after < 1.25 * before < 25

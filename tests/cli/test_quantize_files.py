@@ -1,5 +1,6 @@
 """What `ridgeline quantize` keeps, replaces and leaves behind, and how it fails."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -9,7 +10,9 @@ import pytest
 import torch
 
 from ridgeline import cli, nvfp4
-from ridgeline.quantization import conversion, scoring
+from ridgeline.cli import quantize as command
+from ridgeline.quantization import scoring
+from ridgeline.quantization.rounding import Rounding
 from tests.common import DATA
 from tests.quantization import models
 from tests.quantization.models import edit_json, edit_tensors, logits, safetensors, snapshot, transformers
@@ -134,7 +137,8 @@ def failure(capsys, *arguments):
     ],
 )
 def test_no_memory_and_ctrl_c_take_one_line(monkeypatch, capsys, function, message):
-    monkeypatch.setattr(conversion, "quantize_model", function)
+    monkeypatch.setattr(Rounding, "layer", function)
+    monkeypatch.setattr(command, "progress_bar", contextlib.nullcontext)
     assert message in failure(capsys, "dense", "out")
 
 

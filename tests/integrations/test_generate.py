@@ -12,7 +12,7 @@ from ridgeline import nvfp4
 from ridgeline.generation import loop
 from ridgeline.integrations.generate import decoding
 from tests.common import is_emulated
-from tests.quantization.models import make, transformers
+from tests.quantization.models import MIXTURES, make, transformers
 
 GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
 WINDOWED = GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
@@ -35,6 +35,12 @@ MODELS = {
     "Mamba": ("Mamba", SCAN | {"use_bias": True}),
     "FalconMamba": ("FalconMamba", SCAN),
     "Jamba": ("Jamba", JAMBA | {"num_experts": 4, "use_mamba_kernels": False}),
+    "Mixtral": ("Mixtral", MIXTURES["Mixtral"] | {"sliding_window": 5}),
+    "Qwen3Moe": (
+        "Qwen3Moe",
+        MIXTURES["Qwen3Moe"] | {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 5},
+    ),
+    "Glm4Moe": ("Glm4Moe", MIXTURES["Glm4Moe"] | {"use_qk_norm": True, "routed_scaling_factor": 2.5}),
 }
 PROMPTS = [[5, 17, 3, 60, 8, 91, 44, 23, 9], [70, 4], [12, 33, 33, 85, 6, 50]]
 
@@ -104,12 +110,22 @@ def test_tokens_and_logits_are_transformers(real_device, logits, monkeypatch, na
     assert_same(model, stock, inputs=batch(model, PROMPTS[:1]))
 
 
+@pytest.mark.parametrize("name", ["Jamba", "Mixtral", "Qwen3Moe", "Glm4Moe"])
+def test_4_bit_experts_give_the_tokens_of_transformers_loop(real_device, name):
+    model, stock = pair(name, real_device)
+    for each in (model, stock):
+        assert "NVFP4 experts" in nvfp4.quantize_model(each, search=False).replaced.values()
+    assert_same(model, stock)
+
+
 @pytest.mark.parametrize("quantised", [False, True])
-@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma2", "Phi3", "Mamba", "Jamba"])
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Gemma2", "Phi3", "Mamba", "Jamba", "Qwen3Moe", "Glm4Moe"])
 def test_the_fused_kernels_in_16_bits(kernel_device, logits, name, quantised):
     if is_emulated(kernel_device) and (name, quantised) != ("Llama", False):
         pytest.skip("each emulated variant takes seconds to build")
-    experts = {"num_experts": 1} if name == "Jamba" else {}  # whose choice a rounding may change
+    # A rounding may change the choice of experts, so there is none to make.
+    experts = {"Jamba": {"num_experts": 1}, "Qwen3Moe": {"num_experts_per_tok": 4}}.get(name, {})
+    experts |= {"num_experts_per_tok": 4, "topk_group": 2} if name == "Glm4Moe" else {}
     model, stock = pair(name, kernel_device, torch.bfloat16, intermediate_size=128, **experts)
     if quantised:
         nvfp4.quantize_model(model), nvfp4.quantize_model(stock)

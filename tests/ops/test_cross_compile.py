@@ -26,6 +26,7 @@ def kernels(gpu):
     yield from attention_variants.kernels(exhaustive)
     yield from attention_variants.decode_kernels(gpu, exhaustive)
     yield from mlp_variants.gemv_kernels(gpu, exhaustive)
+    yield from mlp_variants.expert_kernels(gpu, exhaustive)
     yield from norm_variants.kernels(gpu, exhaustive)
     yield from hadamard_variants.kernels(gpu, exhaustive)
     yield from mamba_variants.kernels(gpu, exhaustive)

@@ -26,6 +26,7 @@ from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
 from ridgeline.ops.mlp import api as mlp_api
 from ridgeline.ops.mlp import routes as mlp_routes
 from ridgeline.ops.mlp.calls import UNGATED, GemvCall
+from ridgeline.ops.mlp.experts import router
 from ridgeline.ops.mlp.routes import Mode
 from ridgeline.ops.norm import api as norm
 from ridgeline.ops.nvfp4 import routes as nvfp4_routes
@@ -36,6 +37,7 @@ from tests.ops.attention.test_decode import make as decode_call
 from tests.ops.hyena.common import Filter, make_mixer, streams
 from tests.ops.mamba.common import conv_inputs, force, scan_inputs, without
 from tests.ops.mamba.variants import scan_features
+from tests.ops.mlp import test_experts
 from tests.ops.mlp import variants as mlp_variants
 from tests.ops.mlp.common import operands
 from tests.ops.mlp.test_fused_gemv import layer as gemv_layer
@@ -216,6 +218,20 @@ def nvfp4_gemms(patch, device, case):
     return nvfp4.linear(x, weight), ridgeline.gated_mlp(**arguments | packed)
 
 
+@route([1, 3])
+def nvfp4_grouped_gemm(patch, device, parts):
+    chosen = replace(nvfp4_routes.choose_grouped(HOPPER), parts=parts)
+    patch.setattr(nvfp4_routes, "choose_parts", lambda _, rows, *__: [(chosen, rows)])
+    return nvfp4.linear(torch.randn(139, 2112).to(device, BF16), random_weight(264, 2112, device, True))
+
+
+@route(["gemvs", "wgmma", "mma"], [True, False])
+def experts(patch, device, chosen, gated):
+    test_experts.force(chosen, device, patch)
+    x, indices, weights, *matrices = test_experts.problem(device, BF16, 150, 3, 5, 768, 320, 264, gated)
+    return nvfp4.experts(x, indices - 1, weights, *matrices), router.top_k(x[:, :70], 3, gated)
+
+
 @route(DTYPES)
 def nvfp4_conversions(patch, device, dtype):
     w, signs = torch.randn(131, 384).to(device, dtype), torch.ones(128, dtype=torch.int8, device=device)
@@ -260,7 +276,7 @@ def hyena_batched_step(patch, device, kind):
     return mixer.step(torch.randn(9, 384).to(device, BF16), state := mixer.zero_state(9)), state
 
 
-@route([1, 2], [False, True], [UNGATED, 0])
+@route([1, 2], [False, True, "fp8"], [UNGATED, 0])
 def fused_gemv(patch, device, rows, packed, activation):
     x, outputs = torch.randn(rows, 1088).to(device, BF16), [6003, 6003] if activation == 0 else [14001, 19, 16]
     parts = [part for size in outputs for part in gemv_layer(device, BF16, size, 1088, packed, True)[0]]

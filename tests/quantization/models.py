@@ -76,3 +76,46 @@ def write_with_modelopt(model, folder, exclude, **options):
     recipe = quantization.W4A16_NVFP4_CFG
     recipe = recipe | {"quant_cfg": [*recipe["quant_cfg"], {"quantizer_name": exclude, "enable": False}]}
     export_hf_checkpoint(quantization.quantize(model, recipe), export_dir=folder, **options)
+
+
+_SMALL = {"num_key_value_heads": 2, "moe_intermediate_size": 48, "num_experts_per_tok": 2}
+_GROUPED = _SMALL | {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
+_LINEAR = {f"linear_{kind}": 16 for kind in ("key_head_dim", "value_head_dim")}
+_LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 16}
+MIXTURES = {
+    "Qwen3Moe": _SMALL | {"num_experts": 4, "norm_topk_prob": True},
+    "Qwen3Next": _SMALL
+    | _LINEAR
+    | {"num_experts": 4, "shared_expert_intermediate_size": 32, "layer_types": ["linear_attention", "full_attention"]},
+    "Mixtral": {"num_key_value_heads": 2, "num_local_experts": 4},
+    "DeepseekV3": _GROUPED | _LATENT | {"num_key_value_heads": 4},
+    "Glm4Moe": _GROUPED | {"head_dim": 16},
+    "Llama4Text": {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 4, "intermediate_size_mlp": 64},
+    "NemotronH": _SMALL
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32, "head_dim": 16}
+    | {"layers_block_type": ["attention", "moe"]},
+}
+
+
+def mixture(kind, dtype=torch.float32, **changes):
+    return make(kind, dtype, **MIXTURES[kind] | changes)
+
+
+def vision(kind, dtype=torch.float32):
+    text = SIZES | {"head_dim": 16, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
+    tower = {key: value for key, value in SIZES.items() if key != "vocab_size"} | {"image_size": 32, "patch_size": 16}
+    settings = {"text_config": text, "vision_config": tower}
+    if kind == "Gemma3":
+        settings["mm_tokens_per_image"] = 4
+    elif kind == "Llama4":
+        text |= MIXTURES["Llama4Text"]
+        tower |= {"intermediate_size": 256, "vision_output_dim": 64, "projector_input_dim": 64}
+        tower["projector_output_dim"] = 64
+    elif kind.startswith("Qwen"):
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+        text |= MIXTURES["Qwen3Moe"] if "Moe" in kind else {}
+        sizes = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+        settings["vision_config"] = sizes | {"deepstack_visual_indexes": []}
+    config = getattr(transformers, f"{kind}Config")(**settings)
+    return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()

@@ -74,9 +74,6 @@ def is_right_in_transformers(model, folder):
     return bool((found - logits(model)).norm() < 0.05 * found.norm())
 
 
-LLAMA4 = {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2, "intermediate_size_mlp": 64}
-
-
 @pytest.mark.parametrize(
     ("kind", "changes", "options", "expected"),
     [
@@ -86,7 +83,10 @@ LLAMA4 = {"num_key_value_heads": 2, "head_dim": 16, "num_local_experts": 2, "int
         ("Llama", {}, {"rotation": 16}, ["transformers ignores this checkpoint's rotations", "tensor parallelism"]),
         ("Qwen2", {"num_key_value_heads": 2}, {"rotation": 16}, ["transformers ignores", "rotated and has a bias"]),
         ("Mamba", {"intermediate_size": 128}, {}, ["transformers cannot load this checkpoint"]),
-        ("Llama4Text", LLAMA4, {}, ["transformers will load this checkpoint without its stacked experts"]),
+        ("Llama4Text", models.MIXTURES["Llama4Text"], {}, []),
+        ("Llama4Text", models.MIXTURES["Llama4Text"], {"skip": ["experts"]}, []),
+        ("Mixtral", models.MIXTURES["Mixtral"], {}, ["transformers loads 4-bit experts without their global scales"]),
+        ("Mixtral", models.MIXTURES["Mixtral"], {"skip": ["experts"]}, []),
     ],
 )
 def test_saving_names_each_reader_that_would_go_wrong(tmp_path, kind, changes, options, expected):
@@ -96,6 +96,21 @@ def test_saving_names_each_reader_that_would_go_wrong(tmp_path, kind, changes, o
     assert len(said) == len(expected) and all(map(str.__contains__, said, expected)), said
     assert torch.equal(logits(nvfp4.load_model(tmp_path)), logits(model))
     assert is_right_in_transformers(model, tmp_path) != any(line.startswith("transformers") for line in said)
+
+
+@pytest.mark.parametrize("kind", ["Gemma3", "Llava", "Llama4", "Qwen2_5_VL", "Mistral3"])
+def test_a_vision_model_keeps_its_tower_dense_and_opens_in_transformers(tmp_path, kind):
+    pytest.importorskip("compressed_tensors")
+    model = models.vision(kind, torch.bfloat16)
+    report = nvfp4.quantize_model(model, search=False)
+    assert report.replaced and all("language_model" in name for name in report.replaced)
+    assert said_on_saving(model, tmp_path) == []
+    other, info = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(info.values())
+    assert (logits(other) - logits(model)).norm() < 0.03 * logits(model).norm()
+    assert any("vis" in name for name in nvfp4.quantize_model(model, search=False, towers=True).replaced)
+    said_on_saving(model, tmp_path)
+    assert torch.equal(logits(nvfp4.load_model(tmp_path)), logits(model))
 
 
 @pytest.fixture

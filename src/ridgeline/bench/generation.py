@@ -22,6 +22,10 @@ _WARM_UP_TOKENS = 4
 _SPREAD_LIMIT, _GAP_LIMIT = 0.3, 0.5
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 _LLAMA |= {"num_key_value_heads": 8, "vocab_size": 128256}
+_QWEN = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+_QWEN |= {"head_dim": 128, "vocab_size": 151936, "num_experts": 128, "num_experts_per_tok": 8}
+_QWEN |= {"moe_intermediate_size": 768, "norm_topk_prob": True}
+_TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # With transformers' default of 0.1, rounding grows until bfloat16 and float32 give unrelated tokens.
 _MAMBA: dict[str, Any] = {"hidden_size": 2048, "num_hidden_layers": 48, "vocab_size": 50280, "initializer_range": 0.02}
 _TINY: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -68,16 +72,21 @@ def prepare_evo2(models: evo2.Models, count: int, length: int, rows: int, distin
     return Prepared(own, errors, others)
 
 
-def prepare_transformers(device: torch.device, sizes: _Sizes, kind: str, quantises: bool) -> Prepared:
-    generation.release()
+def random_model(device: torch.device, kind: str) -> Any:
     torch.manual_seed(0)
     transformers, on_gpu = importlib.import_module("transformers"), device.type == "cuda"
-    dimensions = {"Llama": _LLAMA, "Mamba": _MAMBA}[kind] if on_gpu else _TINY
+    dimensions = {"Llama": _LLAMA, "Mamba": _MAMBA, "Qwen3Moe": _QWEN}[kind] if on_gpu else _TINY
+    dimensions = dimensions | (_TINY_EXPERTS if kind == "Qwen3Moe" and not on_gpu else {})
     # With tied embeddings a random model would only repeat its last token.
     config = getattr(transformers, f"{kind}Config")(**dimensions, tie_word_embeddings=False)
     with device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else None).eval()
-        prompt = torch.randint(config.vocab_size, (1, sizes.text_tokens))
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if on_gpu else None).eval()
+
+
+def prepare_transformers(device: torch.device, sizes: _Sizes, kind: str, quantises: bool) -> Prepared:
+    generation.release()
+    model = random_model(device, kind)
+    prompt = torch.randint(model.config.vocab_size, (1, sizes.text_tokens), device=device)
     if quantises:
         quantize_model(model)
     accelerate(model)

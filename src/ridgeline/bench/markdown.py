@@ -15,6 +15,7 @@ _TITLES = {
     "mamba": "Mamba",
     "mlp": "Gated MLP",
     "nvfp4": "NVFP4",
+    "experts": "NVFP4 experts",
     "hadamard": "Hadamard transform",
     "norm": "RMSNorm and rotary",
     "training": "Training",

@@ -46,7 +46,7 @@ def _route(device: torch.device, name: str) -> str:
     return "portable" if why_no_kernels(device) else name
 
 
-def _exact(weight: NVFP4Tensor) -> Tensor:
+def exact_values(weight: NVFP4Tensor) -> Tensor:
     return reference.dequantize(*map(for_reference, (weight.codes, weight.scales, weight.global_scale)))
 
 
@@ -56,7 +56,7 @@ def quantized_parts(w: Tensor, global_scale: Tensor | None, rotation: int | None
 
 
 def decode_parts(parts: list[Tensor]) -> Tensor:
-    return _exact(NVFP4Tensor(*parts))
+    return exact_values(NVFP4Tensor(*parts))
 
 
 def _linear(rows: int, setting: Setting, device: torch.device) -> Instance:
@@ -65,7 +65,7 @@ def _linear(rows: int, setting: Setting, device: torch.device) -> Instance:
     parts = [] if why_no_kernels(device) else gemm.parts_of(x, weight.scales)
     return Instance(
         partial(api.linear, x, weight),
-        lambda dtype: reference.linear(for_reference(x), _exact(weight), None, dtype),
+        lambda dtype: reference.linear(for_reference(x), exact_values(weight), None, dtype),
         _route(device, "/".join(route.name for route, _ in parts) or "expanded"),
         nvfp4_baselines.linear(x, weight),
     )
@@ -99,7 +99,9 @@ def _quantize(has_scale: bool, setting: Setting, device: torch.device) -> Instan
 def _dequantize(setting: Setting, device: torch.device) -> Instance:
     weight = api.quantize(setting.dense(device))
     return Instance(
-        partial(weight.dequantize, setting.dtype), lambda dtype: _exact(weight).to(dtype), _route(device, "one pass")
+        partial(weight.dequantize, setting.dtype),
+        lambda dtype: exact_values(weight).to(dtype),
+        _route(device, "one pass"),
     )
 
 

@@ -16,7 +16,9 @@ import torch
 
 from ridgeline.bench import (
     accuracy,
+    calibration,
     evo2,
+    experts,
     finetune,
     generation,
     hadamard,
@@ -41,6 +43,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case | Job]]] = {
     "mamba": mamba.cases,
     "mlp": mlp.cases,
     "nvfp4": nvfp4.cases,
+    "experts": experts.cases,
     "hadamard": hadamard.cases,
     "norm": norm.cases,
     "training": training.cases,
@@ -48,6 +51,7 @@ FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case | Job]]] = {
     "evo2": evo2.jobs,
     "generation": generation.jobs,
     "finetune": finetune.jobs,
+    "calibration": calibration.jobs,
 }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ridgeline.ops.attention import api as attention
 from ridgeline.ops.attention.calls import DecodeCall
 from ridgeline.ops.mlp import api as mlp
-from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall, Matrix
+from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall, GemvOnly, Matrix
 from ridgeline.ops.mlp.portable import FUNCTIONS
 from ridgeline.ops.norm.api import rms_norm
 
@@ -31,8 +31,8 @@ def _fused(
     x: Tensor, layers: Sequence[Layer], norm: Norm | None = None, residual: Tensor | None = None, act: int = UNGATED
 ) -> Tensor | None:
     """Return None if no single kernel does it."""
-    matrices = [layer for layer in layers if isinstance(layer, Matrix)]
-    if len(matrices) < len(layers):
+    matrices: list[Any] = [layer.matrix if isinstance(layer, GemvOnly) else layer for layer in layers]
+    if not all(isinstance(each, Matrix) for each in matrices):
         return None
     fields: list[Any] = [*(norm or (None, 0.0, False)), residual, act, *(part for each in matrices for part in each)]
     call = GemvCall(x, *fields)
@@ -40,7 +40,7 @@ def _fused(
 
 
 def _parts(y: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
-    return y.split([len(matrix.weight) for matrix in layers], 1)
+    return y.split([len((each.matrix if isinstance(each, GemvOnly) else each).weight) for each in layers], 1)
 
 
 def project(x: Tensor, *layers: Layer) -> Sequence[Tensor]:
@@ -59,6 +59,10 @@ class ResidualStream:
 
     def add(self, y: Tensor) -> None:
         self._x, self._pending = self._x if self._pending is None else self._x + self._pending, y
+
+    def add_within(self, plus: Callable[[Tensor], Tensor]) -> None:
+        """`plus` returns the sum of what it is given and a result of its own."""
+        self._x = plus(self._x)
 
     def normed(self, norm: Norm) -> Tensor:
         if self._pending is None:

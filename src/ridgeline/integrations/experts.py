@@ -22,16 +22,16 @@ _LLAMA4 = "transformers.models.llama4.modeling_llama4.Llama4TextExperts"
 _GATED, _UNGATED = ("gate_up_proj", "down_proj"), ("up_proj", "down_proj")
 
 
-def _is_llama4(module: Any) -> bool:
+def is_llama4(module: Any) -> bool:
     return class_name(vars(module).get("dense_class", type(module))) == _LLAMA4
 
 
 def is_dense(module: nn.Module) -> bool:
-    return "down_proj" in module._parameters and ("has_gate" in vars(module) or _is_llama4(module))
+    return "down_proj" in module._parameters and ("has_gate" in vars(module) or is_llama4(module))
 
 
 def _is_transposed(module: nn.Module) -> bool:
-    return _is_llama4(module) or bool(module.is_transposed)
+    return is_llama4(module) or bool(module.is_transposed)
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
@@ -47,7 +47,7 @@ def why_no_kernel(module: nn.Module) -> str | None:
     gate = getattr(type(module), "_apply_gate", None)
     if set(module._parameters) != set(parameter_names(module)) or vars(module).get("has_post_expert_norm"):
         return "experts with biases or norms of their own"
-    if not (_is_llama4(module) or (module.is_concatenated and getattr(gate, "__name__", "") == "_default_apply_gate")):
+    if not (is_llama4(module) or (module.is_concatenated and getattr(gate, "__name__", "") == "_default_apply_gate")):
         return "experts with a gate of their own kind"
     if activation(module) is None:
         return "experts whose activation has no kernel"
@@ -77,11 +77,11 @@ def joined(module: nn.Module, dense: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def routing(module: nn.Module, *args: Any, **keywords: Any) -> tuple[Tensor, ...]:
     """Return the rows, their experts and the weights of those, from a call's arguments."""
     given = (*args, *(keywords[name] for name in ("hidden_states", "top_k_index", "top_k_weights") if name in keywords))
-    return experts.as_routed(given[0], len(module.get_parameter("down_proj"))) if _is_llama4(module) else given[:3]
+    return experts.as_routed(given[0], len(module.get_parameter("down_proj"))) if is_llama4(module) else given[:3]
 
 
 def convert(module: nn.Module, weights: Mapping[str, NVFP4Tensor]) -> None:
-    kind = PreroutedExperts if _is_llama4(module) else NVFP4Experts
+    kind = PreroutedExperts if is_llama4(module) else NVFP4Experts
     experts.convert(module, kind, weights, str(activation(module)))
 
 

@@ -117,7 +117,8 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
 
     Args:
         model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba, Jamba, Llama, Mistral,
-            Qwen2, Qwen3, Gemma 1 to 3 or Phi-3; or a module that contains one of those or a part of one.
+            Mixtral, Qwen2, Qwen3, Qwen3-MoE, GLM-4.5, Gemma 1 to 3 or Phi-3; or a module that contains
+            one of those or a part of one.
         recompute: MLPs keep no intermediate activations for the backward pass; see `gated_mlp`.
     """
     report, mlps = Report(), []

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ridgeline.nn.fp8 import E4M3, FP8Linear
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp.api import as_matrix
-from ridgeline.ops.mlp.calls import Matrix
+from ridgeline.ops.mlp.calls import GemvOnly, Matrix
 from ridgeline.runtime import torch_private
 
 
@@ -56,4 +57,7 @@ def matrices(*layers: Any) -> list[Matrix] | None:
 
 def matrix_or_module(layer: Any) -> Any:
     """Return a layer's weights, or the layer itself if it has to be called."""
+    is_fp8 = type(layer) is FP8Linear and layer.block is None and not layer.rounds_input
+    if is_fp8 and not (has_hooks(layer) or torch_private.may_have_global_hooks()):
+        return GemvOnly(Matrix(layer.codes.view(E4M3), None, layer.scales, layer.bias), layer)
     return (matrices(layer) or [layer])[0]

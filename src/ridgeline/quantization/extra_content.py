@@ -10,10 +10,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ridgeline.io import checkpoints
-from ridgeline.quantization.extras import require_transformers
 
 KEY, FORMAT = "ridgeline", 1
 _TEMPLATES = "additional_chat_templates"
@@ -69,17 +66,3 @@ def other_files(folder: Path) -> tuple[list[Path], list[Path]]:
             is_copied = path.name == _TEMPLATES or (path.is_file() and not _WEIGHTS.fullmatch(path.name))
             (copied if is_copied else left).append(path)
     return copied, left
-
-
-def unused_tensors(stored: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """Return those of a checkpoint's tensors that transformers did not load into `model`."""
-    loading, state = require_transformers("core_model_loading"), model.state_dict()
-    rules = require_transformers("conversion_mapping").get_model_conversion_mapping(model)
-    kinds = (loading.WeightRenaming, loading.WeightConverter)
-    renamings, converters = ([rule for rule in rules if isinstance(rule, kind)] for kind in kinds)
-
-    def is_used(key: str) -> bool:
-        renamed, _ = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        return key in state or renamed in state
-
-    return {key: tensor for key, tensor in stored.items() if not is_used(key)}

@@ -1,57 +1,59 @@
-"""Quantise a model's linear layers in place."""
+"""Quantise a model's linear layers and experts in place."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
-from types import MethodType
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ridgeline.integrations.patching import Report, innermost_forward, named_modules
-from ridgeline.nn.nvfp4 import NVFP4Linear, convert, require_finite
-from ridgeline.ops.hadamard.api import hadamard
-from ridgeline.ops.hadamard.checks import as_size
-from ridgeline.ops.hadamard.matrices import LARGEST_SIZE
-from ridgeline.ops.nvfp4 import api
-from ridgeline.ops.nvfp4.calls import BLOCK
-from ridgeline.quantization import groups, saving
-from ridgeline.quantization.selection import Selection
+from ridgeline.integrations import experts
+from ridgeline.integrations.patching import Report, named_modules
+from ridgeline.nn.nvfp4 import convert, require_finite
+from ridgeline.quantization import groups, saving, selection
+from ridgeline.quantization.calibration import Calibration, as_batches
+from ridgeline.quantization.moments import ExpertMoments, LinearMoments
+from ridgeline.quantization.rounding import Rounding, checked_rotation
 
-_QUANTISED = "NVFP4 linear layer"
-
-
-def checked_rotation(name: str, rotation: int | None) -> int | None:
-    """Checkpoints know Hadamard's matrix by name only for powers of two."""
-    if (rotation := as_size(name, rotation)) is not None and rotation & rotation - 1:
-        raise ValueError(f"{name} is {rotation}, expected a power of two")
-    return rotation
+METHODS = ("weighted", "gptq")
+_EXPERT_INPUT_VALUES = 2**28  # a guess, since it depends on the batches
 
 
-def _described(layer: Any) -> str:
-    return _QUANTISED if layer.rotation is None else f"{_QUANTISED}, rotated in blocks of {layer.rotation}"
+def checked_method(method: str | None, is_calibrated: bool, search: bool) -> str | None:
+    if method is not None and method not in METHODS:
+        raise ValueError(f"method is {method!r}, expected {' or '.join(map(repr, METHODS))}")
+    if method is not None and not is_calibrated:
+        raise ValueError(f"the method {method!r} needs calibration data")
+    if method == "weighted" and not search:
+        raise ValueError("the method 'weighted' is a search for scales, so the search cannot be turned off")
+    return method or ("gptq" if is_calibrated else None)
 
 
-def _block(dense: Tensor, rotation: int | None) -> int | None:
-    return None if rotation is None else math.gcd(rotation, dense.shape[1], LARGEST_SIZE)
+def _observed(
+    model: nn.Module, layers: Iterable[nn.Module], batches: list[Any], full: bool, rounding: Rounding
+) -> Iterator[tuple[nn.Module, Any]]:
+    """Yield each layer with its moments, or with None if no batch reached it."""
+
+    def observe(layer: nn.Module) -> Any:
+        return LinearMoments(full, rounding.rotated) if isinstance(layer, nn.Linear) else ExpertMoments(layer, full)
+
+    power = 2 if full else 1
+    sizes = {each: each.in_features**power if isinstance(each, nn.Linear) else _EXPERT_INPUT_VALUES for each in layers}
+    for window in Calibration(model, batches, rounding.device).windows(sizes, observe):
+        for layer in list(window):
+            yield layer, (moments if (moments := window.pop(layer)).count else None)
 
 
-def _amax(dense: Tensor, rotation: int | None, device: torch.device | str | None) -> Tensor:
-    """Return the largest magnitude that will be quantised, on the CPU."""
-    if dense.numel() == 0:
-        return torch.zeros((), device="cpu")
-    if rotation is not None:
-        with torch.autocast(torch.device(dense.device if device is None else device).type, enabled=False):
-            dense = hadamard(dense.to(device).float(), block_size=_block(dense, rotation))
-    return torch.stack(dense.aminmax()).abs().max().float().cpu()
-
-
-def _shared_scale(layers: list[Any], search: bool, rotation: int | None, device: Any) -> Tensor:
-    """Return the global scale that `quantize` would choose for the layers' weights as one matrix."""
-    amax = torch.stack([_amax(layer.weight.detach(), rotation, device) for layer in layers]).max()
-    return api.quantize(amax.repeat(BLOCK), search=search).global_scale
+def _convert(module: Any, rounding: Rounding, shared: Tensor | None, moments: Any) -> None:
+    if isinstance(module, nn.Linear):
+        weight = rounding.layer(module.weight, shared, moments and moments.take)
+        return convert(module, weight, rounding.block(module.in_features))
+    first = experts.matrices(module)
+    down = {"down": first.pop("down")}
+    found = rounding.experts(first, moments and partial(moments.of, is_down=False))
+    return experts.convert(module, found | rounding.experts(down, moments and partial(moments.of, is_down=True)))
 
 
 def quantize_model(
@@ -63,10 +65,13 @@ def quantize_model(
     progress: Callable[[str, int, int], None] | None = None,
     rotation: int | None = None,
     share_scales: bool = True,
+    calibration: Iterable[Any] | None = None,
+    method: str | None = None,
+    towers: bool = False,
 ) -> Report:
-    """Turn a model's `nn.Linear` layers into `NVFP4Linear`, in place, and report what was left dense and why.
+    """Turn a model's `nn.Linear` layers and stacked experts into 4 bits, in place. Report what was left dense and why.
 
-    That is the output head, embeddings, `dt_proj`, and whatever else cannot or should not be quantised. If a weight
+    That is the output head, embeddings, routers, and whatever else cannot or should not be quantised. If a weight
     holds a NaN or an infinity, `ValueError` names it and nothing is changed. A transformers model's
     `save_pretrained` then writes what `save_model` does.
 
@@ -75,39 +80,44 @@ def quantize_model(
         skip: Further layers to leave dense, by whole components of their names: `"down_proj"`, `"layers.0"`, `"*_b"`.
         device: Where to compute. Each layer goes there for a moment, and stays where it was.
         progress: Called with each layer's name, the number of layers done, and their total.
-        rotation: A power of two. Each layer's input and weights are rotated in Hadamard blocks of that size, or of
-            the largest power of two that divides its width. Measure the model's output first: it can get worse.
+        rotation: A power of two. Each linear layer's input and weights are rotated in Hadamard blocks of that size,
+            or of the largest power of two that divides its width. It made quality worse in every trial.
         share_scales: Give q, k and v one global scale, and gate and up another. Servers that join them need that.
+        calibration: Batches of typical input. Each is a tensor, a tuple of the model's arguments, or a mapping of its
+            keywords, whose `attention_mask` is honoured.
+        method: With `calibration`: `"weighted"` weighs the search by the size of each input channel. `"gptq"`, the
+            default, also lets each weight make up for the errors of those before it.
+        towers: Also quantise the vision and audio parts of a transformers language model.
     """
-    rotation = checked_rotation("rotation", rotation)
-    modules, report = dict(named_modules(model)), Report()
-    selection, chosen = Selection(modules, skip), {}
-    for name, module in modules.items():
-        if isinstance(module, NVFP4Linear):
-            report.replaced[name] = _described(module)
-        elif isinstance(module, nn.Linear) or any(p.dim() > 1 for p in module.parameters(recurse=False)):
-            if reason := selection.why_dense(name, module):
-                report.left[name] = reason
-            else:
-                require_finite(f"{name}.weight".lstrip("."), module.get_parameter("weight"))
-                chosen[name] = module
+    rounding = Rounding(search, checked_rotation("rotation", rotation), share_scales, device)
+    method = checked_method(method, calibration is not None, search)
+    batches, modules = None if calibration is None else as_batches(calibration), dict(named_modules(model))
+    left = selection.Selection(modules, skip, towers).reasons()
+    names = {modules[name]: name for name, reason in left.items() if reason is None}
+    for module, name in names.items():
+        for own, weight in module.named_parameters(recurse=False):
+            if weight.dim() > 1:
+                require_finite(f"{name}.{own}".lstrip("."), weight)
 
     shared: dict[str, Tensor] = {}
-    for group in groups.joined(chosen) if share_scales else ():
-        shared |= dict.fromkeys(group, _shared_scale([chosen[name] for name in group], search, rotation, device))
+    linear = [name for module, name in names.items() if isinstance(module, nn.Linear)]
+    for group in groups.joined(linear) if share_scales else ():
+        shared |= dict.fromkeys(group, rounding.global_scale([modules[name].get_parameter("weight") for name in group]))
 
-    for done, (name, module) in enumerate(chosen.items()):
-        if progress is not None:
-            progress(name, done, len(chosen))
-        dense, (slot, _) = module.get_parameter("weight").detach(), innermost_forward(module)
-        block, place = _block(dense, rotation), dense.device if device is None else device
-        scale = shared[name].to(place) if name in shared else None
-        weight = api.quantize(dense.to(place), search=search, global_scale=scale, rotation=block).to(dense.device)
-        # Checkpoints store the reciprocal. This moves the scale by at most a rounding, to one that survives that.
-        weight.global_scale = weight.global_scale.reciprocal().reciprocal()
-        convert(module, weight, block)
-        if slot in vars(module):
-            vars(module)[slot] = MethodType(NVFP4Linear.forward, module)
-        report.replaced[name] = _described(module)
-    saving.take_over_saving(modules[""])
-    return report
+    work: Iterable[tuple[nn.Module, Any]] = ((module, None) for module in names)
+    if batches is not None and names:
+        work = _observed(modules[""], names, batches, method == "gptq", rounding)
+    notes = {}
+    try:
+        for done, (module, moments) in enumerate(work):
+            if progress is not None:
+                progress(names[module], done, len(names))
+            try:
+                _convert(module, rounding, shared.get(names[module]), moments)
+            except ValueError as error:
+                raise ValueError(f"{names[module] or 'the layer'} cannot be quantised: {error}") from None
+            if method is not None:
+                notes[names[module]] = f"by {method}" if moments else "not calibrated, as no batch reached it"
+    finally:
+        saving.take_over_saving(modules[""])
+    return selection.report(modules, left, notes)

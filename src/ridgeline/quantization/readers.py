@@ -8,10 +8,9 @@ from typing import Any
 from torch import nn
 
 from ridgeline.integrations.nvfp4 import rotations
+from ridgeline.nn.experts import NVFP4Experts
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.quantization import groups
-
-_REBUILT_BY_TRANSFORMERS = "Llama4TextExperts"
 
 
 class CheckpointWarning(UserWarning):
@@ -39,8 +38,8 @@ def _in_transformers(model: nn.Module, skeleton: Any, quantised: list[str]) -> I
     kind = type(model).__name__
     if _needs_dense_weights(skeleton, quantised):
         yield f"transformers cannot load this checkpoint, since it reads dense weights to initialise a {kind}"
-    elif any(type(module).__name__ == _REBUILT_BY_TRANSFORMERS for module in model.modules()):
-        yield "transformers will load this checkpoint without its stacked experts, and give NaN or wrong results"
+    elif any(type(module) is NVFP4Experts for module in model.modules()):  # it builds Llama 4's as linear layers
+        yield "transformers loads 4-bit experts without their global scales, and will give wrong results"
     if any(map(_is_rotated, model.modules())):
         yield "transformers ignores this checkpoint's rotations, and will give wrong results without a warning"
 

@@ -6,6 +6,7 @@ import copy
 import os
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,17 +15,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ridgeline.integrations import experts
 from ridgeline.integrations.decisions import known_base
-from ridgeline.integrations.nvfp4.rotations import StoredRotation
+from ridgeline.integrations.nvfp4.rotations import StoredRotation, attached
 from ridgeline.io import checkpoints
+from ridgeline.nn.experts import NVFP4Experts
+from ridgeline.nn.fp8 import E4M3, FP8Linear
 from ridgeline.nn.nvfp4 import NVFP4Linear
+from ridgeline.nn.quantized import Quantized
+from ridgeline.ops.mlp.experts.calls import PARTS
 from ridgeline.ops.nvfp4.calls import SCALE_DTYPE
 from ridgeline.quantization import extra_content, readers, schemes, skeleton, transforms
 from ridgeline.quantization.extras import require_transformers
+from ridgeline.quantization.names import Names
+from ridgeline.quantization.selection import PRETRAINED, is_router
 from ridgeline.runtime import checks
 
 _SHARD_BYTES = 4 * 10**9
-_PRETRAINED = ("transformers.modeling_utils.PreTrainedModel",)
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
@@ -33,11 +40,17 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
     return {key: t for key, t in model.state_dict(keep_vars=True).items() if key.rpartition(".")[0] not in rotations}
 
 
-def _check_structure(model: Any, layers: dict[str, NVFP4Linear], rebuilt: nn.Module) -> None:
+def _check_structure(model: Any, layers: dict[str, Any], rebuilt: nn.Module) -> None:
     """Refuse a model that its own configuration would not build again, since it could not be loaded."""
     found: dict[str, Any] = {key: tensor.shape for key, tensor in _state(model).items()}
     for name, layer in layers.items():
-        found |= {f"{name}.weight": layer.weight.shape} | {f"{name}.{part}": None for part, _ in layer.named_buffers()}
+        if isinstance(layer, NVFP4Experts):
+            shapes = {own: torch.empty(layer.matrix(own).shape, device="meta") for own in layer.layers}
+            dense = experts.joined(layer, shapes) if "dense_class" in vars(layer) else {}
+        else:
+            dense = {"weight": layer.weight}
+        found |= {f"{name}.{own}": each.shape for own, each in dense.items()}
+        found |= {f"{name}.{part}": None for part, _ in layer.named_buffers()}
     expected = {key: tensor.shape for key, tensor in rebuilt.state_dict().items()}
     if strays := sorted(key for key in found | expected if found.get(key) != expected.get(key)):
         raise ValueError(
@@ -60,25 +73,46 @@ def _values(model: nn.Module, given: Mapping[str, Tensor] | None) -> dict[str, T
     return {key: by_identity[id(tensor)] for key, tensor in own.items()}
 
 
-def _tensors(state: dict[str, Tensor], layers: dict[str, NVFP4Linear]) -> dict[str, Tensor]:
-    """Return what the files hold, with each tied tensor under its first name only."""
+def _packed(name: str, codes: Tensor, scales: Tensor, global_scale: Tensor) -> dict[str, Tensor]:
+    layout, multipliers = schemes.COMPRESSED_TENSORS, global_scale.cpu().unique()
+    if len(multipliers) != 1:
+        raise ValueError(f"{name} has a global scale for each row, and compressed-tensors stores only one")
+    parts = codes, scales.view(SCALE_DTYPE), multipliers.reciprocal()
+    schemes.check_scales(name, layout, *parts)
+    return {f"{name}.{own}": part for own, part in zip(layout[:3], parts, strict=True)}
+
+
+def _tensors(state: dict[str, Tensor], layers: dict[str, Any], spelling: Mapping[str, str]) -> dict[str, Tensor]:
+    """Return what the files hold, with each tied tensor under its first name only, and experts one by one."""
     first = {id(tensor): (key, tensor) for key, tensor in reversed(state.items())}
-    tensors, layout = dict(reversed(first.values())), schemes.COMPRESSED_TENSORS
+    tensors = dict(reversed(first.values()))
     if offloaded := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise ValueError(f"{offloaded[0]} is not in memory; an offloaded model cannot be saved")
     for name, layer in layers.items():
         for part, _ in layer.named_buffers():
             tensors.pop(f"{name}.{part}", None)
-        codes, scales = state[f"{name}.codes"], state[f"{name}.scales"]
-        multipliers = state[f"{name}.global_scale"].cpu().unique()
-        if len(multipliers) != 1:
-            raise ValueError(f"{name} has a global scale for each row, and compressed-tensors stores only one")
-        divisor = multipliers.reciprocal()
-        schemes.check_scales(name, layout, codes, scales, divisor)
-        tensors[f"{name}.{layout.codes}"] = codes
-        tensors[f"{name}.{layout.scales}"] = scales.view(SCALE_DTYPE)
-        tensors[f"{name}.{layout.global_scale}"] = divisor
+        if isinstance(layer, NVFP4Experts):
+            for own in layer.layers:
+                for i, parts in enumerate(zip(*(state[f"{name}.{own}_{part}"] for part in PARTS), strict=True)):
+                    tensors |= _packed(f"{name}.{i}.{spelling[own]}", *parts)
+        elif isinstance(layer, FP8Linear):
+            codes, scales = state[f"{name}.codes"].view(E4M3), state[f"{name}.scales"]
+            tensors |= {f"{name}.weight": codes, f"{name}.weight_scale": scales.view(len(scales), -1)}
+        else:
+            tensors |= _packed(name, *(state[f"{name}.{part}"] for part in PARTS))
     return tensors
+
+
+def _unstacked(model: nn.Module, tensors: dict[str, Tensor], spelling: Mapping[str, str]) -> list[str]:
+    """Store Llama 4's dense experts one by one too, as transformers then expects. Return their layers' names."""
+    names = []
+    for name, module in model.named_modules():
+        if experts.is_dense(module) and experts.is_llama4(module):
+            for own in experts.parameter_names(module):
+                for layer, stacked in experts.split(module, own, tensors.pop(f"{name}.{own}")).items():
+                    names += (own_names := [f"{name}.{i}.{spelling[layer]}" for i in range(len(stacked))])
+                    tensors |= {f"{each}.weight": weight for each, weight in zip(own_names, stacked, strict=True)}
+    return names
 
 
 def _copy(path: Path, folder: Path) -> None:
@@ -108,23 +142,38 @@ def write(
         other_files, unused_tensors: Are copied as they are.
         outdated: Names in `folder` to remove, beside those of its checkpoint.
     """
-    linear = {name: m for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, nn.Linear)}
-    layers = {name: module for name, module in linear.items() if isinstance(module, NVFP4Linear)}
-    if not layers:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if isinstance(module, Quantized)}
+    if not any(isinstance(module, (NVFP4Linear, NVFP4Experts)) for module in layers.values()):
         raise ValueError("the model has no NVFP4Linear layer; call quantize_model first")
     with torch.random.fork_rng(devices=[]):  # saving must not change the course of a training run
         rebuilt = skeleton.build(type(model), model.config)
         _check_structure(model, layers, rebuilt)
+        names = Names(rebuilt)
         problems = readers.problems(model, rebuilt)
-    unused = dict(unused_tensors or {})
+    unused, spelling = dict(unused_tensors or {}), names.expert_layers()
     transform_config, matrices = transforms.describe(model)
-    tensors = unused | _tensors(_values(model, state_dict), layers) | matrices
+    tensors = _tensors(_values(model, state_dict), layers, spelling)
 
-    dense = [name for name in linear if name not in layers]
+    # Servers have a linear layer for a router, where transformers may have a class of its own.
+    dense = [name for name, m in modules.items() if isinstance(m, nn.Linear) or is_router(name, modules)]
+    dense = [name for name in dense if name not in layers] + _unstacked(model, tensors, spelling)
+    fp8_layers = defaultdict(list)
+    for name, layer in layers.items():
+        if isinstance(layer, FP8Linear):
+            fp8_layers[layer.block].append(name)
+    if any(isinstance(layer, NVFP4Experts) for layer in layers.values()) and not transform_config:
+        # Servers know experts only by their published names. A list of layers then needs both.
+        published = names.as_published(tensors)
+        tensors = {published[key]: tensor for key, tensor in tensors.items()}
+        for listed in (dense, *fp8_layers.values()):
+            others = (published.get(key := f"{name}.weight", key).removesuffix(".weight") for name in listed)
+            listed[:] = dict.fromkeys([*listed, *others])
+    tensors = unused | tensors | matrices
     dense += [key.removesuffix(".weight") for key, t in unused.items() if key.endswith(".weight") and t.dim() == 2]
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.quantization_config = schemes.describe(dense, transform_config)
+    config.quantization_config = schemes.describe(dense, transform_config, fp8_layers)
     vars(config).pop(extra_content.KEY, None)
     if other_files or unused:
         listing = extra_content.Listing([path.name for path in other_files], sorted(unused))
@@ -165,6 +214,10 @@ def save_model(
     _warn(write(model, path, max_shard_size=size, tokenizer=tokenizer, outdated=outdated))
 
 
+def _is_quantised(model: nn.Module) -> bool:
+    return any(isinstance(module, Quantized) for module in model.modules())
+
+
 def save_pretrained(
     model: Any,
     save_directory: str | os.PathLike[str],
@@ -182,7 +235,13 @@ def save_pretrained(
     for the same tensors.
     """
     saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if saves_adapter or not any(isinstance(module, NVFP4Linear) for module in model.modules()):
+    if saves_adapter or not _is_quantised(model):
+        if not saves_adapter:  # an adapter has been merged into every layer
+            hand_back_saving(model)
+            if any(map(attached, model.modules())):
+                raise ValueError(
+                    "the model rotates some layers' inputs or outputs, which a dense checkpoint cannot say"
+                )
         leading = (save_directory, is_main_process, state_dict, push_to_hub, max_shard_size, variant)
         return type(model).save_pretrained(model, *leading, *args, **kwargs)
     if push_to_hub:
@@ -198,5 +257,15 @@ def save_pretrained(
 def take_over_saving(root: nn.Module) -> None:
     """Make the transformers models in `root` write real checkpoints. Their own method would write no loadable one."""
     for model in root.modules():
-        if known_base(model, _PRETRAINED) and any(isinstance(module, NVFP4Linear) for module in model.modules()):
+        if known_base(model, PRETRAINED) and _is_quantised(model):
             vars(model)["save_pretrained"] = partial(save_pretrained, model)
+
+
+def hand_back_saving(root: nn.Module) -> None:
+    """Undo that for dense models, and what `from_pretrained` noted of their quantisation."""
+    for model in root.modules():
+        if getattr(vars(model).get("save_pretrained"), "func", None) is save_pretrained:
+            if (quantizer := vars(model).get("hf_quantizer")) is not None:
+                quantizer.remove_quantization_config(model)
+            if not any(map(attached, model.modules())):
+                del vars(model)["save_pretrained"]

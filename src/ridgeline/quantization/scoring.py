@@ -39,6 +39,10 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def window_of(model: Any, most: int) -> int:
+    return min(getattr(model.config.get_text_config(), "max_position_embeddings", None) or most, most)
+
+
 def _logits(model: Any, tokens: Tensor) -> Tensor:
     with streamed(model, tokens.device):
         return model(input_ids=tokens[None], use_cache=False).logits[0]
@@ -56,7 +60,7 @@ def compare(
 
     The models stay where they lie, and `device` holds one block of one of them at a time.
     """
-    window = min(getattr(original.config.get_text_config(), "max_position_embeddings", None) or _WINDOW, _WINDOW)
+    window = window_of(original, _WINDOW)
     count, totals = len(tokens) - 1, torch.zeros(3, dtype=torch.float64)
     for first in range(0, count, window):
         progress("scoring", first, count)

@@ -19,4 +19,4 @@ def build(kind: Any, config: Any) -> Any:
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad) if is_ours else None
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        return kind._from_config(copy.deepcopy(config))
+        return (kind._from_config if issubclass(kind, nn.Module) else kind.from_config)(copy.deepcopy(config))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from _blocks(child)
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    return list(dict.fromkeys(_blocks(model)))
 
 
 def _tensors(module: nn.Module) -> set[Tensor]:
@@ -36,18 +40,22 @@ def _moved(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
             tensor.data = data
 
 
+def resident(model: nn.Module, chosen: Iterable[nn.Module], device: torch.device) -> AbstractContextManager[None]:
+    """Put the chosen blocks on `device`, and what is in no block. A CPU computes in float32."""
+    rest = _tensors(model).difference(*map(_tensors, blocks(model)))
+    return _moved(rest.union(*map(_tensors, chosen)), device)
+
+
 @contextmanager
 def streamed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Put what is in no block on `device`, and each block during its call. A CPU computes in float32."""
-    blocks = list(dict.fromkeys(_blocks(model)))
-    rest = _tensors(model).difference(*map(_tensors, blocks))
+    """The same for each block during its call."""
     with ExitStack() as whole, ExitStack() as current:
 
         def bring(block: nn.Module, _: Any) -> None:
             current.close()
             current.enter_context(_moved(_tensors(block), device))
 
-        whole.enter_context(_moved(rest, device))
-        for block in blocks:
+        whole.enter_context(resident(model, (), device))
+        for block in blocks(model):
             whole.enter_context(block.register_forward_pre_hook(bring))  # type: ignore[arg-type]
         yield

@@ -16,6 +16,7 @@ from ridgeline.nvfp4 import NVFP4Tensor
 from ridgeline.ops.attention import api as attention
 from ridgeline.ops.attention.calls import DecodeCall
 from ridgeline.ops.mlp.calls import ACTIVATIONS, Matrix
+from ridgeline.ops.mlp.experts import router
 from ridgeline.ops.norm import api as norm
 from tests.ops.nvfp4.common import E4M3, random_bytes
 
@@ -264,6 +265,32 @@ def linear(draw):
     (outputs,) = draw.sizes((1, 16, 37, 64, 139, 256, 1030), cost=width // 4)
     operands = {"x": rows_of(draw, rows, width), "bias": draw.optional(outputs)}
     return with_packed_weights(nvfp4.linear, operands | packed_parts(draw, "weight", outputs, width), ["weight"])
+
+
+@case("experts")
+def experts(draw):
+    tokens, top_k, count = draw.one_of(1, 3, 40, 150), draw.one_of(1, 2, 5), draw.one_of(1, 3, 6)
+    hidden, width, outputs = draw.one_of(16, 64, 256), draw.one_of(48, 64, 192), draw.one_of(21, 64, 264)
+    operands = {"x": draw.activation(tokens, hidden), "weights": draw.parameter(torch.rand(tokens, top_k))}
+    operands["indices"] = draw.laid_out(
+        torch.randint(count, (tokens, top_k), dtype=draw.one_of(torch.int32, torch.int64))
+    )
+    operands["residual"] = draw.optional(tokens, outputs)
+    shapes = {"w_up": (width, hidden), "w_down": (outputs, width)} | (
+        {"w_gate": (width, hidden)} if draw.flip(0.7) else {}
+    )
+    for name, (rows, inputs) in shapes.items():
+        global_scale = (torch.rand(draw.one_of((), (count, rows), (count, rows, 1))) + 0.5) / (5 * inputs**0.5)
+        parts = draw.laid_out(random_bytes((count, rows, inputs // 2))), block_scales(draw, (count, rows, inputs // 16))
+        operands |= zip(part_names(name), (*parts, draw.laid_out(global_scale)), strict=True)
+    return with_packed_weights(partial(nvfp4.experts, w_gate=None), operands, list(shapes))
+
+
+@case("a step's router")
+def step_router(draw):
+    """Its shares alone, since equal logits may come in any order."""
+    logits, renormalises = draw.activation(draw.one_of(1, 5), draw.one_of(3, 64, 130)), draw.flip()
+    return Case(lambda logits: router.top_k(logits, 3, renormalises)[0], {"logits": logits}, frozen=("logits",))
 
 
 @case("dequantize")

@@ -193,6 +193,7 @@ def test_a_factor_of_a_split_fft_has_its_own_strides(kernel_device, strided):
 
 def test_every_public_operation_has_a_case():
     on_models = {"accelerate", "generation_fallback", "restore", "load_model", "quantize_model", "save_model"}
+    on_models.add("dequantize_model")
     public = [(name, module) for module in (ridgeline, nvfp4) for name in module.__all__ if name not in on_models]
     functions = {name for name, module in public if inspect.isfunction(getattr(module, name))}
     assert functions <= CASES.keys()

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ridgeline import nvfp4
-from ridgeline.ops.mlp.experts import expanded, operations, reference, routes
+from ridgeline.ops.mlp.experts import expanded, operations, reference, router, routes
 from ridgeline.ops.nvfp4.routes import GroupedGemm, choose_grouped
 from ridgeline.runtime import device as devices
 from tests.common import DTYPES, GPUS, assert_accurate, assert_follows_a_side_stream, assert_gradients, is_emulated
@@ -210,3 +210,18 @@ def test_bad_input(place, change, error, message):
     arguments[place] = change(arguments[place])
     with pytest.raises(error, match=message):
         nvfp4.experts(*arguments)
+
+
+@pytest.mark.parametrize("renormalises", [False, True])
+@pytest.mark.parametrize(
+    ("count", "top_k", "dtype"), [(70, 8, torch.bfloat16), (3, 3, torch.float16), (9, 2, torch.float32)]
+)
+def test_the_router_takes_the_largest_shares(device, renormalises, count, top_k, dtype):
+    logits = (torch.randn(count, 6) * 3 - torch.arange(6) * 9).to(device, dtype).T
+    logits[0, 1:], logits[1, 0] = 0, -torch.inf  # ties, and an expert that is ruled out
+    weights, indices = router.top_k(logits, top_k, renormalises)
+    shares = logits.double().softmax(1)
+    largest = shares.topk(top_k).values
+    assert torch.equal(shares.gather(1, indices.long()), largest)
+    assert all(len(row.unique()) == top_k for row in indices)
+    assert_accurate(weights, largest / largest.sum(1, keepdim=True) if renormalises else largest)

@@ -7,16 +7,22 @@ from hypothesis import strategies as st
 
 from ridgeline import nvfp4
 from ridgeline.ops.mlp import api, gemv_routes, reference
-from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall
+from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall, Matrix
 from ridgeline.ops.norm import reference as norm_reference
 from ridgeline.ops.nvfp4 import reference as nvfp4_reference
 from tests.common import GPUS, assert_accurate, skip_if_emulated
+from tests.ops.nvfp4.common import E4M3
 
 
 def layer(device, dtype, outputs, inputs, packed, bias):
     """Return it as a call holds it, and as the reference takes it."""
     weight = torch.randn(outputs, inputs) / inputs**0.5
     bias = torch.randn(outputs).to(device, dtype) if bias else None
+    if packed == "fp8":
+        codes = (torch.randint(127, (outputs, inputs)) + 128 * torch.randint(2, (outputs, inputs))).byte().view(E4M3)
+        scales = (0.5 + torch.rand(outputs)) / (100 * inputs**0.5)
+        exact = (codes.double() * scales[:, None]).to(device)
+        return Matrix(codes.to(device), None, scales.to(device), bias), (exact, bias)
     if not packed:
         return api.as_matrix(weight.to(device, dtype), bias), (weight.to(device, dtype), bias)
     scales = torch.randint(40, 70, (outputs, inputs // 16), dtype=torch.uint8)
@@ -57,7 +63,7 @@ def check(
     rows=st.integers(1, 4),
     inputs=st.sampled_from([64, 192, 576, 1088]),
     sizes=st.lists(st.integers(24, 70), min_size=1, max_size=3),
-    packed=st.booleans(),
+    packed=st.sampled_from([False, True, "fp8"]),
     bias=st.booleans(),
     norm=st.sampled_from([None, "inside", "outside"]),
     residual=st.booleans(),
@@ -65,7 +71,7 @@ def check(
 )
 def test_each_operand_on_its_own(device, rows, inputs, sizes, packed, bias, norm, residual, offset):
     torch.manual_seed(0)
-    rows = min(rows, 2) if packed else rows
+    rows = min(rows, 2) if packed is True else rows
     check(device, rows, inputs, sizes, packed=packed, bias=bias, norm=norm, residual=residual, offset=offset)
 
 
@@ -128,7 +134,14 @@ def test_what_no_kernel_takes_is_known_beforehand(kernel_device):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("packed", [False, True])
-def test_one_row_of_a_large_model_has_a_route(gpu, packed):
-    assert gemv_routes.choose(gpu, 1, 14336, packed, False).shared_bytes <= gpu.shared_bytes
-    assert gemv_routes.choose(gpu, 5, 14336, packed, False) is None
+@pytest.mark.parametrize(("format", "too_many"), [("dense", 5), ("fp8", 9), ("nvfp4", 3)])
+def test_one_row_of_a_large_model_has_a_route(gpu, format, too_many):
+    assert gemv_routes.choose(gpu, 1, 14336, format, False).shared_bytes <= gpu.shared_bytes
+    assert gemv_routes.choose(gpu, too_many, 4096, format, False) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_fp8_weights_with_the_most_rows(device, dtype):
+    if dtype == torch.float16:
+        skip_if_emulated(device)
+    check(device, 8, 1168, [40, 40], dtype=dtype, packed="fp8", norm="inside", activation="silu")

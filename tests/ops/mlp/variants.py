@@ -5,8 +5,12 @@ from itertools import product
 
 from ridgeline.ops.mlp import gemv_routes, routes
 from ridgeline.ops.mlp.calls import UNGATED
+from ridgeline.ops.mlp.experts import plans, router
+from ridgeline.ops.mlp.experts import routes as expert_routes
 from ridgeline.ops.mlp.kernels import elementwise, fused_gemv, gemm
 from ridgeline.ops.mlp.routes import Mode, SkinnyGemm
+from ridgeline.ops.nvfp4.kernels import grouped
+from ridgeline.ops.nvfp4.routes import choose_grouped
 from tests.common import ELEMENTS
 
 ROWS = (1, 9, 17, 33, 65, 129, 256, 512, 1024, 1152, 2048, 8192)
@@ -38,8 +42,21 @@ def kernels(gpu, exhaustive):
 
 
 def gemv_kernels(gpu, exhaustive):
-    for packed, inputs in product((False, True), (4096, 8192) if exhaustive else [4096]):
-        route = gemv_routes.choose(gpu, 1, inputs, packed, False)
+    for format, inputs in product(("dense", "fp8", "nvfp4"), (4096, 8192) if exhaustive else [4096]):
+        route = gemv_routes.choose(gpu, 1, inputs, format, False)
         for element, activation in product(("bf16", "f16") if exhaustive else ["bf16"], (UNGATED, 1)):
             stream = "f32" if activation == UNGATED else element
-            yield fused_gemv.kernel_for(route, element, stream, stream, packed, activation)
+            yield fused_gemv.kernel_for(route, element, stream, stream, format, activation)
+
+
+def expert_kernels(gpu, exhaustive):
+    yield from map(plans.sort_kernel, (False, True))
+    yield router.kernel_for("bf16", 32)
+    shapes = [expert_routes.Shape(tokens, 8, 128, 2048, 768, 2048, 2) for tokens in ((1, 2, 8) if exhaustive else [1])]
+    for element, grain in product(("bf16", "f16"), (16, 4, 1)) if exhaustive else [("bf16", 16), ("bf16", 4)]:
+        for matrices in (1, 2) if exhaustive or grain == 4 else [2]:
+            if grain > 1:
+                yield grouped.kernel_for(choose_grouped(gpu), element, element, grain, matrices, 1)
+            for up, down in (expert_routes.choose_gemvs(gpu, shape) for shape in shapes):
+                yield plans.gemv_kernel(up, element, grain, matrices, 1)
+                yield from [plans.gemv_kernel(down, element, grain)] if matrices == 2 else []

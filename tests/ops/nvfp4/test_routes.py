@@ -1,11 +1,14 @@
 """Every route, forced, and the choice among them."""
 
+from dataclasses import replace
+from itertools import product
+
 import pytest
 import torch
 
 from ridgeline import nvfp4
 from ridgeline.ops.nvfp4 import reference, routes
-from ridgeline.ops.nvfp4.routes import Gemv, MmaGemm, WgmmaGemm
+from ridgeline.ops.nvfp4.routes import Gemv, GroupedGemm, MmaGemm, WgmmaGemm
 from ridgeline.runtime import device as devices
 from tests.common import GPUS, assert_accurate
 from tests.ops.nvfp4 import variants
@@ -37,6 +40,21 @@ def test_each_route_over_partial_tiles_and_many_stages(kernel_device, monkeypatc
             )
 
 
+@pytest.mark.parametrize(("rows", "width", "parts"), [(131, 320, 1), (33, 1344, 3), (70, 1280, 2)])
+def test_the_grouped_gemm_with_one_matrix(kernel_device, monkeypatch, guard_bands, rows, width, parts):
+    force(replace(routes.choose_grouped(devices.gpu(kernel_device)), parts=parts), 2, kernel_device, monkeypatch)
+    weight = random_weight(264 if parts < 2 else 24, width, kernel_device, per_row=True)
+    x = torch.randn(rows, 2 * width).to(kernel_device, torch.bfloat16)[:, :width]
+    check_linear(x, weight, torch.randn_like(weight.global_scale))
+
+
+def test_no_part_of_a_split_is_empty_and_each_starts_at_an_even_step():
+    for rows, outputs, width in product((32, 100, 256), (256, 1024, 7168), range(64, 30000, 448)):
+        for _, route in routes._grouped(HOPPER, rows, outputs, width, 1):
+            steps = route.part_steps(width // 16)
+            assert steps % 2 == 0 and (route.parts - 1) * steps * 128 < width <= route.parts * steps * 128
+
+
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 80), (torch.bfloat16, 2112)])
 def test_warpgroups_on_odd_widths(kernel_device, monkeypatch, guard_bands, dtype, width):
     force(WgmmaGemm(64, 64, 4, 3, 3), 2, kernel_device, monkeypatch)
@@ -47,7 +65,13 @@ def test_warpgroups_on_odd_widths(kernel_device, monkeypatch, guard_bands, dtype
 
 @pytest.mark.parametrize(
     ("rows", "outputs", "width", "kind"),
-    [(1, 4096, 4096, Gemv), (16, 14336, 4096, MmaGemm), (64, 7168, 16384, WgmmaGemm), (2048, 4096, 4096, type(None))],
+    [
+        (1, 4096, 4096, Gemv),
+        (16, 14336, 4096, MmaGemm),
+        (64, 14336, 4096, WgmmaGemm),
+        (128, 7168, 16384, GroupedGemm),
+        (8192, 4096, 4096, type(None)),
+    ],
 )
 def test_the_choice_on_hopper(rows, outputs, width, kind):
     assert isinstance(routes.choose_linear(HOPPER, rows, outputs, width // 16, 2), kind)
@@ -57,7 +81,8 @@ def test_the_choice_on_hopper(rows, outputs, width, kind):
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_any_count_of_rows_draws_on_a_fixed_set_that_the_gpu_can_run(gpu, itemsize):
     chosen = {routes.choose_linear(gpu, rows, 14336, 256, itemsize) for rows in range(1, 3000, 7)} - {None}
-    assert chosen <= set(variants.routes_of(gpu, itemsize))
+    chosen = {replace(route, parts=1) if isinstance(route, GroupedGemm) else route for route in chosen}
+    assert chosen <= {*variants.routes_of(gpu, itemsize), routes.choose_grouped(gpu)}
     assert len(chosen) <= 10
     assert all(route.shared_bytes(itemsize) <= gpu.shared_bytes for route in chosen)
     assert any(isinstance(route, WgmmaGemm) for route in chosen) == (gpu is HOPPER and itemsize == 2)
@@ -87,7 +112,7 @@ def test_more_than_65535_rows_and_matrices():
 
 @pytest.mark.parametrize("extra", [1, 9])
 def test_a_few_rows_beyond_whole_tiles_take_a_launch_of_their_own(kernel_device, monkeypatch, guard_bands, extra):
-    parts = routes.choose_parts(HOPPER, 256 + extra, 14336, 256, 2)
+    parts = routes.choose_parts(HOPPER, 256 + extra, 14336, 257, 2)
     assert [(type(route), rows) for route, rows in parts] == [
         (WgmmaGemm, 256),
         (Gemv if extra == 1 else MmaGemm, extra),

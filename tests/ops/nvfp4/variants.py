@@ -23,6 +23,11 @@ def kernels(gpu, exhaustive):
             yield from (
                 conversions.quantize_kernel(element, both, both, *rotation) for both in (False, True)[: 1 + exhaustive]
             )
+    for element, grain in product(("bf16", "f16"), (16, 4)) if exhaustive else [("bf16", 4)]:
+        yield from (
+            grouped.kernel_for(routes.choose_grouped(gpu), element, output, grain) for output in (element, "f32")
+        )
+        yield from (grouped.combine_kernel(term, element) for term in (element, "f32"))
     halves, singles = routes_of(gpu, 2), routes_of(gpu, 4)
     if exhaustive:
         wanted = [(route, element) for route in halves for element in ("bf16", "f16")]

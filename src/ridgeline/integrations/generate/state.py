@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ridgeline.generation.step import KVCache, Norm
 from ridgeline.runtime.layouts import working_dtype
 
-_ALWAYS_WINDOWED = ("mistral", "phi3")
+_ALWAYS_WINDOWED = ("mistral", "phi3", "mixtral", "qwen3_moe")
 
 
 def new_cache(model: Any) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ridgeline.generation.step import KVCache, Norm, ResidualStream, project
 from ridgeline.integrations import mlp
+from ridgeline.integrations.generate import mixtures
 from ridgeline.integrations.generate.state import Recurrent, State, mixer_of
 from ridgeline.integrations.transformers import SILU, inner_norms
 from ridgeline.nn.layers import matrix_or_module as layer
@@ -64,20 +64,6 @@ def _scan(mixer: Any, stream: ResidualStream, norm: Norm, state: State) -> Tenso
     )
 
 
-def _experts(block: Any, x: Tensor) -> Tensor:
-    """Jamba's, with no shape that depends on the routing. Few tokens gather their experts; many take all."""
-    experts, router = block.experts, block.router(x)
-    logits = router if isinstance(router, Tensor) else router[0]
-    shares, chosen = logits.softmax(1, dtype=torch.float32).topk(block.top_k)
-    first, second = experts.gate_up_proj, experts.down_proj
-    if gathers := chosen.numel() < len(first):
-        first, second = first[chosen.flatten()], second[chosen.flatten()]
-    gate, up = ((x.repeat_interleave(block.top_k, 0)[:, None] if gathers else x[None]) @ first.mT).chunk(2, 2)
-    y = (experts.act_fn(gate) * up) @ second.mT
-    y = y.view(*chosen.shape, -1) if gathers else y.transpose(0, 1).take_along_dim(chosen[..., None], 1)
-    return (y * shares.to(x.dtype)[..., None]).sum(1)
-
-
 def _block(block: Any, stream: ResidualStream, state: State, positions: Tensor) -> None:
     mixer, norm = mixer_of(block), state.norm(_first(block, "input_layernorm", "norm"))
     after_mixer = after_mlp = None
@@ -94,7 +80,7 @@ def _block(block: Any, stream: ResidualStream, state: State, positions: Tensor) 
         return
     norm = state.norm(_first(block, "pre_feedforward_layernorm", "pre_ff_layernorm", "post_attention_layernorm"))
     if "experts" in feed_forward._modules:
-        stream.add(_experts(feed_forward, stream.normed(norm)))
+        mixtures.add(feed_forward, stream, norm)
     else:
         layers, activation = mlp.parts(feed_forward)
         stream.add_mlp(norm, [layer(each) for each in layers], str(activation), after_mlp)

@@ -12,16 +12,19 @@ from ridgeline.generation import loop
 from ridgeline.integrations import mlp
 from ridgeline.integrations.decisions import class_name, known_base
 from ridgeline.nn import adapters, layers
+from ridgeline.nn.experts import NVFP4Experts
+from ridgeline.nn.fp8 import FP8Linear
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.attention import routes as attention_routes
 from ridgeline.runtime import torch_private
 
 _FOLDERS = {name: name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3")}
 _FOLDERS |= {"Mamba": "mamba", "FalconMamba": "falcon_mamba", "Jamba": "jamba"}
+_FOLDERS |= {"Mixtral": "mixtral", "Qwen3Moe": "qwen3_moe", "Glm4Moe": "glm4_moe"}
 _MODELS = {f"transformers.models.{folder}.modeling_{folder}.{name}ForCausalLM" for name, folder in _FOLDERS.items()}
 # Modules that are read, not called, so they must be the architecture's own.
-_READ = re.compile(r"(^|\.)(\w*norm\w*|self_attn|mlp|feed_forward|experts|mixer|mamba|rotary_emb|layers\.\d+)$")
-_CALLED = ("torch.nn.modules.", "transformers.activations.", class_name(NVFP4Linear))
+_READ = re.compile(r"(^|\.)(\w*norm\w*|self_attn|mlp|feed_forward|experts|gate|mixer|mamba|rotary_emb|layers\.\d+)$")
+_CALLED = ("torch.nn.modules.", "transformers.activations.", class_name(NVFP4Linear), class_name(FP8Linear))
 _ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 _VERDICTS_KEPT = 2**13
 _OWN_FORWARDS = "ridgeline.integrations."
@@ -44,7 +47,7 @@ def _is_hooked(module: nn.Module) -> bool:
 
 @lru_cache(_VERDICTS_KEPT)
 def _why_foreign(name: str, kind: type, forward: Any, own_file: str) -> str | None:
-    if adapters.is_peft(kind):
+    if adapters.is_peft(kind) or kind is NVFP4Experts:
         return None
     if kind.__module__ != own_file and (not class_name(kind).startswith(_CALLED) or _READ.search(name)):
         return f"is a {class_name(kind)}"
@@ -59,7 +62,7 @@ def _why_unusual(module: Any) -> str | None:
         return "has a hook, or its forward was replaced"
     if own.get("lora_variant"):
         return "has a variant of LoRA"
-    if module.training and (own.get("attention_dropout") or own.get("p") or own.get("gradient_checkpointing")):
+    if module.training and any(map(own.get, ("attention_dropout", "p", "jitter_noise", "gradient_checkpointing"))):
         return "is in training mode, with dropout or checkpointing; call model.eval()"
     if own.get("is_causal") is False:
         return "is not causal"

@@ -26,6 +26,20 @@ class Matrix(NamedTuple):
     def is_packed(self) -> bool:
         return self.scales is not None
 
+    @property
+    def format(self) -> str:
+        return "nvfp4" if self.is_packed else "dense" if self.global_scale is None else "fp8"
+
+
+class GemvOnly(NamedTuple):
+    """A layer with E4M3 weights, whose `global_scale` is one for each row. Only the fused GEMV reads such a matrix."""
+
+    matrix: Matrix
+    layer: Any
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.layer(x)
+
 
 class MLPCall(NamedTuple):
     x: Tensor

@@ -25,6 +25,8 @@ def _matrix(layer: str, matrix: Matrix, x: Tensor, outputs: int | None, inputs: 
     if matrix.scales is not None:  # Dynamo in PyTorch 2.7 cannot read a named tuple's properties
         packed(matrix.weight, matrix.scales, matrix.global_scale, x)
         shape = (*shape[:-1], 2 * shape[-1])
+    elif matrix.global_scale is not None:
+        checks.optional(f"{name}'s scales", matrix.global_scale, x, shape[:1], "(outputs,)")
     elif matrix.weight.dtype != x.dtype:
         raise TypeError(f"{name} has dtype {matrix.weight.dtype}, expected {x.dtype} like the input, or an NVFP4Tensor")
     if len(shape) != 2 or shape[1] != inputs or (outputs is not None and shape[0] != outputs):

@@ -25,7 +25,11 @@ class _Format(NamedTuple):
     stages: tuple[int, ...]  # the best first. A deeper pipeline only delays the start of NVFP4's arithmetic.
 
 
-_DENSE, _PACKED = _Format(4, 64, 8, 2048, (5, 4, 3, 2)), _Format(2, 256, 64, 2304, (2,))
+_FORMATS = {
+    "dense": _Format(4, 64, 8, 2048, (5, 4, 3, 2)),
+    "fp8": _Format(8, 128, 16, 2048, (4, 3, 2)),  # for more rows its weights have to be expanded
+    "nvfp4": _Format(2, 256, 64, 2304, (2,)),
+}
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,8 @@ class Route:
         return min(tiles, gpu.sm_count * (1 if is_small else self.blocks_per_sm))
 
 
-def choose(gpu: Gpu, rows: int, inputs: int, packed: bool, normalises: bool) -> Route | None:
-    kind = _PACKED if packed else _DENSE
+def choose(gpu: Gpu, rows: int, inputs: int, format: str, normalises: bool) -> Route | None:
+    kind = _FORMATS[format]
     if not 0 < rows <= kind.most_rows or inputs % kind.multiple or (normalises and inputs > _WIDEST_NORM):
         return None
     x_bytes = ceil_div(inputs, kind.step) * kind.step * _HALF_BYTES + _ROW_PADDING_BYTES

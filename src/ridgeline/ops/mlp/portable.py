@@ -81,6 +81,7 @@ def gemv(call: calls.GemvCall) -> list[Tensor]:
         root = mean_square.sqrt() + call.eps if call.eps_outside else (mean_square + call.eps).sqrt()
         x = x / root * call.norm
     matrices = [m if m.is_packed else m._replace(weight=m.weight.to(x.dtype)) for m in calls.matrices_of(call)]
+    matrices = [m._replace(weight=m.weight * m.global_scale[:, None]) if m.format == "fp8" else m for m in matrices]
     parts = [_linear(x, matrix) for matrix in matrices]
     is_gated = call.activation != calls.UNGATED
     y = FUNCTIONS[ACTIVATIONS[call.activation]](parts[0]) * parts[1] if is_gated else torch.cat(parts, 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES
@@ -175,6 +176,25 @@ def choose_grouped(gpu: Gpu) -> GroupedGemm:
     return deep if deep.shared_bytes() <= gpu.shared_bytes else replace(deep, stages=_FEWEST_STAGES)
 
 
+def _grouped(gpu: Gpu, rows: int, outputs: int, width: int, matrices: int) -> Iterator[tuple[float, Route]]:
+    """Yield its time for one matrix, with K split as far as fills the GPU. Its tiles are wide, so L2 is no limit."""
+    route = choose_grouped(gpu)
+    if matrices > 1 or not route.uses_wgmma or width % route.width_multiple or outputs % route.output_multiple:
+        return
+    tiles, blocks = ceil_div(rows, route.rows) * ceil_div(outputs, route.outputs), width // BLOCK
+    steps = replace(route, parts=max(gpu.sm_count // tiles, 1)).part_steps(blocks)
+    route = replace(route, parts=ceil_div(width, steps * WARPGROUP_STEP))  # so that none is empty
+    items, megabytes = tiles * route.parts, rows * outputs / 1e6
+    step_us = (0.52 + 0.18 * route.tile_rows(rows) / route.row_multiple) * (1 + 0.1 * min(items / gpu.sm_count, 1))
+    split_us = 1.2 + 1.5 * route.parts * megabytes if route.parts > 1 else 0
+    yield 5.0 + 0.6 * megabytes + split_us + ceil_div(items, gpu.sm_count) * steps * step_us, route
+
+
+def _times(gpu: Gpu, rows: int, outputs: int, width: int, itemsize: int, matrices: int) -> list[tuple[float, Route]]:
+    found = [(each.time_us(gpu, rows, outputs, width), each.route) for each in candidates(gpu, itemsize)]
+    return [*found, *(_grouped(gpu, rows, outputs, width, matrices) if itemsize == 2 else ())]
+
+
 def _expanded_us(gpu: Gpu, rows: int, outputs: int, width: int, matrices: int) -> float:
     """Dequantising, then a GEMM that is bound by reading the weights or by the tensor cores."""
     activation_us = 2 + rows * outputs * 3 / 4e6 if matrices > 1 else 0
@@ -193,14 +213,14 @@ def choose_linear(gpu: Gpu, rows: int, outputs: int, blocks: int, itemsize: int,
     if rows == 1 and itemsize == 2:
         return choose_gemv(gpu, outputs, blocks)
     shape = (gpu, rows, outputs, blocks * BLOCK)
-    best = min(candidates(gpu, itemsize), key=lambda candidate: candidate.time_us(*shape))
-    wins = best.time_us(*shape) < _expanded_us(*shape, matrices) if itemsize == 2 else rows <= _MOST_FP32_ROWS
-    return best.route if wins else None
+    time_us, route = min(_times(*shape, itemsize, matrices), key=itemgetter(0))
+    wins = time_us < _expanded_us(*shape, matrices) if itemsize == 2 else rows <= _MOST_FP32_ROWS
+    return route if wins else None
 
 
 def _time_us(gpu: Gpu, rows: int, outputs: int, blocks: int, matrices: int) -> float:
     shape = (gpu, rows, outputs, blocks * BLOCK)
-    return min(_expanded_us(*shape, matrices), *(candidate.time_us(*shape) for candidate in candidates(gpu, 2)))
+    return min(_expanded_us(*shape, matrices), *(time_us for time_us, _ in _times(*shape, 2, matrices)))
 
 
 def choose_parts(
@@ -212,7 +232,9 @@ def choose_parts(
         divisions.append([rows - extra, extra])
     division = min(divisions, key=lambda counts: sum(_time_us(gpu, n, outputs, blocks, matrices) for n in counts))
     chosen = [choose_linear(gpu, count, outputs, blocks, itemsize, matrices) for count in division]
-    if len(chosen) > 1 and (None in chosen or isinstance(chosen[1], WgmmaGemm)):  # only the first part is arranged
+    if len(chosen) > 1 and (
+        None in chosen or isinstance(chosen[1], (WgmmaGemm, GroupedGemm))
+    ):  # only the first part is arranged
         chosen, division = [choose_linear(gpu, rows, outputs, blocks, itemsize, matrices)], [rows]
     return [(route, count) for route, count in zip(chosen, division, strict=True) if route]
 

@@ -53,10 +53,10 @@ DEVICE u32 smem_descriptor_address(const void* shared) { return u32(__cvta_gener
 #define ACCUMULATORS_128 ACCUMULATORS_112, EIGHT(112), EIGHT(120)
 
 // `count` accumulators come first among the operands, and the other arguments number those that follow.
-#define WGMMA_RS(n, types, count, a1, a2, a3, b)                                                                   \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##count "}, {%" #count ",%" #a1 \
-               ",%" #a2 ",%" #a3 "}, %" #b ", 1, 1, 1, 0;"                                                         \
-               : ACCUMULATORS_##count                                                                              \
+#define WGMMA_RS(n, types, count, a1, a2, a3, b)                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##count \
+               "}, {%" #count ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b ", 1, 1, 1, 0;"        \
+               : ACCUMULATORS_##count                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
 #define RS_WITH_COLUMNS(n, ...)                                        \
   if constexpr (N == n && IS_F16) WGMMA_RS(n, "f16.f16", __VA_ARGS__); \
@@ -70,8 +70,6 @@ DEVICE void wgmma_rs(float* c, const u32* a, u32 b) {
   i64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(b + (HALF << 16)), "n"(GROUP));
   RS_WITH_COLUMNS(32, 16, 17, 18, 19, 20);
-  else RS_WITH_COLUMNS(64, 32, 33, 34, 35, 36);
-  else RS_WITH_COLUMNS(96, 48, 49, 50, 51, 52);
-  else RS_WITH_COLUMNS(128, 64, 65, 66, 67, 68);
-  else static_assert(N < 0, "no WGMMA has so many columns");
+  else RS_WITH_COLUMNS(64, 32, 33, 34, 35, 36); else RS_WITH_COLUMNS(96, 48, 49, 50, 51, 52);
+  else RS_WITH_COLUMNS(128, 64, 65, 66, 67, 68); else static_assert(N < 0, "no WGMMA has so many columns");
 }

@@ -37,15 +37,25 @@ DEVICE void interleave(u32* pairs, const u32* words) {
 // The selector with which `scale_factors` takes two of its eight bytes.
 DEVICE u32 scale_selector(u32 low, u32 high) { return (low | high << 8) * 0x11 | 0x8080; }
 
+// What `spread_e4m3` leaves out.
+template <class T>
+constexpr float E4M3_UNIT = SAME<T, f16> ? 0x1p8f : 0x1p120f;
+
+// Two E4M3 bytes as a pair, by moving their bits. Its NaN comes out as 480.
+template <class T>
+DEVICE u32 spread_e4m3(u32 first_bytes, u32 last_bytes, u32 selector) {
+  const u32 extended = permute_with_signs(first_bytes, last_bytes, selector);
+  return SAME<T, f16> ? extended << 7 & 0xbf80bf80u : extended << 4 & 0x87f087f0u;
+}
+
 // Two scales, as the factors that make the values of `spread` exact and as large as the type allows.
 template <class T>
 DEVICE u32 scale_factors(u32 first_bytes, u32 last_bytes, u32 selector) {
   constexpr u32 TWO_TO_15 = 0x78007800u, TWO_TO_119 = 0x7b007b00u, TWO_TO_120 = 0x7b807b80u;
   constexpr u32 NINE_EIGHTHS = SAME<T, f16> ? 0x3c803c80u : 0x3f903f90u;
-  const u32 extended = permute_with_signs(first_bytes, last_bytes, selector);
-  const u32 factors = SAME<T, f16>
-                          ? multiply_pairs<T>(extended << 7 & 0xbf80bf80u, TWO_TO_15)
-                          : multiply_pairs<T>(multiply_pairs<T>(extended << 4 & 0x87f087f0u, TWO_TO_120), TWO_TO_119);
+  const u32 tiny = spread_e4m3<T>(first_bytes, last_bytes, selector);
+  const u32 factors = SAME<T, f16> ? multiply_pairs<T>(tiny, TWO_TO_15)
+                                   : multiply_pairs<T>(multiply_pairs<T>(tiny, TWO_TO_120), TWO_TO_119);
   // E4M3's NaN has come out as 480. Only that overflows here, and infinity times zero is NaN again.
   return multiply_add_pairs<T>(multiply_pairs<T>(factors, NINE_EIGHTHS), 0, factors);
 }

@@ -42,7 +42,7 @@ DEVICE void tma_load_multicast(void* shared, const TensorMap& map, int row, int 
 }
 
 #define WGMMA(n, types, transposed, count, b, adds)                                                           \
-  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n       \
+  asm volatile("{.reg .pred adds; setp.ne.b32 adds, %" #adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n      \
                "k16.f32." types " {" NAMES_##count "}, %" #count ", %" #b ", adds, 1, 1, 0, " transposed ";}" \
                : ACCUMULATORS_##count                                                                         \
                : "l"(a_descriptor), "l"(b_descriptor), "r"(accumulate))

@@ -89,4 +89,4 @@ def backward(call: ExpertsCall, wanted: list[int], gradients: Sequence[Any], exp
         tokens, run = pairs // top_k, partial(_apply, call, expand, experts)
         dx[pairs], dweights[pairs] = autograd.pull_back(run, [x[tokens], weights[pairs]], [dy[tokens]])
     found = {"x": _of_tokens(dx, call), "weights": dweights[:-1].view(call.weights.shape), "residual": dy[:-1]}
-    return [found[call._fields[i]].to(call[i].dtype) for i in wanted]  # type: ignore[attr-defined]
+    return [found[name].to(getattr(call, name).dtype) for name in (call._fields[i] for i in wanted)]

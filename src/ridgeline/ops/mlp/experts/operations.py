@@ -30,8 +30,8 @@ def _chunks(call: ExpertsCall) -> list[slice]:
 
 
 def _part(call: ExpertsCall, tokens: slice) -> ExpertsCall:
-    parts: dict[str, Any] = {name: getattr(call, name) for name in _OF_TOKENS}
-    return call._replace(**{name: None if part is None else part[tokens] for name, part in parts.items()})
+    parts: dict[str, Any] = {name: part[tokens] for name in _OF_TOKENS if (part := getattr(call, name)) is not None}
+    return call._replace(**parts)
 
 
 def _by_chunks(run: Implementation, call: ExpertsCall) -> list[Tensor]:

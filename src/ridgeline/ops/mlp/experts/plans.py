@@ -41,15 +41,12 @@ _SORT_WARPS = 32
 @cache
 def gemv_kernel(phase: Phase, element: str, grain: int, matrices: int = 1, activation: int | None = None) -> Kernel:
     route, activates = phase.gemv, activation is not None
-    return Kernel(
-        Path(nvfp4_kernels.__file__).with_name("expert_gemv.cu"),
-        route.threads,
-        route.shared_bytes(2),
-        name=kernel_name("nvfp4_expert_gemv", element, up=activates, gate=matrices > 1),
-        **{name.upper(): value for name, value in asdict(route).items()},
-        **{"INPUT": element, "GRAIN": grain, "MATRICES": matrices, "K_WARPS": phase.k_warps, "PDL": 1},
-        **{"ACTIVATES": activates, "ACTIVATION": activation or 0},
-    )
+    macros = {name.upper(): value for name, value in asdict(route).items()}
+    macros |= {"INPUT": element, "GRAIN": grain, "MATRICES": matrices, "K_WARPS": phase.k_warps}
+    macros |= {"ACTIVATES": activates, "ACTIVATION": activation or 0}
+    source = Path(nvfp4_kernels.__file__).with_name("expert_gemv.cu")
+    name = kernel_name("nvfp4_expert_gemv", element, up=activates, gate=matrices > 1)
+    return Kernel(source, route.threads, route.shared_bytes(2), name=name, **macros, PDL=1)
 
 
 @cache

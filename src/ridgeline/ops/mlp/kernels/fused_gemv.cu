@@ -1,5 +1,5 @@
-// The GEMV of a decoding step, for a few rows: y = residual + W rms_norm(x) + bias. W is dense or NVFP4. It is up
-// to three matrices end to end, as q, k and v are, or with GATED an MLP's gate and up, for act(gate) * up.
+// The GEMV of a decoding step, for a few rows: y = residual + W rms_norm(x) + bias. W is dense, FP8 or NVFP4. It is
+// up to three matrices end to end, as q, k and v are, or with GATED an MLP's gate and up, for act(gate) * up.
 //
 // CTAs are persistent, and take tiles of 16 weight rows. Warps take turns along K, 128 bytes of each row at a step, and
 // each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory. Warps
@@ -10,22 +10,23 @@
 //
 // Under PDL a CTA fills its pipelines before it waits, so no kernel that is still running may write the weights.
 //
-// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, GATED, ACTIVATION, WARPS,
+// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, FP8, GATED, ACTIVATION, WARPS,
 // STAGES, BLOCKS_PER_SM.
 #include "gating.cuh"
 #include "nvfp4.cuh"
 
 constexpr int THREADS = WARPS * WARP, TILE_ROWS = 16, TILE_OUTPUTS = GATED ? TILE_ROWS / 2 : TILE_ROWS;
 constexpr int LINE_BYTES = 128, LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, COPY_ROWS = WARP / LINE_VECTORS;
-constexpr int N = 8;                          // values of x in a vector
-constexpr int LANE_VECTORS = PACKED ? 8 : 2;  // of x, for one of four lanes at a step
+constexpr int N = 8;                                    // values of x in a vector
+constexpr int LANE_VECTORS = PACKED ? 8 : FP8 ? 4 : 2;  // of x, for one of four lanes at a step
 constexpr int STEP_VECTORS = 4 * LANE_VECTORS;
 constexpr int BURST = 1024 / THREADS;  // vectors of x that a thread holds. A row that is normalised is one burst.
 constexpr int GROUP = 16;              // tiles, times the rows of x
-// Unscaled bf16 weights are 2^-126 of their size, so x takes half of the way back. It overflows from 2^64 on.
-constexpr bool BOOSTS = PACKED && SAME<ELEMENT, bf16>;
+// Unscaled bf16 weights are 2^-126 or 2^-120 of their size, so x takes half of the way back. It overflows from 2^64 on.
+constexpr bool SCALED = PACKED || FP8, BOOSTS = SCALED && SAME<ELEMENT, bf16>;
 constexpr u32 TWO_TO_64 = 0x5f805f80u;
-constexpr float UNIT = BOOSTS ? 0x1p62f : SPREAD_UNIT<f16>;  // of the accumulators
+constexpr float UNIT =
+    (FP8 ? E4M3_UNIT<ELEMENT> : SPREAD_UNIT<ELEMENT>)*(BOOSTS ? 0x1p-64f : 1.f);  // of the accumulators
 using Values = Vector<ELEMENT, N>;
 
 struct Matrix {
@@ -74,7 +75,7 @@ struct Producer {
 
   DEVICE Producer(const Params& p, int warp, int turns)
       : tile(blockIdx.x),
-        bytes(PACKED ? int(p.inputs) / 2 : int(p.inputs) * 2),
+        bytes(PACKED ? int(p.inputs) / 2 : int(p.inputs) * (FP8 ? 1 : 2)),
         start(bytes - warp * LINE_BYTES),
         end(start - turns * WARPS * LINE_BYTES) {
     start_tile(p);
@@ -138,6 +139,12 @@ struct Operand {
       spread<ELEMENT>(pairs[0], upper), spread<ELEMENT>(pairs[1], lower);
 #pragma unroll
       for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = pairs[j % 2][j / 2];
+    } else if constexpr (FP8) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const u32 word = weights[j % 2][vector / 2].word[vector % 2 * 2 + j / 4];
+        left[j / 4][j % 4] = spread_e4m3<ELEMENT>(word, 0, scale_selector(j & 2, (j & 2) + 1));
+      }
     } else {
 #pragma unroll
       for (int j = 0; j < 8; ++j) left[j / 4][j % 4] = weights[j % 2][vector].word[j / 2];
@@ -179,7 +186,7 @@ struct Epilogue {
       const int own = half.first + output();
       if (own < half.wanted) return;  // the tile before has it
       column = half.matrix.first_output + own;
-      if (PACKED) global_scale[i] = *half.matrix.global_scale.at<float>(own);
+      if (SCALED) global_scale[i] = *half.matrix.global_scale.at<float>(own);
       bias[i] = half.matrix.bias ? *half.matrix.bias.at<ELEMENT>(own) : ELEMENT{};
     }
     residual = p.residual ? *p.residual.at<OUTPUT>(row, column) : OUTPUT{};
@@ -193,7 +200,7 @@ struct Epilogue {
     for (int i = 0; i <= GATED; ++i) {
 #pragma unroll
       for (int warp = 0; warp < WARPS; ++warp) values[i] += shared.partials[slot()][warp][i * TILE_OUTPUTS + output()];
-      values[i] = (PACKED ? values[i] * UNIT * global_scale[i] : values[i]) + widen(bias[i]);
+      values[i] = (SCALED ? values[i] * UNIT * global_scale[i] : values[i]) + widen(bias[i]);
     }
     const float value = GATED ? activate<ACTIVATION>(values[0]).value * values[GATED] : values[0];
     *y = narrow<OUTPUT>(value + widen(residual));

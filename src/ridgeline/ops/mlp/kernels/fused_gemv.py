@@ -27,28 +27,31 @@ from ridgeline.runtime.plans import Implementation
 
 
 @cache
-def kernel_for(route: Route, element: str, stream: str, output: str, packed: bool, activation: int) -> Kernel:
-    gated = activation != UNGATED
-    macros: dict[str, Any] = {"ELEMENT": element, "STREAM": stream, "OUTPUT": output, "PACKED": packed}
+def kernel_for(route: Route, element: str, stream: str, output: str, format: str, activation: int) -> Kernel:
+    gated, packed, is_fp8 = activation != UNGATED, format == "nvfp4", format == "fp8"
+    macros: dict[str, Any] = {"ELEMENT": element, "STREAM": stream, "OUTPUT": output, "PACKED": packed, "FP8": is_fp8}
     macros |= {"GATED": gated, "ACTIVATION": max(activation, 0), "WARPS": WARPS, "STAGES": route.stages}
     macros |= {"BLOCKS_PER_SM": route.blocks_per_sm}
-    source, name = Path(__file__).with_suffix(".cu"), kernel_name("fused_gemv", element, nvfp4=packed, gated=gated)
+    source, name = (
+        Path(__file__).with_suffix(".cu"),
+        kernel_name("fused_gemv", element, nvfp4=packed, fp8=is_fp8, gated=gated),
+    )
     return Kernel(source, WARPS * WARP, route.shared_bytes, name=name, **macros, PDL=1)
 
 
 def route_of(call: GemvCall) -> Route | None:
     """Return None unless the kernel takes the call as its weights lie, since a copy of them would cost more."""
     matrices, element = calls.matrices_of(call), calls.element_of(call)
-    packed, (rows, inputs) = matrices[0].is_packed, call.x.shape
+    format, (rows, inputs) = matrices[0].format, call.x.shape
     wide = [part for matrix in matrices for part in matrix[:2] if part is not None]
     small = [part for part in (call.norm, *(matrix.bias for matrix in matrices)) if part is not None]
     if element.itemsize != 2 or any(part.dtype != element for part in small):
         return None
-    if any(matrix.is_packed != packed or len(matrix.weight) < TILE_ROWS or inputs == 0 for matrix in matrices):
+    if any(matrix.format != format or len(matrix.weight) < TILE_ROWS or inputs == 0 for matrix in matrices):
         return None
     if not all(part.is_contiguous() and part.data_ptr() % VECTOR_BYTES == 0 for part in wide + small):
         return None
-    return gemv_routes.choose(devices.gpu(call.x.device), rows, inputs, packed, call.norm is not None)
+    return gemv_routes.choose(devices.gpu(call.x.device), rows, inputs, format, call.norm is not None)
 
 
 def _plan(call: GemvCall) -> Implementation:
@@ -70,7 +73,7 @@ def _plan(call: GemvCall) -> Implementation:
         ELEMENT_NAMES[each] for each in (calls.element_of(call), call.x.dtype, results["y"].dtype)
     )
     planner.launch(
-        kernel_for(route, element, stream, output, matrices[0].is_packed, call.activation),
+        kernel_for(route, element, stream, output, matrices[0].format, call.activation),
         ctas,
         *fields,
         integers(*call.x.shape, tiles, ctas, call.eps_outside) + struct.pack("d", call.eps),

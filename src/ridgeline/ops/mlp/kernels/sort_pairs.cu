@@ -32,7 +32,8 @@ DEVICE int sum_of_warp(int value) {
 
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-// Calls `visit(pair, index, exists)` in all lanes, for the warp's pairs in order. Beyond the last pair, the index is -1.
+// Calls `visit(pair, index, exists)` in all lanes, for the warp's pairs in order. Beyond the last pair, the index is
+// -1.
 template <class Visit>
 DEVICE void for_own_pairs(const Params& p, Visit visit) {
   const int first = threadIdx.x / WARP * int(p.stretch), end = min(first + int(p.stretch), int(p.pairs));
@@ -86,7 +87,8 @@ DEVICE void place(const Params& p, int expert, int warp) {
 
   const bool is_last = expert == int(p.experts) - 1;
   const int end = is_last ? int(p.capacity) : first_row + divide_up(total, ROW_ALIGNMENT) * ROW_ALIGNMENT;
-  for (int padding = first_row + total + threadIdx.x; padding < end; padding += THREADS) *p.sources.at<int>(padding) = -1;
+  for (int padding = first_row + total + threadIdx.x; padding < end; padding += THREADS)
+    *p.sources.at<int>(padding) = -1;
   // An expert's tiles are about equally high, since a low one costs nearly half of a full one.
   const int tiles = divide_up(total, tile_rows), height = divide_up(total, max(tiles, 1) * ROW_MULTIPLE) * ROW_MULTIPLE;
   for (int i = threadIdx.x; i < tiles; i += THREADS) {

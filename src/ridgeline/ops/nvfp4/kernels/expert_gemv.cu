@@ -1,8 +1,9 @@
 // The experts of a few tokens, in two launches. A pair is a token and one of its `top_k` experts.
 //
 // With ACTIVATES, a CTA gives 16 weight rows' worth of one pair's intermediate activations. Without, it gives 16 of a
-// token's outputs: groups of K_WARPS warps take its pairs in turn, and their weighted results are added in a fixed order.
-// Pairs vary fastest in the grid, so those that share an expert read it at the same time, and all but one from L2.
+// token's outputs: groups of K_WARPS warps take its pairs in turn, and their weighted results are added in a fixed
+// order. Pairs vary fastest in the grid, so those that share an expert read it at the same time, and all but one from
+// L2.
 //
 // Parameters: ACTIVATES, K_WARPS (warps that divide K), BLOCKS_PER_SM, and those of gemv.cuh.
 #include "gemv.cuh"

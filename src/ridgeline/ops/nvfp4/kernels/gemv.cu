@@ -1,5 +1,5 @@
-// Weight-only (W4A16) or W4A4 batched GEMV: y = W x, with W in NVFP4. A CTA takes 16 rows of weights, and its warps take
-// turns along K.
+// Weight-only (W4A16) or W4A4 batched GEMV: y = W x, with W in NVFP4. A CTA takes 16 rows of weights, and its warps
+// take turns along K.
 //
 // Parameters: BLOCKS_PER_SM, and those of gemv.cuh.
 #include "gemv.cuh"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,15 +36,11 @@ def kernel_for(
     route: GroupedGemm, element: str, output: str, grain: int, matrices: int = 1, activation: int | None = None
 ) -> Kernel:
     activates = activation is not None
-    return Kernel(
-        _HERE / "grouped_gemm.cu",
-        route.threads,
-        route.shared_bytes(),
-        name=kernel_name("nvfp4", route.name, element, up=activates, gate=matrices > 1, split=output != element),
-        **{"INPUT": element, "OUTPUT": output, "MATRICES": matrices, "GRAIN": grain},
-        **{"ACTIVATES": activates, "ACTIVATION": activation or 0, "ROWS": route.rows, "STAGES": route.stages},
-        **{"USES_WGMMA": route.uses_wgmma, "ARCHITECTURE_SPECIFIC": route.uses_wgmma, "PDL": 1},
-    )
+    macros: dict[str, Any] = {"INPUT": element, "OUTPUT": output, "MATRICES": matrices, "GRAIN": grain}
+    macros |= {"ACTIVATES": activates, "ACTIVATION": activation or 0, "ROWS": route.rows, "STAGES": route.stages}
+    macros |= {"USES_WGMMA": route.uses_wgmma, "ARCHITECTURE_SPECIFIC": route.uses_wgmma}
+    name = kernel_name("nvfp4", route.name, element, up=activates, gate=matrices > 1, split=output != element)
+    return Kernel(_HERE / "grouped_gemm.cu", route.threads, route.shared_bytes(), name=name, **macros, PDL=1)
 
 
 @cache

@@ -8,8 +8,8 @@
 // the narrowest that covers its rows, in multiples of 32.
 //
 // With ACTIVATES the result is an MLP's intermediate activations, already arranged for the next GEMM. Which rows of
-// weights a warp takes is chosen so that its results lie side by side. The outputs are even, GRAIN is 16 or 4, and each part
-// of K starts at an even step.
+// weights a warp takes is chosen so that its results lie side by side. The outputs are even, GRAIN is 16 or 4, and each
+// part of K starts at an even step.
 //
 // Parameters: those of gemm.cuh, INPUT, OUTPUT, ACTIVATES, ROWS, STAGES, USES_WGMMA (on sm_90a; else mma.sync).
 #include "gemm.cuh"
@@ -43,7 +43,8 @@ struct alignas(128) Stage {
   DEVICE Values* codes(int row) { return code_rows[row ^ (row >> 1 ^ row >> 2) & 1]; }
 };
 
-// By a lane's two rows, its warp, pairs of steps, its group of four lanes, the step of a pair, and its place in the group.
+// By a lane's two rows, its warp, pairs of steps, its group of four lanes, the step of a pair, and its place in the
+// group.
 using Scales = u16[2][WARPS][SCALE_STEPS / 2][8][2][4];
 
 // Each buffer of scales serves one step or more, so it is free whenever the stage of its first step is.
@@ -176,6 +177,7 @@ DEVICE void producer(const Params& p, Shared& shared) {
       if constexpr (USES_WGMMA) {
         if (thread == 0) shared.full[turn % STAGES].bulk_copy(target, x, x_bytes);
       } else {
+#pragma unroll 1
         for (int i = thread; i * VECTOR_BYTES < x_bytes; i += PRODUCERS) cp_async(target + i, x + i * WORD_VALUES);
         if (thread == 0) shared.full[turn % STAGES].arrive();
       }
@@ -286,16 +288,19 @@ DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn
     Stage& stage = shared.stages[turn % STAGES];
     shared.full[turn % STAGES].wait(turn / STAGES);
     const u32 buffer = (scale_turn + step / SCALE_STEPS) % STAGES;
-    const u16* step_scales = reinterpret_cast<const Scales*>(own_scales)[buffer][0][0][step % SCALE_STEPS / 2][0][step % 2];
+    const u16* step_scales =
+        reinterpret_cast<const Scales*>(own_scales)[buffer][0][0][step % SCALE_STEPS / 2][0][step % 2];
     Fragment fragments[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Values codes = own_codes[i][turn % STAGES * (sizeof(Stage) / sizeof(Values))];
-      fragments[i] = {{codes.word[0], codes.word[1], codes.word[2], codes.word[3]}, step_scales[i * sizeof(Scales) / 4]};
+      fragments[i] = {{codes.word[0], codes.word[1], codes.word[2], codes.word[3]},
+                      step_scales[i * sizeof(Scales) / 4]};
     }
     constexpr int BLOCKS = USES_WGMMA && N <= 64 ? FRAGMENT_BLOCKS : 1;  // as many as there are registers for
 #pragma unroll
-    for (int block = 0; block < FRAGMENT_BLOCKS; block += BLOCKS) multiply<N, BLOCKS>(acc, fragments, block, stage, item.rows);
+    for (int block = 0; block < FRAGMENT_BLOCKS; block += BLOCKS)
+      multiply<N, BLOCKS>(acc, fragments, block, stage, item.rows);
     if constexpr (!USES_WGMMA) __syncwarp();
     if (lane_id() == 0) shared.empty[turn % STAGES].arrive();
   }

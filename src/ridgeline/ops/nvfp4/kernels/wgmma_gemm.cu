@@ -46,7 +46,8 @@ DEVICE void start_block(float* acc, const Fragment (&fragments)[2], int block, u
   for (int i = 0; i < 4; ++i)
 #pragma unroll
     for (int row = 0; row < ROWS; row += WGMMA_N)
-      wgmma_rs<SAME<INPUT, f16>, WGMMA_N, ROWS, TILE_ROWS>(acc + row / 2, operands[i / 2][i % 2], x + (4 * block + i) * 2 * ROWS + row);
+      wgmma_rs<SAME<INPUT, f16>, WGMMA_N, ROWS, TILE_ROWS>(acc + row / 2, operands[i / 2][i % 2],
+                                                           x + (4 * block + i) * 2 * ROWS + row);
   wgmma_commit();
 }
 

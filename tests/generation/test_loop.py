@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ridgeline import generation
-from ridgeline.generation import Decoder, Sampling
+from ridgeline.generation import Decoder, Sampling, workspace
 from ridgeline.generation.sampling import probabilities
 
 TOKENS = 11
@@ -260,3 +260,20 @@ def test_bad_input(options, words):
 def test_bad_sampling(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         Sampling(**options)
+
+
+@pytest.mark.gpu
+def test_garbage_that_holds_a_graph_does_not_spoil_a_capture():
+    x = torch.zeros(1, device="cuda")
+    earlier = [workspace._run_and_capture(lambda: x.add_(1), x.device, None)]
+
+    def step():
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [earlier.pop()]
+            cycle.append(cycle)
+            del cycle
+            assert [[] for _ in range(10**4)]  # enough to start a collection
+        x.add_(1)
+
+    workspace._run_and_capture(step, x.device, None).replay()
+    assert x.item() == 3 and gc.isenabled()

@@ -65,5 +65,5 @@ def test_compiles_without_spills(gpu, kernel):
     _, log = nvrtc.compile_cubin(kernel.variant, gpu.architecture, "--ptxas-options=-v")
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log
     assert "warning" not in log, log
-    assert "serialized" not in log or kernel.variant.source.stem == "wgmma_gemm", log  # one of those is fastest so
+    assert "serialized" not in log, log
     assert kernel.shared_bytes <= gpu.shared_bytes

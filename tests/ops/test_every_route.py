@@ -218,9 +218,9 @@ def nvfp4_gemms(patch, device, case):
     return nvfp4.linear(x, weight), ridgeline.gated_mlp(**arguments | packed)
 
 
-@route([1, 3])
-def nvfp4_grouped_gemm(patch, device, parts):
-    chosen = replace(nvfp4_routes.choose_grouped(HOPPER), parts=parts)
+@route([0, 8])
+def nvfp4_grouped_gemm(patch, device, share):
+    chosen = replace(nvfp4_routes.choose_grouped(HOPPER), share=share)
     patch.setattr(nvfp4_routes, "choose_parts", lambda _, rows, *__: [(chosen, rows)])
     return nvfp4.linear(torch.randn(139, 2112).to(device, BF16), random_weight(264, 2112, device, True))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -44,6 +45,18 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Garbage may hold an earlier model's graph, and destroying that would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _run_and_capture(step: Callable[[], None], device: torch.device, generator: Any) -> torch.cuda.CUDAGraph:
     """The run compiles the kernels. `torch.cuda.graph` would also collect garbage and empty the allocator's cache."""
     graph, current, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device), _capture_stream(device)
@@ -53,11 +66,12 @@ def _run_and_capture(step: Callable[[], None], device: torch.device, generator: 
         side.wait_stream(current)
         try:
             step()
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
+            with _without_collections():
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
         finally:
             current.wait_stream(side)
     return graph

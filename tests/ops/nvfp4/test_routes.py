@@ -40,19 +40,22 @@ def test_each_route_over_partial_tiles_and_many_stages(kernel_device, monkeypatc
             )
 
 
-@pytest.mark.parametrize(("rows", "width", "parts"), [(131, 320, 1), (33, 1344, 3), (70, 1280, 2)])
-def test_the_grouped_gemm_with_one_matrix(kernel_device, monkeypatch, guard_bands, rows, width, parts):
-    force(replace(routes.choose_grouped(devices.gpu(kernel_device)), parts=parts), 2, kernel_device, monkeypatch)
-    weight = random_weight(264 if parts < 2 else 24, width, kernel_device, per_row=True)
+@pytest.mark.parametrize(("rows", "width", "share"), [(131, 320, 0), (33, 1344, 4), (131, 640, 4), (9, 256, 6)])
+def test_the_grouped_gemm_with_one_matrix(kernel_device, monkeypatch, guard_bands, rows, width, share):
+    force(replace(routes.choose_grouped(devices.gpu(kernel_device)), share=share), 2, kernel_device, monkeypatch)
+    weight = random_weight(24 if width > 999 else 264, width, kernel_device, per_row=True)
     x = torch.randn(rows, 2 * width).to(kernel_device, torch.bfloat16)[:, :width]
     check_linear(x, weight, torch.randn_like(weight.global_scale))
 
 
-def test_no_part_of_a_split_is_empty_and_each_starts_at_an_even_step():
-    for rows, outputs, width in product((32, 100, 256), (256, 1024, 7168), range(64, 30000, 448)):
-        for _, route in routes._grouped(HOPPER, rows, outputs, width, 1):
-            steps = route.part_steps(width // 16)
-            assert steps % 2 == 0 and (route.parts - 1) * steps * 128 < width <= route.parts * steps * 128
+def test_shares_are_even_and_no_tile_has_more_parts_than_there_is_room_for():
+    for rows, outputs, width in product((32, 256), (256, 1024, 7168), range(64, 30000, 448)):
+        for route in (route for _, route in routes._grouped(HOPPER, rows, outputs, width, 1) if route.share):
+            steps = route.steps(width // 16)
+            parts = [
+                (first + steps - 1) // route.share - first // route.share + 1 for first in range(0, 56 * steps, steps)
+            ]
+            assert route.share % 2 == 0 and max(parts) <= route.most_parts(width // 16)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 80), (torch.bfloat16, 2112)])
@@ -81,7 +84,7 @@ def test_the_choice_on_hopper(rows, outputs, width, kind):
 @pytest.mark.parametrize("itemsize", [2, 4])
 def test_any_count_of_rows_draws_on_a_fixed_set_that_the_gpu_can_run(gpu, itemsize):
     chosen = {routes.choose_linear(gpu, rows, 14336, 256, itemsize) for rows in range(1, 3000, 7)} - {None}
-    chosen = {replace(route, parts=1) if isinstance(route, GroupedGemm) else route for route in chosen}
+    chosen = {replace(route, share=0) if isinstance(route, GroupedGemm) else route for route in chosen}
     assert chosen <= {*variants.routes_of(gpu, itemsize), routes.choose_grouped(gpu)}
     assert len(chosen) <= 10
     assert all(route.shared_bytes(itemsize) <= gpu.shared_bytes for route in chosen)

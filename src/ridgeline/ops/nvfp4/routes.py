@@ -93,12 +93,12 @@ class WgmmaGemm:
 
 @dataclass(frozen=True)
 class GroupedGemm:
-    """The parameters of grouped_gemm.cu, and into how many parts a launch splits K."""
+    """The parameters of grouped_gemm.cu, and the steps of 128 that each CTA of a launch takes under stream-K."""
 
     rows: int
     stages: int
     uses_wgmma: bool
-    parts: int = 1
+    share: int = 0  # even, or 0 for whole tiles
 
     name = "grouped_gemm"
     outputs = 256
@@ -110,8 +110,12 @@ class GroupedGemm:
         weights = self.outputs * (WARPGROUP_STEP // 2 + 4 * WARPGROUP_STEP // BLOCK)
         return self.stages * (self.rows * WARPGROUP_STEP * itemsize + weights + 64)
 
-    def part_steps(self, blocks: int) -> int:
-        return 2 * ceil_div(blocks * BLOCK, 2 * WARPGROUP_STEP * self.parts)  # even, so that scales are aligned
+    def steps(self, blocks: int) -> int:
+        """Of a tile. They are rounded up to even, so that each part's scales are aligned."""
+        return 2 * ceil_div(blocks * BLOCK, 2 * WARPGROUP_STEP)
+
+    def most_parts(self, blocks: int) -> int:
+        return ceil_div(self.steps(blocks), self.share) + (self.steps(blocks) % self.share > 0)
 
     def tile_rows(self, rows: int) -> int:
         """Of one matrix's tiles, which are about equally high."""
@@ -144,7 +148,7 @@ _HALF_CANDIDATES = (
     Candidate(WgmmaGemm(64, 64, k_groups=4, stages=3, prefetch_distance=3), 1.5, 4.5, 2.3),
     Candidate(WgmmaGemm(128, 64, k_groups=2, stages=4, prefetch_distance=4), 1.5, 5.5, 3.7),
     Candidate(WgmmaGemm(64, 128, k_groups=2, stages=3, prefetch_distance=3), 1.5, 4.7, 4.05),
-    Candidate(WgmmaGemm(128, 128, k_groups=2, stages=3, prefetch_distance=1), 1.5, 6.8, 6.4),
+    Candidate(WgmmaGemm(128, 128, k_groups=2, stages=3, prefetch_distance=1), 1.5, 6.8, 5.75),
     Candidate(WgmmaGemm(128, 256, k_groups=1, stages=3, prefetch_distance=1), 1.5, 7.5, 10.8),
 )
 _SINGLE_CANDIDATES = (
@@ -177,17 +181,26 @@ def choose_grouped(gpu: Gpu) -> GroupedGemm:
 
 
 def _grouped(gpu: Gpu, rows: int, outputs: int, width: int, matrices: int) -> Iterator[tuple[float, Route]]:
-    """Yield its time for one matrix, with K split as far as fills the GPU. Its tiles are wide, so L2 is no limit."""
+    """Yield its times for one matrix, with and without stream-K. Its tiles are wide, so L2 is no limit."""
     route = choose_grouped(gpu)
     if matrices > 1 or not route.uses_wgmma or width % route.width_multiple or outputs % route.output_multiple:
         return
-    tiles, blocks = ceil_div(rows, route.rows) * ceil_div(outputs, route.outputs), width // BLOCK
-    steps = replace(route, parts=max(gpu.sm_count // tiles, 1)).part_steps(blocks)
-    route = replace(route, parts=ceil_div(width, steps * WARPGROUP_STEP))  # so that none is empty
-    items, megabytes = tiles * route.parts, rows * outputs / 1e6
-    step_us = (0.52 + 0.18 * route.tile_rows(rows) / route.row_multiple) * (1 + 0.1 * min(items / gpu.sm_count, 1))
-    split_us = 1.2 + 1.5 * route.parts * megabytes if route.parts > 1 else 0
-    yield 5.0 + 0.6 * megabytes + split_us + ceil_div(items, gpu.sm_count) * steps * step_us, route
+    tiles, steps = ceil_div(rows, route.rows) * ceil_div(outputs, route.outputs), route.steps(width // BLOCK)
+    start_us, part_us = 5.0 + 0.6 * rows * outputs / 1e6, 1.5 * rows * outputs / tiles / 1e6
+
+    def step_us(ctas: int) -> float:
+        """It rises as more SMs share the power and L2."""
+        return (0.52 + 0.18 * route.tile_rows(rows) / route.row_multiple) * (
+            1 + 0.18 * min(ctas / gpu.sm_count, 1) ** 3
+        )
+
+    yield start_us + ceil_div(tiles, gpu.sm_count) * steps * step_us(tiles), route
+    # A share that divides a tile leaves some SMs idle, and writes fewer parts.
+    for most_ctas in (gpu.sm_count // tiles * tiles, gpu.sm_count) if tiles < gpu.sm_count else ():
+        share = 2 * ceil_div(tiles * steps, 2 * most_ctas)
+        ctas = ceil_div(tiles * steps, share)
+        parts = ctas + (tiles if steps % share else 0)
+        yield start_us + 1.2 + parts * part_us + share * step_us(ctas), replace(route, share=share)
 
 
 def _times(gpu: Gpu, rows: int, outputs: int, width: int, itemsize: int, matrices: int) -> list[tuple[float, Route]]:

@@ -135,7 +135,7 @@ def _plan_gemms(route: GroupedGemm, call: ExpertsCall) -> Implementation:
     launch(("down",), "intermediate", of_pairs, shape.intermediate, shape.outputs, None)
     positions = planner.array("positions", lambda flat: flat.view(shape.tokens, shape.top_k))
     fields = of_pairs, positions, *map(planner.array, ("weights", "residual", "y"))
-    grouped.combine(planner, fields, call.x.dtype, results["y"], shape.top_k)
+    grouped.combine(planner, fields, call.x.dtype, results["y"], route, top_k=shape.top_k)
     return planner.plan()
 
 

@@ -83,10 +83,9 @@ def _planner(route: Route, call: LinearCall | GatedCall, rows: int) -> Planner:
         scratch["arranged"] = call.x.new_empty((ceil_div(rows, route.rows), steps, route.rows * WARPGROUP_STEP))
     elif isinstance(route, GroupedGemm):
         scratch["arranged"] = grouped.arranged_like(call.x, rows, width)
-        if route.parts > 1:
-            scratch["parts"] = call.x.new_empty((route.parts, rows, len(call.codes)), dtype=torch.float32).permute(
-                1, 2, 0
-            )
+        if route.share:
+            shape = (route.most_parts(width // calls.BLOCK), rows, len(call.codes))
+            scratch["parts"] = call.x.new_empty(shape, dtype=torch.float32).permute(1, 2, 0)
     planner = Planner(call, results, scratch)
     if scratch:
         grouped.arrange(planner, planner.array("x", as_rows), rows, width, scratch["arranged"])
@@ -94,11 +93,11 @@ def _planner(route: Route, call: LinearCall | GatedCall, rows: int) -> Planner:
 
 
 def _launch_grouped(planner: Planner, route: GroupedGemm, call: LinearCall | GatedCall, rows: int) -> None:
-    (outputs, blocks), element, splits = call.scales.shape, ELEMENT_NAMES[call.x.dtype], route.parts > 1
+    (outputs, blocks), element, splits = call.scales.shape, ELEMENT_NAMES[call.x.dtype], route.share > 0
     sm_count, absent, y = devices.gpu(call.x.device).sm_count, planner.array("absent"), planner.array("y", as_rows)
     ctas, sizes = grouped.sizes(route, (rows, outputs, blocks), ceil_div(rows, route.rows), 1, sm_count)
     planner.launch(
-        grouped.kernel_for(replace(route, parts=1), element, "f32" if splits else element, grain_of(blocks)),
+        grouped.kernel_for(replace(route, share=0), element, "f32" if splits else element, grain_of(blocks)),
         ctas,
         *(planner.array("arranged"), absent, planner.array("codes"), planner.array("scales")),
         planner.array("global_scale", partial(calls.scale_of_rows, rows=outputs)),
@@ -107,7 +106,7 @@ def _launch_grouped(planner: Planner, route: GroupedGemm, call: LinearCall | Gat
     )
     if splits:
         fields = planner.array("parts"), absent, absent, planner.array("bias", lambda bias: bias.expand(2, -1)), y
-        grouped.combine(planner, fields, torch.float32, call.x.new_empty((rows, outputs), device="meta"), route.parts)
+        grouped.combine(planner, fields, torch.float32, call.x.new_empty((rows, outputs), device="meta"), route, blocks)
 
 
 def _prefixes(call: LinearCall | GatedCall) -> tuple[str, ...]:

@@ -72,20 +72,29 @@ def arrange(planner: Planner, x: Field, rows: int, width: int, arranged: Tensor)
 def sizes(route: GroupedGemm, shape: Sequence[int], row_tiles: int, matrices: int, sm_count: int) -> tuple[int, bytes]:
     """Return the CTAs and the last of the GEMM's parameters. `shape` is its rows, outputs and blocks."""
     rows, outputs, blocks = shape
-    output_tiles, part_steps = ceil_div(outputs * matrices, route.outputs), route.part_steps(blocks)
-    ctas = min(row_tiles * output_tiles * route.parts, sm_count)
-    numbers = integers(*shape, row_tiles, route.tile_rows(rows), part_steps, ctas)
-    return ctas, numbers + divisor(output_tiles) + divisor(route.parts)
+    output_tiles, steps = ceil_div(outputs * matrices, route.outputs), route.steps(blocks)
+    tiles = row_tiles * output_tiles
+    ctas = ceil_div(tiles * steps, route.share) if route.share else min(tiles, sm_count)
+    numbers = integers(*shape, row_tiles, route.tile_rows(rows), ctas)
+    return ctas, numbers + b"".join(map(divisor, (output_tiles, steps, route.share)))
 
 
-def combine(planner: Planner, fields: Sequence[Field], term: torch.dtype, y: Tensor, terms: int) -> None:
-    """`fields` are the kernel's arrays, and `y` is like its result."""
-    values = VECTOR_BYTES // term.itemsize  # of a thread
-    threads = y.numel() // values
+def combine(
+    planner: Planner,
+    fields: Sequence[Field],
+    term: torch.dtype,
+    y: Tensor,
+    route: GroupedGemm,
+    blocks: int = 0,
+    top_k: int = 0,
+) -> None:
+    """`fields` are the kernel's arrays, and `y` is like its result. The terms are `top_k`, or the parts of `blocks`."""
+    (rows, outputs), values = y.shape, VECTOR_BYTES // term.itemsize  # the last of a thread
+    threads = rows * outputs // values
     planner.launch(
         combine_kernel(ELEMENT_NAMES[term], ELEMENT_NAMES[y.dtype]),
         ceil_div(threads, _SMALL_THREADS),
         *fields,
-        integers(terms, threads),
-        divisor(y.shape[-1] // values),
+        integers(top_k, threads, ceil_div(outputs, route.outputs), route.steps(blocks)),
+        *map(divisor, (outputs // values, route.tile_rows(rows), route.share)),
     )

@@ -1,5 +1,6 @@
 // Persistent, warp-specialised W4A16 GEMM: Y = X W^T with W in NVFP4, computed as W X^T. With a table of `tiles` each
-// group of rows has a matrix of its own, as experts do. Without, there is one matrix, and CTAs may split K.
+// group of rows has a matrix of its own, as experts do. Without, there is one matrix, and the CTAs may take equal
+// shares of all tiles' steps (stream-K). combine.cu then adds each tile's parts.
 //
 // A work item is 256 rows of weights times up to ROWS rows of X. A producer warpgroup fills a STAGES-deep pipeline, 128
 // values of K at a step, and sends each item's description along. X is as arrange.cu leaves it, in tiles of eight rows.
@@ -8,8 +9,7 @@
 // the narrowest that covers its rows, in multiples of 32.
 //
 // With ACTIVATES the result is an MLP's intermediate activations, already arranged for the next GEMM. Which rows of
-// weights a warp takes is chosen so that its results lie side by side. The outputs are even, GRAIN is 16 or 4, and each
-// part of K starts at an even step.
+// weights a warp takes is chosen so that its results lie side by side. The outputs are even, and GRAIN is 16 or 4.
 //
 // Parameters: those of gemm.cuh, INPUT, OUTPUT, ACTIVATES, ROWS, STAGES, USES_WGMMA (on sm_90a; else mma.sync).
 #include "gemm.cuh"
@@ -20,6 +20,7 @@ constexpr int WEIGHT_ROWS = WARPS * TILE_OUTPUTS, OUTPUTS = WEIGHT_ROWS / MATRIC
 constexpr int STEP = 128, STEP_BLOCKS = STEP / BLOCK, STEP_VECTORS = STEP / WORD_VALUES, ROW_MULTIPLE = 32;
 constexpr int ROW_BYTES = STEP * sizeof(INPUT);  // of X, in a step
 constexpr int SCALE_STEPS = 4;                   // whose scales are copied at once: a sector of each row
+constexpr bool STREAM_K = SAME<OUTPUT, f32>;
 using Values = Vector<INPUT, WORD_VALUES>;
 
 struct Params {
@@ -27,12 +28,12 @@ struct Params {
   Array tiles;  // (1 + tile, 3): their number, and then each one's expert, first row and rows
   Matrix matrices[MATRICES];
   Array y;  // (row, output, part of K), or with ACTIVATES as `x`
-  i64 rows, outputs, blocks, row_tiles, tile_rows, part_steps, ctas;
-  Divisor output_tiles, parts;
+  i64 rows, outputs, blocks, row_tiles, tile_rows, ctas;
+  Divisor output_tiles, steps, share;  // a tile's steps, rounded up to even, and a CTA's under stream-K
 };
 
 struct Item {
-  int expert, first_row, rows, first_output, part, steps;  // no steps mark the end
+  int expert, first_row, rows, first_output, part, first_step, steps;  // no steps mark the end
 };
 
 struct alignas(128) Stage {
@@ -62,12 +63,19 @@ constexpr int upper_row(int warp, int group) {
 }
 DEVICE int upper_row() { return upper_row(threadIdx.x / WARP, lane_id() / 4); }
 
-DEVICE Item item_at(const Params& p, u32 index) {
+// `position` counts steps through all tiles, and moves on to the CTA's next item.
+DEVICE Item next_item(const Params& p, u32& position) {
   Item item = {};
-  item.first_output = p.output_tiles.take(index) * OUTPUTS, item.part = p.parts.take(index);
+  const u32 steps = p.steps.value, share = p.share.value, left = STREAM_K ? (blockIdx.x + 1) * share - position : steps;
+  u32 index = position;
+  const int first_step = p.steps.take(index);
+  item.first_step = STREAM_K ? first_step : 0, item.first_output = p.output_tiles.take(index) * OUTPUTS;
   if (index >= (p.tiles ? *p.tiles.at<int>(0) : int(p.row_tiles))) return item;
-  const int steps = (int(p.blocks) + STEP_BLOCKS - 1) / STEP_BLOCKS;
-  item.steps = min(steps - item.part * int(p.part_steps), int(p.part_steps));
+  u32 first_cta = position - item.first_step;
+  p.share.take(first_cta);
+  item.part = STREAM_K ? blockIdx.x - first_cta : 0;
+  item.steps = min((int(p.blocks) + STEP_BLOCKS - 1) / STEP_BLOCKS - item.first_step, int(left));
+  position += STREAM_K ? min(steps - item.first_step, left) : u32(p.ctas) * steps;
   if (p.tiles) {
     const int* tile = p.tiles.at<int>(1 + index);
     item.expert = tile[0], item.first_row = tile[1], item.rows = tile[2];
@@ -145,8 +153,8 @@ DEVICE void producer(const Params& p, Shared& shared) {
     if (turn >= STAGES) shared.empty[turn % STAGES].wait(turn / STAGES - 1);
   };
   if (p.tiles) griddepcontrol_wait();
-  for (u32 index = blockIdx.x;; index += u32(p.ctas)) {
-    const Item item = item_at(p, index);
+  for (u32 position = blockIdx.x * u32(STREAM_K ? p.share.value : p.steps.value);;) {
+    const Item item = next_item(p, position);
     await_room();
     if (thread == 0) shared.items[turn % STAGES] = item;
     if (item.steps == 0) {
@@ -154,7 +162,7 @@ DEVICE void producer(const Params& p, Shared& shared) {
       shared.full[turn % STAGES].arrive_after_cp_async();
       return cp_async_commit(), cp_async_wait<0>();
     }
-    const int first_step = item.part * int(p.part_steps), rows_left = int(p.outputs) - item.first_output;
+    const int first_step = item.first_step, rows_left = int(p.outputs) - item.first_output;
     const int x_bytes = (item.rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS * ROW_BYTES;
     CodeLoader codes(p, item, first_step * STEP_BLOCKS);
     ScaleLoader scales(p, item, first_step * STEP_BLOCKS);
@@ -274,11 +282,14 @@ DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn
   if constexpr (N < ROWS)
     if (item.rows > N) return run_item<N + ROW_MULTIPLE>(p, shared, item, turn, scale_turn);
   float scales[2], acc[N / 2] = {};
+  const auto load_scales = [&] {
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int output = min(item.first_output + upper_row() + (MATRICES == 1 ? i * LOWER : 0), int(p.outputs) - 1);
-    scales[i] = *p.matrices[i % MATRICES].global_scale.template at<float>(output, item.expert);
-  }
+    for (int i = 0; i < 2; ++i) {
+      const int output = min(item.first_output + upper_row() + (MATRICES == 1 ? i * LOWER : 0), int(p.outputs) - 1);
+      scales[i] = *p.matrices[i % MATRICES].global_scale.template at<float>(output, item.expert);
+    }
+  };
+  if (USES_WGMMA) load_scales();  // the others have no registers to hold them meanwhile
   Stage& first = shared.stages[0];
   const Values* own_codes[] = {pinned_shared(first.codes(upper_row()) + lane_id() % 4),
                                pinned_shared(first.codes(upper_row() + LOWER) + lane_id() % 4)};
@@ -305,6 +316,7 @@ DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn
     if (lane_id() == 0) shared.empty[turn % STAGES].arrive();
   }
   scale_turn += (item.steps + SCALE_STEPS - 1) / SCALE_STEPS;
+  if (!USES_WGMMA) load_scales();
   scales[0] *= SCALED_UNIT, scales[1] *= SCALED_UNIT;
   if constexpr (ACTIVATES) store_activated<N>(p, item, acc, scales);
   else store_rows<N>(p, item, acc, scales);

@@ -13,7 +13,9 @@
 
 constexpr int OUTPUT_WARPS = OUTPUTS / TILE_OUTPUTS, WARPS = OUTPUT_WARPS * K_GROUPS, THREADS = WARPS * WARP;
 constexpr int STEP_BLOCKS = 4 * FRAGMENT_BLOCKS, STAGE_BLOCKS = K_GROUPS * STEP_BLOCKS;
-constexpr int WGMMA_N = 64;
+constexpr int WGMMA_N = ROWS < 128 ? ROWS : 128;
+// Four warpgroups with many accumulators have registers for one block's operands only, and cover each other's waits.
+constexpr int PENDING = WARPS == 16 && ROWS == 128 ? 0 : 1;
 static_assert(STAGES % PREFETCH_DISTANCE == 0 && STAGES <= WARPS);
 constexpr int LAG = STAGES > 3 ? 2 : 1;  // turns after which a stage is filled again, by when few warps still need it
 
@@ -86,12 +88,12 @@ KERNEL(THREADS, 1, GemmParams) {
       if (turn >= turns) break;
       Fragment(&own)[2] = fragments[stage % PREFETCH_DISTANCE];
       start_block(acc, own, 0, x + stage * STAGE_VECTORS, [&] { shared.full[stage].wait(phase); });
-      wgmma_wait<1>();
+      wgmma_wait<PENDING>();
       if (turn > 0 && lane == 0) shared.empty[(stage + STAGES - 1) % STAGES].arrive();
       start_block(acc, own, 1, x + stage * STAGE_VECTORS, [] {});
       weight_rows.load(own, first_block + (turn + PREFETCH_DISTANCE) * STAGE_BLOCKS);
       if (warp == stage && turn >= LAG) fill((stage + STAGES - LAG) % STAGES, phase + (stage >= LAG));
-      wgmma_wait<1>();
+      wgmma_wait<PENDING>();
     }
   }
   wgmma_wait<0>();

@@ -154,3 +154,17 @@ def test_the_rates_are_those_of_their_results_file(family):
         tokens = job.get("tokens") or int(job["name"].split()[1].replace(",", ""))
         assert job["error"]["passes"]
         assert f"| {tokens / job['time_s']:,.0f} | {job['peak_bytes'] / 2**30:.1f} |" in page
+
+
+def test_the_figures_of_experts_and_calibration_are_those_of_their_results_files():
+    page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text().replace("**", "")
+    experts, calibration = (
+        results.load(ROOT / "benchmarks" / "results" / f"h200-{n}.json") for n in ("experts", "calibration")
+    )
+    for case in experts["cases"]:
+        assert (
+            case["error"]["passes"] and f"| {case['time_us']:.1f} | {case['time_us'] / case['floor_us']:.2f} |" in page
+        )
+    assert f"{experts['jobs'][0]['tokens'] / experts['jobs'][0]['time_s']:.0f} tokens a second" in page
+    for job in calibration["jobs"]:
+        assert job["error"]["passes"] and f"| {job['time_s']:.0f} s, {job['peak_bytes'] / 2**30:.1f} GiB |" in page

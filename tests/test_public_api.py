@@ -70,9 +70,18 @@ SIGNATURES = {
     "nvfp4.swizzle_scales": "(scales)",
     "nvfp4.unswizzle_scales": "(swizzled, rows, columns)",
     "nvfp4.quantize_model": "(model, *, search=True, skip=(), device=None, progress=None, rotation=None, "
-    "share_scales=True)",
+    "share_scales=True, calibration=None, method=None, towers=False)",
+    "nvfp4.dequantize_model": "(model, *, dtype=None)",
+    "nvfp4.NVFP4Config": "(*, search=True, skip=(), rotation=None, share_scales=True, towers=False, device=None, "
+    "progress=None)",
+    "nvfp4.experts": "(x, indices, weights, w_gate, w_up, w_down, activation='silu', *, residual=None)",
+    "nn.NVFP4Experts": "(gate, up, down, activation='silu')",
+    "nn.NVFP4Experts.forward": "(self, hidden_states, top_k_index, top_k_weights, residual=None)",
+    "nn.NVFP4Experts.matrix": "(self, layer)",
+    "nn.NVFP4Linear.dequantize": "(self, dtype=None)",
+    "nn.NVFP4Linear.make_dense": "(self, weight)",
     "nvfp4.save_model": "(model, folder, *, tokenizer=None, max_shard_bytes=4000000000)",
-    "nvfp4.load_model": "(source, *, device='cpu', dtype=None, revision=None)",
+    "nvfp4.load_model": "(source, *, device='cpu', dtype=None, revision=None, device_map=None, max_memory=None)",
     "nn.NVFP4Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, rotation=None)",
     "nn.NVFP4Linear.forward": "(self, input)",
     "nn.NVFP4Linear.reset_parameters": "(self)",
@@ -101,7 +110,7 @@ SIGNATURES = {
     "distributed.context_parallel": "(model, group=None)",
     "accelerate": "(model, *, recompute=False)",
     "restore": "(model)",
-    "Report": "(replaced=<factory>, restored=<factory>, left=<factory>, generation=<factory>)",
+    "Report": "(replaced=<factory>, restored=<factory>, left=<factory>, generation=<factory>, parameters=None)",
     "nn.HyenaMixer": "(channels, *, taps=None, modes=None, groups=None, short_taps=3, short_bias=False, skip=True, "
     "interleaved=True, device=None, dtype=None)",
     "nn.HyenaMixer.forward": f"(self, z, {STATE})",
@@ -167,6 +176,9 @@ def test_signature(name):
         "nn.mamba.StepProjection",
         "nn.mlp.GatedMLP",
         "nn.nvfp4.NVFP4Linear",
+        "nn.experts.NVFP4Experts",
+        "nn.experts.PreroutedExperts",
+        "nn.fp8.FP8Linear",
         "integrations.generate.api.Generate",
         "nn.pairs.narrow_storage",
         "nvfp4.tensor.NVFP4Tensor",
@@ -205,7 +217,9 @@ FLAGS = {
     + MODEL_FLAGS,
     "finetune": "-o --output --length --one-strand --repeat-weight --held-out --validation --method --rank --epochs "
     f"--batch-size --steps --learning-rate --seed --save-every --context-parallel --checkpointing {MODEL_FLAGS}",
-    "export": f"-o --output {MODEL_FLAGS}",
+    "export": f"-o --output --calibration --calibration-bases --method {MODEL_FLAGS}",
+    "quantize": "--eval --eval-tokens --calibration --calibration-tokens --method --no-search --no-shared-scales "
+    "--rotation --skip --towers --device",
     "compare": f"--bases --dense-device {MODEL_FLAGS}",
     "verify": f"--loss-only {MODEL_FLAGS}",
 }

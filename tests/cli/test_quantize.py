@@ -123,3 +123,18 @@ def test_bad_arguments_change_nothing(workplace, capsys, arguments, message):
         cli.main(["quantize", *arguments.split()])
     assert message in capsys.readouterr().err
     assert snapshot(workplace) == before
+
+
+def test_calibration_on_a_text(tmp_path, prose, capsys):
+    model = models.mixture("Qwen3Moe", vocab_size=384)
+    model.save_pretrained(tmp_path / "dense")
+    models.transformers.ByT5Tokenizer().save_pretrained(tmp_path / "dense")
+    common, divergences = ["quantize", str(tmp_path / "dense"), str(tmp_path / "out"), "--eval", str(prose)], []
+    for options in ([], ["--calibration", str(prose), "--calibration-tokens", "4096"]):
+        assert cli.main([*common, "--eval-tokens", "512", *options]) == 0
+        printed = capsys.readouterr().out
+        divergences.append(float(printed.split("original: ")[1].split()[0]))
+    assert "2 x NVFP4 experts, by gptq" in printed and divergences[1] < 0.8 * divergences[0]
+    with pytest.raises(SystemExit):
+        cli.main([*common, "--method", "gptq"])
+    assert "needs calibration data" in capsys.readouterr().err

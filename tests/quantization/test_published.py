@@ -211,3 +211,9 @@ def test_another_algorithm_among_the_layers_is_named(tmp_path):
     scheme(lambda own: own["quantized_layers"][Q_PROJ].update(quant_algo="W4A8_AWQ"))(folder)
     with pytest.raises(ValueError, match="the ModelOpt algorithm 'W4A8_AWQ' is not supported"):
         nvfp4.load_model(folder)
+
+
+def test_our_own_frozen_sample_of_experts_and_fp8():
+    folder = DATA / "nvfp4-checkpoint-2"
+    model, expected = assert_exact(folder), torch.load(folder / "state_dict.pt")
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)

@@ -81,6 +81,20 @@ def assert_gradients(run, reference, leaves):
     return found
 
 
+def saved_bytes(run, model):
+    """Return the size of what `run()` keeps for its backward pass, beside the model's parameters."""
+    saved = {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run()
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+    return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)
+
+
 def is_emulated(device):
     return device.type == "cpu" and not devices.why_no_kernels(device)
 

@@ -11,7 +11,8 @@ from ridgeline.ops.hadamard.api import hadamard
 from ridgeline.ops.hyena.api import fft_conv, hyena_fir, hyena_fir_step, hyena_modal, hyena_modal_step, modal_filter
 from ridgeline.ops.mamba.api import causal_conv1d, causal_conv1d_step, selective_scan, selective_scan_step
 from ridgeline.ops.mlp.api import gated_mlp
-from ridgeline.ops.norm.api import rms_norm
+from ridgeline.ops.norm.api import gated_rms_norm, rms_norm
+from ridgeline.ops.ssd.api import ssd, ssd_step
 from ridgeline.runtime.dispatch import FallbackError, FallbackWarning
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "distributed",
     "fft_conv",
     "gated_mlp",
+    "gated_rms_norm",
     "generation",
     "generation_fallback",
     "hadamard",
@@ -43,6 +45,8 @@ __all__ = [
     "rotary",
     "selective_scan",
     "selective_scan_step",
+    "ssd",
+    "ssd_step",
 ]
 
 _moved.install()

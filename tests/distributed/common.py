@@ -9,13 +9,14 @@ import torch
 from torch import distributed
 
 import ridgeline
-from ridgeline.nn import MambaMixer
+from ridgeline.nn import Mamba2Mixer, MambaMixer
 from tests.common import assert_accurate
 from tests.ops.hyena.common import Filter, make_mixer, streams
 from tests.ops.mamba.common import WITH_TIME, conv_inputs, scan_inputs
+from tests.ops.ssd.common import inputs as ssd_inputs
 
-FUNCTIONS = ["hyena_fir", "hyena_modal", "causal_conv1d", "selective_scan"]
-MIXERS = ["fir7", "fir128", "modal16", "mamba"]
+FUNCTIONS = ["hyena_fir", "hyena_modal", "causal_conv1d", "selective_scan", "ssd"]
+MIXERS = ["fir7", "fir128", "modal16", "mamba", "mamba2"]
 SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp", "transformers.modeling_utils"]  # done once for all ranks
 
 
@@ -46,11 +47,17 @@ class Problem:
         if name in MIXERS:
             if name == "mamba":
                 self.mixer, self.timed = MambaMixer(channels, device=device), {"hidden_states": 1}
+            elif name == "mamba2":
+                self.mixer, self.timed = Mamba2Mixer(channels, 4, headdim=2, device=device), {"hidden_states": 1}
             else:
                 self.mixer, self.timed = make_mixer(name, channels, device, groups=2).requires_grad_(), {"z": 1}
-            x = torch.randn(2, shape[2], channels * (1 if name == "mamba" else 3)).to(device)
+            x = torch.randn(2, shape[2], channels * (1 if name.startswith("mamba") else 3)).to(device)
             state = tuple(torch.randn_like(part) for part in self.mixer.zero_state(2))
             self.inputs = {next(iter(self.timed)): x, "initial_state": state}
+        elif name == "ssd":
+            self.inputs = ssd_inputs(device, torch.float32, 2, shape[2], channels, 3, 2, 5) | {"dt_limit": (0.01, 0.5)}
+            self.inputs["z"] = torch.randn_like(self.inputs["x"])
+            self.timed = dict.fromkeys(("x", "dt", "B", "C", "z"), 1)
         elif name.startswith("hyena"):
             inner = Filter.make("fir128" if name == "hyena_fir" else "modal16", channels, 2, device)
             names = [

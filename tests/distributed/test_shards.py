@@ -71,10 +71,14 @@ def device(request, monkeypatch, nan_filled):
     return back_end(request.param, monkeypatch)
 
 
-# The Mamba mixer only calls the two functions, on further variants that would each take seconds to build.
+# The Mamba mixers only call two functions, on further variants that would each take seconds to build. In float32 `ssd`
+# has no kernel.
+ONLY_PORTABLE = [("emulated", name) for name in ("mamba", "mamba2", "ssd")]
+
+
 @pytest.mark.parametrize(
     ("device", "name"),
-    [case for case in product(("portable", "emulated"), FUNCTIONS + MIXERS) if case != ("emulated", "mamba")],
+    [case for case in product(("portable", "emulated"), FUNCTIONS + MIXERS) if case not in ONLY_PORTABLE],
     indirect=["device"],
 )
 @settings(max_examples=max(settings().max_examples // 4, 1))
@@ -137,7 +141,7 @@ def test_bad_input_is_refused_before_any_exchange():
     assert not ranks.sent
     with pytest.raises(RuntimeError, match="there is no process group"):
         ridgeline.distributed.causal_conv1d(x, torch.ones(4, 2))
-    with pytest.raises(ValueError, match="no HyenaMixer or MambaMixer"):
+    with pytest.raises(ValueError, match="no HyenaMixer, MambaMixer or Mamba2Mixer"):
         context_parallel(torch.nn.Linear(1, 1), ranks)
 
     class Other(ridgeline.nn.MambaMixer):

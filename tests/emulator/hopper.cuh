@@ -9,6 +9,7 @@ template <int COUNT>
 inline void setmaxnreg_inc() {}
 
 inline void wgmma_fence() {}
+inline void fence_proxy_async() {}
 
 template <int PENDING>
 inline void wgmma_wait() {

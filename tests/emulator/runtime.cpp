@@ -185,9 +185,19 @@ u16& swizzled(i64 offset) {
 
 void multiply_from_registers(const Wgmma& w) {
   for (int i = 0; i < w.n / 2; i += 4) {
-    const u32* own = reinterpret_cast<const u32*>(shared) + 4 * w.b + w.group * i + lane_id();
+    u32 b[2] = {};
+    for (int j = 0; j < 4; ++j) {
+      const int column = 2 * i + lane_id() / 4, k = j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
+      const int row = w.transpose_b ? column / BOX_COLUMNS * BOX_COLUMNS + k : column;
+      const u16* plain =
+          reinterpret_cast<const u16*>(shared) + 8 * (w.b + column / 8 * w.group + column % 8 + k / 8 * w.half);
+      const u16 value = w.half
+                            ? plain[k % 8]
+                            : swizzled(16 * w.b + row * BOX_ROW_BYTES + 2 * (w.transpose_b ? column % BOX_COLUMNS : k));
+      b[j / 2] |= u32(value) << j % 2 * 16;
+    }
     float* c = w.c + i;
-    mma(w.is_f16, c[0], c[1], c[2], c[3], w.a[0], w.a[1], w.a[2], w.a[3], own[0], own[4 * w.half]);
+    mma(w.is_f16, c[0], c[1], c[2], c[3], w.a[0], w.a[1], w.a[2], w.a[3], b[0], b[1]);
   }
 }
 

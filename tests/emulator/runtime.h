@@ -24,8 +24,8 @@ struct Wgmma {
   float* c;
   u32 a[4], b;
   int n;
-  int half, group;               // only with A in registers
-  bool transpose_b, accumulate;  // only without
+  int half, group;               // or 0 if B is in swizzled boxes
+  bool transpose_b, accumulate;  // only for those
 };
 
 // Runs a grid, and returns a fault or null.

@@ -29,3 +29,8 @@ template <bool IS_F16, int N, bool TRANSPOSE_B>
 inline void wgmma_ss(float* c, u32 a, u32 b, int accumulate) {
   emulator::wgmma({IS_F16, false, c, {a}, b, N, 0, 0, TRANSPOSE_B, accumulate != 0});
 }
+
+template <bool IS_F16, int N, bool TRANSPOSE_B>
+inline void wgmma_rs_boxes(float* c, const u32* a, u32 b) {
+  emulator::wgmma({IS_F16, true, c, {a[0], a[1], a[2], a[3]}, b, N, 0, 0, TRANSPOSE_B, true});
+}

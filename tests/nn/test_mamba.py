@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from ridgeline.nn import MambaMixer
+from ridgeline.nn import MambaMixer, mamba
+from ridgeline.ops.mamba import api
 from tests.common import assert_accurate
 
 KEYS = [
@@ -89,3 +90,22 @@ def test_compiled_training(real_device):
     found, expected = (torch.autograd.grad(f(x).square().sum(), list(mixer.parameters())) for f in (compiled, mixer))
     for a, b in zip(found, expected, strict=True):
         assert_accurate(a, b.double())
+
+
+def test_a_large_projection_is_all_that_training_keeps(real_device, monkeypatch):
+    mixer, x = MambaMixer(16, device=real_device), torch.randn(2, 70, 16, device=real_device, requires_grad=True)
+    expected, scans = torch.autograd.grad(mixer(x), [x, *mixer.parameters()], x), []
+    monkeypatch.setattr(mamba, "_LEAST_RECOMPUTED", 2 * 70 * 64)
+    monkeypatch.setattr(
+        api, "selective_scan", lambda *a, scan=api.selective_scan, **k: scans.append(1) or scan(*a, **k)
+    )
+
+    def count_scans(run):
+        scans.clear()
+        assert all(map(torch.equal, torch.autograd.grad(run(x), [x, *mixer.parameters()], x), expected))
+        return len(scans)
+
+    assert count_scans(mixer) == 2
+    assert count_scans(lambda x: torch.utils.checkpoint.checkpoint(mixer, x, use_reentrant=False)) == 2
+    mixer.x_proj.register_forward_hook(lambda *_: None)
+    assert count_scans(mixer) == 1

@@ -17,6 +17,7 @@ from tests.ops.mamba import variants as mamba_variants
 from tests.ops.mlp import variants as mlp_variants
 from tests.ops.norm import variants as norm_variants
 from tests.ops.nvfp4 import variants as nvfp4_variants
+from tests.ops.ssd import variants as ssd_variants
 
 pytestmark = pytest.mark.cross_compile
 
@@ -27,6 +28,7 @@ def kernels(gpu):
     yield from attention_variants.decode_kernels(gpu, exhaustive)
     yield from mlp_variants.gemv_kernels(gpu, exhaustive)
     yield from mlp_variants.expert_kernels(gpu, exhaustive)
+    yield from ssd_variants.kernels(gpu, exhaustive)
     yield from norm_variants.kernels(gpu, exhaustive)
     yield from hadamard_variants.kernels(gpu, exhaustive)
     yield from mamba_variants.kernels(gpu, exhaustive)

@@ -43,6 +43,7 @@ from tests.ops.mlp.common import operands
 from tests.ops.mlp.test_fused_gemv import layer as gemv_layer
 from tests.ops.nvfp4 import variants as nvfp4_variants
 from tests.ops.nvfp4.common import gemv_operands, random_weight
+from tests.ops.ssd import common as ssd_common
 
 HOPPER = GPUS[2]
 BF16, F32 = DTYPES = torch.bfloat16, torch.float32
@@ -256,6 +257,28 @@ def rms_norm(patch, device, width, dtype):
     x, residual, weight = (torch.randn(shape).to(device, dtype) for shape in ((131, width), (131, width), width))
     results = ridgeline.rms_norm(x.requires_grad_(), weight.requires_grad_(), residual=residual)
     return results, torch.autograd.grad(results, (x, weight), results)
+
+
+@route([20, 1920], DTYPES)
+def gated_rms_norm(patch, device, size, dtype):
+    x, z = torch.randn(2, 131, 3 * size).to(device, dtype)
+    return both_passes(lambda x: ridgeline.gated_rms_norm(x, z, z[0], group_size=size, norm_before_gate=size == 20), x)
+
+
+@route([(72, 1), (128, 3), (256, 1)], [True, False])
+def ssd(patch, device, sizes, uses_wgmma):
+    ssd_common.force(patch, segments=sizes[1], **{} if uses_wgmma else {"uses_wgmma": False, "width": 64, "stages": 2})
+    given = ssd_common.inputs(device, BF16, 1, BOUNDS[-1], 6, 72, 2, sizes[0], len(BOUNDS) - 1)
+    given |= {"cu_seqlens": torch.tensor(BOUNDS, device=device), "return_final_state": True}
+    leaves = [given[name].requires_grad_() for name in ("x", "dt", "A", "B", "C", "initial_state")]
+    return (results := ridgeline.ssd(**given)), torch.autograd.grad(results, leaves, results)
+
+
+@route(DTYPES)
+def ssd_step(patch, device, dtype):
+    given = ssd_common.inputs(device, dtype, 3, 1, 6, 70, 2, 40)
+    given |= {name: given[name][:, 0] for name in ("x", "dt", "B", "C")} | {"state": given.pop("initial_state")}
+    return ridgeline.ssd_step(**given), given["state"]
 
 
 @route([16, 1920, 11264, 22528], DTYPES)

@@ -30,6 +30,7 @@ from ridgeline.bench import (
     nvfp4,
     results,
     shape_cliffs,
+    ssd,
     timing,
     training,
 )
@@ -41,6 +42,7 @@ Progress = Callable[[str, int, int], None]  # hears each case's name, the cases 
 FAMILIES: dict[str, Callable[[torch.device, bool], Iterator[Case | Job]]] = {
     "hyena": hyena.cases,
     "mamba": mamba.cases,
+    "ssd": ssd.cases,
     "mlp": mlp.cases,
     "nvfp4": nvfp4.cases,
     "experts": experts.cases,

@@ -24,6 +24,9 @@ from ridgeline.ops.mamba import checks as mamba_checks
 from ridgeline.ops.mamba.api import scan_call
 from ridgeline.ops.mamba.calls import ConvCall
 from ridgeline.ops.mamba.operations import CONV
+from ridgeline.ops.ssd import checks as ssd_checks
+from ridgeline.ops.ssd.api import gated
+from ridgeline.ops.ssd.calls import SsdCall
 from ridgeline.runtime.checks import as_mask, require_tensor
 from ridgeline.runtime.dispatch import autocast, unchecked
 
@@ -138,3 +141,29 @@ def selective_scan(
     call = scan_call(u, delta, A, B, C, D, z, delta_bias, bool(delta_softplus), initial_state, bool(return_final_state))
     mamba_checks.scan_sequence(call)
     return _returned(states.run(recurrences.SCAN, call, ranks_of(group)), call)
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    *,
+    group: Any = None,
+    dt_limit: tuple[float, float] | None = None,
+    initial_state: Tensor | None = None,
+    return_final_state: bool = False,
+) -> Any:
+    """Run `ridgeline.ssd` on a shard. Each rank sends one state, and each head's sum of steps."""
+
+    def run(call: SsdCall) -> list[Tensor]:
+        ssd_checks.sequence(call)
+        return states.run(recurrences.SSD, call, ranks_of(group))
+
+    options = bool(dt_softplus), *ssd_checks.limits(dt_limit), initial_state, bool(return_final_state), None
+    return gated(run, SsdCall(autocast(x), dt, A, autocast(B), autocast(C), D, dt_bias, *options), z)

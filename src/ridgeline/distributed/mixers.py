@@ -11,7 +11,7 @@ from ridgeline.distributed import api
 from ridgeline.distributed.ranks import Ranks, ranks_of
 from ridgeline.integrations import patching, transformers, vortex
 from ridgeline.integrations.patching import Forward, Report
-from ridgeline.nn import HyenaMixer, MambaMixer
+from ridgeline.nn import HyenaMixer, Mamba2Mixer, MambaMixer
 from ridgeline.ops.hyena import checks
 
 
@@ -36,8 +36,18 @@ def _mamba_forward(
     return mixer._mix(api, {"group": ranks}, hidden_states, **options)
 
 
+def _mamba2_forward(
+    ranks: Ranks, mixer: Mamba2Mixer, hidden_states: Tensor, *, cu_seqlens: Any = None, **options: Any
+) -> Any:
+    _refuse_packing(cu_seqlens)
+    return mixer._mix(hidden_states, **options, functions=(api.causal_conv1d, api.ssd), group=ranks)
+
+
+_FORWARDS: dict[Any, Any] = {HyenaMixer: _hyena_forward, MambaMixer: _mamba_forward, Mamba2Mixer: _mamba2_forward}
+
+
 def context_parallel(model: Any, group: Any = None) -> Report:
-    """Make every `HyenaMixer` and `MambaMixer` in `model` take this rank's shard of a sequence, in place.
+    """Make every `HyenaMixer`, `MambaMixer` and `Mamba2Mixer` in `model` take this rank's shard, in place.
 
     Their keywords then mean what those of this package's functions do. Parameters, hooks and the `state_dict` stay as
     they are, and `ridgeline.restore` undoes it. Any other layer that mixes steps, such as attention, sees only the
@@ -54,7 +64,7 @@ def context_parallel(model: Any, group: Any = None) -> Report:
             raise ValueError(
                 f"{label} is a {type(module).__name__}, which cannot take a shard; use ridgeline.nn's mixers"
             )
-        for kind, function in ((HyenaMixer, _hyena_forward), (MambaMixer, _mamba_forward)):
+        for kind, function in _FORWARDS.items():
             if not isinstance(module, kind):
                 continue
             if type(module).forward is not kind.forward or not isinstance(current, Forward | None):
@@ -62,7 +72,7 @@ def context_parallel(model: Any, group: Any = None) -> Report:
             changes.append((module, slot, Forward(partial(function, ranks), module)))
             report.replaced[name] = f"{kind.__name__} on shard {ranks.rank + 1} of {ranks.size}"
     if not changes:
-        raise ValueError(f"model is a {type(model).__name__} with no HyenaMixer or MambaMixer in it")
+        raise ValueError(f"model is a {type(model).__name__} with no HyenaMixer, MambaMixer or Mamba2Mixer in it")
     for module, slot, forward in changes:
         vars(module)[slot] = forward
     return report

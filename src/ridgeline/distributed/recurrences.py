@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -13,6 +14,8 @@ from ridgeline.ops.hyena import calls
 from ridgeline.ops.hyena import operations as hyena
 from ridgeline.ops.mamba import operations as mamba
 from ridgeline.ops.mamba.calls import ScanBackwardCall
+from ridgeline.ops.ssd import operations as ssd
+from ridgeline.ops.ssd.portable import step_sizes
 from ridgeline.runtime.dispatch import Operation, unchecked
 from ridgeline.runtime.layouts import working_dtype
 
@@ -41,6 +44,12 @@ def _modal(operation: Operation, forward: Operation, reverse: Operation) -> Recu
     )
 
 
+def _ssd_aggregates(call: Any, dy: Tensor | None = None) -> Tensor:
+    state = ssd.AGGREGATE(ssd.AGGREGATE.call_type(*call, dy), unchecked)[0]
+    times = step_sizes(call, state.dtype).sum(1)[..., None, None]
+    return torch.cat([state, times.expand(*state.shape[:-1], 1)], -1)[None]
+
+
 MODAL_FILTER = _modal(hyena.FILTER, *hyena.FILTER_AGGREGATES)
 MODAL_BLOCK = _modal(hyena.BLOCK, *hyena.BLOCK_AGGREGATES)
 SCAN = Recurrence(
@@ -48,4 +57,10 @@ SCAN = Recurrence(
     lambda call: mamba.SCAN_AGGREGATES(call, unchecked)[0].movedim(1, 0),
     lambda call, dy: mamba.SCAN_REVERSE_AGGREGATES(ScanBackwardCall(*call, dy), unchecked)[0].movedim(1, 0),
     lambda call: call.A.to(working_dtype(call.u)),
+)
+SSD = Recurrence(
+    partial(ssd.SSD, check=unchecked),
+    _ssd_aggregates,
+    _ssd_aggregates,
+    lambda call: call.A.to(working_dtype(call.x))[:, None, None],
 )

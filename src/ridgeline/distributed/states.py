@@ -20,12 +20,12 @@ from ridgeline.runtime.rates import finite_rates
 
 
 class Recurrence(NamedTuple):
-    """Aggregates are (segments, batch, channels, size + 1): those of a shard's segments, with their times last."""
+    """Aggregates are (segments, ..., size + 1): the states of a shard's segments, with their times last."""
 
     run: Callable[[Any], list[Tensor]]
     aggregates: Callable[[Any], Tensor]
     reverse_aggregates: Callable[[Any, Tensor], Tensor]  # of a call and its output's gradient
-    rates: Callable[[Any], Tensor]  # (channels, size): a state decays by exp(rate * time)
+    rates: Callable[[Any], Tensor]  # a state decays by exp(rate * time)
 
 
 def _joined(aggregates: Tensor, rates: Tensor, reverse: bool) -> Tensor:
@@ -33,7 +33,7 @@ def _joined(aggregates: Tensor, rates: Tensor, reverse: bool) -> Tensor:
     if aggregates.shape[0] == 1:
         return aggregates[0]
     nearest_first = aggregates if reverse else aggregates.flip(0)
-    times = pad(nearest_first[..., -1:], (0, 0, 0, 0, 0, 0, 1, 0)).cumsum(0)
+    times = pad(nearest_first[..., -1:], (*(0, 0) * (aggregates.dim() - 1), 1, 0)).cumsum(0)
     return torch.cat([(nearest_first[..., :-1] * (rates * times[:-1]).exp()).sum(0), times[-1]], -1)
 
 

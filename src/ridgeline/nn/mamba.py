@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from torch.utils.checkpoint import checkpoint
 
+from ridgeline.nn.layers import has_hooks
 from ridgeline.ops.mamba import api
-from ridgeline.runtime import checks
+from ridgeline.runtime import checks, torch_private
+from ridgeline.runtime.dispatch import needs_gradients
 from ridgeline.runtime.layouts import working_dtype
 
 _WIDTH_PER_RANK = 16  # of the default step projection
+_LEAST_RECOMPUTED = 2**25  # values of a projection. With fewer, the host's time would count, and the memory would not.
 
 
 class MambaState(NamedTuple):
-    """What a `MambaMixer` remembers.
+    """What a `MambaMixer` remembers, or in other shapes a `Mamba2Mixer`.
 
     Attributes:
         conv: `(sequences, d_inner, d_conv - 1)`, oldest step first.
@@ -40,19 +44,58 @@ class StepProjection(nn.Linear):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         if self.dt_range is not None:
-            _draw_steps(self.bias, *self.dt_range)
+            draw_steps(self.bias, *self.dt_range)
 
 
 @torch.no_grad()
-def _draw_steps(bias: Tensor, dt_min: float, dt_max: float) -> None:
+def draw_steps(bias: Tensor, dt_min: float, dt_max: float) -> None:
     steps = torch.empty_like(bias, dtype=working_dtype(bias)).uniform_(math.log(dt_min), math.log(dt_max)).exp()
     bias.copy_(steps + (-(-steps).expm1()).log())  # the inverse of softplus
+
+
+def check_steps(dt_min: float, dt_max: float) -> None:
+    if not 0 < dt_min <= dt_max:
+        raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}, expected 0 < dt_min <= dt_max")
+
+
+def check_input(mixer: Any, hidden_states: Tensor, *axes: str) -> None:
+    checks.leader("hidden_states", hidden_states, *axes, "d_model")
+    if hidden_states.shape[-1] != mixer.d_model:
+        raise ValueError(f"hidden_states has {hidden_states.shape[-1]} columns, expected d_model = {mixer.d_model}")
+
+
+def check_scan_state(scan: Tensor, x: Tensor, **sizes: int) -> None:
+    """A step does this first, so that a bad scan state does not leave the other one a token ahead."""
+    name = "the scan state"
+    checks.optional(name, checks.writable(name, scan), x, (len(x), *sizes.values()), f"(batch, {', '.join(sizes)})")
+    checks.working_precision(name, scan, x)
+
+
+def masked(x: Tensor, padding_mask: Tensor | None) -> Tensor:
+    return x if padding_mask is None else x.masked_fill(padding_mask[..., None] == 0, 0)
 
 
 def conv_filter(mixer: Any) -> tuple[Tensor, Tensor | None]:
     """Return the weight and the bias of a mixer with the usual submodules."""
     conv = mixer.conv1d
     return conv.weight.squeeze(1), conv.bias
+
+
+def recomputed(mixer: Any, run: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
+    """Return `run(projected)`, which goes from a mixer's projection to its output.
+
+    If that is large, the backward pass runs it again up to the last GEMM, and so only 2 of 5 activations are kept. Not
+    if a hook would notice, or if the caller already has a plan for saved tensors, such as gradient checkpointing.
+    """
+    if (
+        torch_private.is_eager()
+        and needs_gradients([projected])
+        and projected.numel() >= _LEAST_RECOMPUTED
+        and not (torch_private.has_saved_tensor_hooks() or torch_private.may_have_global_hooks())
+        and not any(has_hooks(layer) for child in mixer.children() for layer in child.modules())
+    ):
+        return checkpoint(run, projected, use_reentrant=False)
+    return run(projected)
 
 
 def scan_arguments(
@@ -119,8 +162,7 @@ class MambaMixer(nn.Module):
         self.d_inner = inner = checks.integer("expand * d_model", int(expand * d_model), least=1)
         rank = math.ceil(d_model / _WIDTH_PER_RANK) if dt_rank == "auto" else dt_rank
         self.dt_rank = checks.integer("dt_rank", rank, least=1)
-        if not 0 < dt_min <= dt_max:
-            raise ValueError(f"dt_min is {dt_min} and dt_max is {dt_max}, expected 0 < dt_min <= dt_max")
+        check_steps(dt_min, dt_max)
         self.dt_min, self.dt_max = dt_min, dt_max
 
         place: dict[str, Any] = {"device": device, "dtype": dtype}
@@ -141,7 +183,7 @@ class MambaMixer(nn.Module):
         # Made from the parameter, so that it is sharded alike.
         self.A_log.copy_(torch.ones_like(self.A_log, dtype=working_dtype(self.A_log)).cumsum(1).log())
         self.D.fill_(1)
-        _draw_steps(self.dt_proj.bias, self.dt_min, self.dt_max)
+        draw_steps(self.dt_proj.bias, self.dt_min, self.dt_max)
 
     def forward(
         self,
@@ -170,30 +212,31 @@ class MambaMixer(nn.Module):
         padding_mask: Tensor | None = None,
     ) -> Any:
         """`functions` holds the convolution and the scan, which both get `keywords`."""
-        self._check(hidden_states, "batch", "length")
+        check_input(self, hidden_states, "batch", "length")
         conv: Any
         conv, scan = (None, None) if initial_state is None else checks.pair("initial_state", initial_state, MambaState)
         checks.padding_mask(padding_mask, hidden_states, *hidden_states.shape[:2])
 
-        def masked(x: Tensor) -> Tensor:
-            return x if padding_mask is None else x.masked_fill(padding_mask[..., None] == 0, 0)
-
         options: dict[str, Any] = {"return_final_state": return_final_state, **keywords}
-        x, z = self.in_proj(masked(hidden_states)).chunk(2, -1)
-        x = functions.causal_conv1d(masked(x).mT, *conv_filter(self), "silu", initial_state=conv, **options)
-        x, conv = x if return_final_state else (x, None)
-        y = functions.selective_scan(*scan_arguments(self, masked(x.mT), z), initial_state=scan, **options)
-        return (self.out_proj(y[0].mT), MambaState(conv, y[1])) if return_final_state else self.out_proj(y.mT)
+
+        def run(projected: Tensor) -> Any:
+            x, z = projected.chunk(2, -1)
+            x = masked(x, padding_mask).mT
+            x = functions.causal_conv1d(x, *conv_filter(self), "silu", initial_state=conv, **options)
+            x, history = x if return_final_state else (x, conv)
+            arguments = scan_arguments(self, masked(x.mT, padding_mask), z)
+            y = functions.selective_scan(*arguments, initial_state=scan, **options)
+            return (self.out_proj(y[0].mT), MambaState(history, y[1])) if return_final_state else self.out_proj(y.mT)
+
+        projected = self.in_proj(masked(hidden_states, padding_mask))
+        return recomputed(self, run, projected) if functions is api and initial_state is None else run(projected)
 
     def step(self, hidden_states: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:
         """Map one (batch, d_model) token to the same shape, updating `state` in place."""
-        self._check(hidden_states, "batch")
+        check_input(self, hidden_states, "batch")
         conv, scan = checks.pair("state", state, MambaState)
         x, z = self.in_proj(hidden_states[:, None]).chunk(2, -1)
-        # Checked first, so that a bad scan state does not leave the other one a token ahead.
-        name = "the scan state"
-        checks.optional(name, checks.writable(name, scan), x, (len(x), *self.A_log.shape), "(batch, d_inner, d_state)")
-        checks.working_precision(name, scan, x)
+        check_scan_state(scan, x, d_inner=self.d_inner, d_state=self.d_state)
         x = api.causal_conv1d_step(x[:, 0], *conv_filter(self), "silu", state=conv)
         y = api.selective_scan_step(*scan_arguments(self, x[:, None], z, is_step=True), state=scan)
         return self.out_proj(y[:, None])[:, 0]
@@ -203,8 +246,3 @@ class MambaMixer(nn.Module):
         weight, rows = self.conv1d.weight, (checks.integer("batch", batch, least=0), self.d_inner)
         scan = weight.new_zeros((*rows, self.d_state), dtype=working_dtype(weight))
         return MambaState(weight.new_zeros((*rows, self.d_conv - 1)), scan)
-
-    def _check(self, hidden_states: Tensor, *axes: str) -> None:
-        checks.leader("hidden_states", hidden_states, *axes, "d_model")
-        if hidden_states.shape[-1] != self.d_model:
-            raise ValueError(f"hidden_states has {hidden_states.shape[-1]} columns, expected d_model = {self.d_model}")

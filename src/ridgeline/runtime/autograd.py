@@ -13,6 +13,7 @@ Any call type may have a method `for_backward(results)`, which returns the call 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
@@ -35,6 +36,14 @@ def _extended(call_type: Any, name: str, fields: Sequence[str]) -> Any:
 def backward_call(call_type: Any, *names: str) -> Any:
     """Return a call type with further fields for the gradients of its results, and last for what was saved, if any."""
     return _extended(call_type, call_type.__name__.replace("Call", "BackwardCall"), names)
+
+
+@cache
+def call_with_destination(call_type: Any) -> Any:
+    """Return the type of a call that also brings the tensor for its first result."""
+    extended = _extended(call_type, f"{call_type.__name__}WithDestination", ("destination",))
+    extended.own_fields = getattr(call_type, "own_fields", extended.own_fields)
+    return extended
 
 
 def training_call(call_type: Any) -> Any:

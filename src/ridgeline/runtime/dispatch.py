@@ -32,7 +32,7 @@ class FallbackError(RuntimeError):
     """A CUDA tensor would have taken the PyTorch fallback under RIDGELINE_STRICT=1."""
 
 
-def _report_fallback(name: str, reason: str) -> None:
+def report_fallback(name: str, reason: str) -> None:
     message = f"ridgeline's {name} takes the PyTorch fallback: {reason}"
     if switches.is_on("RIDGELINE_STRICT"):
         raise FallbackError(f"{message}. RIDGELINE_STRICT forbids this.")
@@ -55,6 +55,14 @@ def autocast_weight(weight: Any) -> Any:
     if is_any_autocast_enabled() and type(weight) is torch.nn.Parameter and weight.is_cuda and is_eager():
         weight = torch.einsum("...", weight)  # the only operation on its list that can leave values as they are
     return autocast(weight)
+
+
+def without_autocast(run: Implementation, call: Any) -> list[Tensor]:
+    """Run PyTorch's operations in the dtypes that they are given."""
+    kind = call[0].device.type
+    casts = is_any_autocast_enabled() and kind != "meta"
+    with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():
+        return run(call)
 
 
 def needs_gradients(call: Any) -> bool:
@@ -161,6 +169,20 @@ class Operation:
             return self._first_eager_call(call, check, updates)
         return _copying_states(self._traced, call, updates)
 
+    def into(self, out: Tensor, call: Any) -> list[Tensor]:
+        """Run a checked call without gradients. Its first result goes to `out`, and the others are returned.
+
+        It saves a copy where that result is part of a larger tensor. The operation's plan must be ready for it.
+        """
+        if is_eager() and _are_plain(call) and self._why_portable(call, False) is None:
+            call = autograd.call_with_destination(self.call_type)(*call, out)
+            first, *others = self._cached(call, "into", (), self._plan)(call)
+        else:
+            first, *others = self(call, unchecked)
+        if first is not out:
+            out.copy_(first)
+        return others
+
     def _first_eager_call(self, call: Any, check: Callable[[Any], None], updates: tuple[str, ...]) -> list[Tensor]:
         """Choose what runs the call, and cache it if it can serve later ones as it is."""
         training = needs_gradients(call)
@@ -233,7 +255,7 @@ class Operation:
 
     def _report(self, call: Any, reason: str) -> None:
         if call[0].is_cuda or not devices.why_no_kernels(call[0].device):
-            _report_fallback(self.name, reason)
+            report_fallback(self.name, reason)
 
     def _run(self, call: Any, training: bool) -> list[Tensor]:
         reason = self._why_portable(call, training and self.backward is None)
@@ -247,7 +269,4 @@ class Operation:
         return [out.copy_(result) for out, result in zip(self._allocate(call), found, strict=True)]
 
     def _run_portable(self, call: Any) -> list[Tensor]:
-        kind = call[0].device.type
-        casts = is_any_autocast_enabled() and kind != "meta"
-        with torch.autocast(kind, enabled=False) if casts else contextlib.nullcontext():
-            return self._portable(call)
+        return without_autocast(self._portable, call)

@@ -149,17 +149,22 @@ class Planner:
     """Works out launches from an example call, all but their addresses, so that repeating them costs little host time.
 
     The plan serves every call with the example's shapes, strides and dtypes. Its operands are known by name: the
-    call's fields, and what each call allocates, of which `results` and `scratch` are examples.
+    call's fields, and what each call allocates, of which `results` and `scratch` are examples. A call with a field
+    `destination` brings the tensor for its first result.
     """
 
     def __init__(self, call: Any, results: dict[str, Tensor], scratch: dict[str, Tensor] | None = None) -> None:
-        scratch = scratch or {}
-        self._operands = call._asdict() | results | scratch
+        scratch, given = scratch or {}, call._asdict()
+        if "destination" in given:
+            first, *others = results
+            given = {first if name == "destination" else name: each for name, each in given.items()}
+            results = {name: results[name] for name in others}
+        self._operands, self._has_destination = given | results | scratch, "destination" in call._fields
         self._device, self._results = call[0].device, len(results)
         self._launches: list[Callable[[tuple[Any, ...]], None]] = []
         self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in results.values()]
         # Each operand's index and offset in bytes. All scratch space is one allocation, since each costs host time.
-        self._places = {name: (i, 0) for i, name in enumerate((*call._fields, *results))}
+        self._places = {name: (i, 0) for i, name in enumerate((*given, *results))}
         sizes = (ceil_div(t.nbytes, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for t in scratch.values())
         *offsets, total = accumulate(sizes, initial=0)
         self._places |= {name: (len(call) + len(results), at) for name, at in zip(scratch, offsets, strict=True)}
@@ -200,7 +205,7 @@ class Planner:
                 launch(operands)
             return allocated[:results]
 
-        return run
+        return (lambda call: [call.destination, *run(call)]) if self._has_destination else run
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -63,6 +63,7 @@ _SEES_MODES = all(
 
 _AUTOGRAD_KEYS = [_find(f"_C.DispatchKey.{name}") for name in ("AutogradFunctionality", "ADInplaceOrView")]
 _set_excluded = _find("_C._SetExcludeDispatchKeyGuard")
+_top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")  # from PyTorch 2.8
 _CAN_CLEAR_SAVED = _find("autograd.function.BackwardCFunction.maybe_clear_saved_tensors") is not None
 _SEES_HOOKS = all(
     hasattr(nn.Module(), f"_{kind}_hooks") and getattr(_modules, f"_global_{kind}_hooks", None) is not None
@@ -132,6 +133,11 @@ def may_have_hooks(module: nn.Module) -> bool:
 def forward_hooks(module: nn.Module) -> list[Any]:
     """Return those that run before or after its forward. If they cannot be seen, an unknown one stands for them."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()] if _SEES_HOOKS else [object()]
+
+
+def has_saved_tensor_hooks() -> bool:
+    """This only saves time, so in doubt there are none."""
+    return _top_saved_tensor_hooks is not None and _top_saved_tensor_hooks(True) is not None
 
 
 def may_have_global_hooks() -> bool:

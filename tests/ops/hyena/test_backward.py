@@ -155,7 +155,7 @@ def test_packed_blocks_with_states(kernel_device, ctas, name, lengths, count, ha
 
     def exact(_):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(dispatch, "_report_fallback", lambda *_: None)
+            patch.setattr(dispatch, "report_fallback", lambda *_: None)
             return run(torch.float64)
 
     assert_gradients(run, exact, [z, *mixer.parameters(), *states])

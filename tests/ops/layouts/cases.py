@@ -366,6 +366,31 @@ def rms_norm(draw):
     return Case(function, {"x": x, "weight": draw.optional(width), "residual": residual})
 
 
+@case("gated_rms_norm")
+def gated_rms_norm(draw):
+    size, groups, rows = draw.sizes((3, 16, 100, 1920), (1, 1, 3), ROWS)
+    x = rows_of(draw, rows, groups * size)
+    operands = {"x": x, "z": draw.laid_out(torch.randn(x.shape).to(draw.dtype))}
+    function = partial(ridgeline.gated_rms_norm, eps=0.01, group_size=size, norm_before_gate=draw.flip())
+    return Case(function, operands | {"weight": draw.parameter(torch.randn(groups * size))})
+
+
+@case("ssd", "ssd_step")
+def ssd(draw, name):
+    channels, states, heads, length, batch = draw.sizes((5, 16, 72), (8, 64, 72), (1, 4, 6), LENGTHS[:9], BATCHES)
+    rows, groups = (batch, length) if name == "ssd" else (batch,), draw.divisor(heads)
+    shapes = {"x": (heads, channels), "dt": (heads,), "B": (groups, states), "C": (groups, states)}
+    shapes |= {"z": shapes["x"]} if draw.flip() else {}
+    operands = {key: draw.laid_out(torch.randn(*rows, *shape).to(draw.dtype)) for key, shape in shapes.items()}
+    operands |= {"A": rates(draw, heads), "D": draw.optional(*shapes["x"][: draw.one_of(1, 2)])}
+    operands["dt_bias"], size = draw.optional(heads), (batch, heads, channels, states)
+    if name == "ssd_step":
+        operands["state"] = written_state(draw, *size, is_recurrent=True)
+        return Case(partial(ridgeline.ssd_step, dt_softplus=True), operands, updated=("state",))
+    function = partial(ridgeline.ssd, dt_softplus=True, return_final_state=draw.flip())
+    return Case(function, operands | {"initial_state": draw.optional(*size)})
+
+
 @case("to_fp8", "rms_norm_fp8")
 def to_fp8(draw, name):
     width, rows = draw.sizes((16, 128, 1008, 1920, 8208), ROWS)

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ridgeline.ops.norm import checks, portable
-from ridgeline.ops.norm.calls import FP8Rows, NormCall, ToFP8Call
-from ridgeline.ops.norm.operations import NORM, NORM_FP8, TO_FP8
+from ridgeline.ops.norm.calls import FP8Rows, GatedCall, NormCall, ToFP8Call
+from ridgeline.ops.norm.operations import GATED, NORM, NORM_FP8, TO_FP8
 
 
 def rms_norm(
@@ -30,6 +30,29 @@ def rms_norm(
     """
     results = NORM(NormCall(x, weight, residual, checks.as_eps(eps), bool(eps_outside)), checks.rms_norm)
     return results[0] if residual is None else tuple(results)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    eps: float = 1e-5,
+    *,
+    group_size: int | None = None,
+    norm_before_gate: bool = False,
+) -> Tensor:
+    """Return Mamba-2's `rms_norm(x * silu(z), weight)`, computed in float32 and rounded once.
+
+    Args:
+        x: `(..., width)`.
+        z: The gate, of the shape and dtype of `x`.
+        weight: `(width,)`. It may be float32 beside 16-bit input.
+        eps: Zero or positive.
+        group_size: So many adjacent values share a mean square. By default a whole row does.
+        norm_before_gate: Return `rms_norm(x, weight) * silu(z)` instead.
+    """
+    call = GatedCall(x, z, weight, checks.as_eps(eps), checks.groups_of(x, group_size), bool(norm_before_gate))
+    return GATED(call, checks.gated)[0]
 
 
 def to_fp8(x: Tensor, factor: Tensor | None = None) -> FP8Rows:

@@ -31,6 +31,26 @@ class NormBackwardCall(NamedTuple):
     want_dweight: bool
 
 
+class GatedCall(NamedTuple):
+    x: Tensor
+    z: Tensor
+    weight: Tensor
+    eps: float
+    groups: int
+    norm_before_gate: bool
+
+
+class GatedBackwardCall(NamedTuple):
+    x: Tensor
+    z: Tensor
+    weight: Tensor
+    eps: float
+    groups: int
+    norm_before_gate: bool
+    dy: Tensor
+    want_y: bool  # again, for a caller that has not kept it
+
+
 class ToFP8Call(NamedTuple):
     x: Tensor
     factor: Tensor | None
@@ -63,3 +83,12 @@ def gradients(call: NormBackwardCall) -> dict[str, Tensor]:
     if call.weight is not None and call.want_dweight:
         found["dweight"] = call.weight.new_empty(call.weight.shape)
     return found
+
+
+def gated_results(call: GatedCall) -> dict[str, Tensor]:
+    return {"y": call.x.new_empty(call.x.shape)}
+
+
+def gated_gradients(call: GatedBackwardCall) -> dict[str, Tensor]:
+    named = {"dz": call.z, "dx": call.x, "dweight": call.weight} | ({"y": call.x} if call.want_y else {})
+    return {name: like.new_empty(like.shape) for name, like in named.items()}

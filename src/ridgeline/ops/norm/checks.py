@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ridgeline.ops.norm.calls import NormCall, ToFP8Call
+from ridgeline.ops.norm.calls import GatedCall, NormCall, ToFP8Call
 from ridgeline.runtime import checks
 from ridgeline.runtime.dispatch import needs_gradients
 
@@ -20,6 +20,11 @@ def as_eps(eps: Any) -> float:
     return float(eps)
 
 
+def _eps(eps: float) -> None:
+    if eps != 0 and not _FLOAT32.tiny <= eps <= _FLOAT32.max:
+        raise ValueError(f"eps is {eps}, expected 0 or a positive number that float32 holds")
+
+
 def rms_norm(call: NormCall) -> None:
     x, residual = call.x, call.residual
     checks.rows_of("x", x, "width")
@@ -30,8 +35,22 @@ def rms_norm(call: NormCall) -> None:
             raise TypeError(
                 f"residual has dtype {residual.dtype}, expected {x.dtype} like x, or float32 beside 16 bits"
             )
-    if call.eps != 0 and not _FLOAT32.tiny <= call.eps <= _FLOAT32.max:
-        raise ValueError(f"eps is {call.eps}, expected 0 or a positive number that float32 holds")
+    _eps(call.eps)
+
+
+def groups_of(x: Any, group_size: Any) -> int:
+    checks.rows_of("x", x, "width")
+    if group_size is None:
+        return 1
+    if x.shape[-1] % checks.integer("group_size", group_size, least=1):
+        raise ValueError(f"group_size is {group_size}, expected a divisor of the width, {x.shape[-1]}")
+    return max(x.shape[-1] // group_size, 1)
+
+
+def gated(call: GatedCall) -> None:
+    checks.alike("z", call.z, call.x)
+    checks.optional("weight", checks.require_tensor("weight", call.weight), call.x, (call.x.shape[-1],), "(width,)")
+    _eps(call.eps)
 
 
 def _fp8(call: NormCall | ToFP8Call) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ridgeline.ops.norm import calls, portable, routes
-from ridgeline.ops.norm.calls import NormBackwardCall, NormCall, ToFP8Call
-from ridgeline.ops.norm.kernels import rms_norm
+from ridgeline.ops.norm.calls import GatedBackwardCall, GatedCall, NormBackwardCall, NormCall, ToFP8Call
+from ridgeline.ops.norm.kernels import gated, rms_norm
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import Operation, as_list, unchecked
 
@@ -62,4 +62,34 @@ TO_FP8 = Operation(
     why_no_kernel=lambda call: routes.why_no_fp8_kernel(
         call.x.shape[-1], routes.WIDEST_TO_FP8, devices.gpu(call.x.device)
     ),
+)
+
+
+def _group_too_wide(call: Any) -> str | None:
+    return routes.why_no_gated_kernel(call.x.shape[-1] // call.groups)
+
+
+def _gated_gradients(call: GatedCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
+    if gradients[0] is None:
+        return [None] * len(wanted)
+    dz, dx, dweight = GATED_BACKWARD(GatedBackwardCall(*call, gradients[0], False), unchecked)
+    return [(dx, dz, dweight)[i] for i in wanted]
+
+
+GATED_BACKWARD = Operation(
+    "gated_rms_norm_backward",
+    GatedBackwardCall,
+    plan=lambda call, _: gated.plan_backward(call),
+    portable=portable.gated_backward,
+    allocate=as_list(calls.gated_gradients),
+    why_no_kernel=_group_too_wide,
+)
+GATED = Operation(
+    "gated_rms_norm",
+    GatedCall,
+    plan=lambda call, _: gated.plan_forward(call),
+    portable=portable.gated,
+    allocate=as_list(calls.gated_results),
+    why_no_kernel=_group_too_wide,
+    gradients=_gated_gradients,
 )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
-from ridgeline.ops.norm.calls import NormBackwardCall, NormCall, ToFP8Call
+from ridgeline.ops.norm.calls import GatedBackwardCall, GatedCall, NormBackwardCall, NormCall, ToFP8Call
 from ridgeline.runtime.layouts import flat_rows, working_dtype
 
 _EXPONENT_BITS = 0x7F800000
@@ -41,6 +42,32 @@ def rms_norm_backward(call: NormBackwardCall) -> list[Tensor]:
     if call.weight is not None and call.want_dweight:
         found.append(flat_rows(dy * normalised).sum(0).to(call.weight.dtype))
     return found
+
+
+def _in_groups(call: GatedCall | GatedBackwardCall, *tensors: Tensor) -> list[Tensor]:
+    shape = (call.groups, call.x.shape[-1] // call.groups)
+    return [each.to(working_dtype(call.x)).unflatten(-1, shape) for each in tensors]
+
+
+def gated(call: GatedCall) -> list[Tensor]:
+    x, z, weight = _in_groups(call, call.x, call.z, call.weight)
+    h = x if call.norm_before_gate else x * silu(z)
+    y = h * (h.square().mean(-1, keepdim=True) + call.eps).rsqrt() * weight
+    return [(y * silu(z) if call.norm_before_gate else y).flatten(-2).to(call.x.dtype)]
+
+
+def gated_backward(call: GatedBackwardCall) -> list[Tensor]:
+    x, z, weight, dy = _in_groups(call, call.x, call.z, call.weight, call.dy)
+    gate, gated_x, weighted = silu(z), x * silu(z), dy * weight
+    h = x if call.norm_before_gate else gated_x
+    scale = (h.square().mean(-1, keepdim=True) + call.eps).rsqrt()
+    through_scale = h * (scale * (weighted * gated_x * scale).mean(-1, keepdim=True))
+    dgated = scale * (weighted if call.norm_before_gate else weighted - through_scale)
+    dx = dgated * gate - scale * through_scale if call.norm_before_gate else dgated * gate
+    dz = dgated * x * z.sigmoid() * (1 + z - gate)
+    found = [each.flatten(-2).to(call.x.dtype) for each in (dz, dx)]
+    found.append(flat_rows((dy * gated_x * scale).flatten(-2)).sum(0).to(call.weight.dtype))
+    return [*found, (gated_x * scale * weight).flatten(-2).to(call.x.dtype)] if call.want_y else found
 
 
 def to_fp8(call: ToFP8Call) -> list[Tensor]:

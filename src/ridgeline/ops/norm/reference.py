@@ -21,6 +21,21 @@ def rms_norm(
     return [y] if residual is None else [y, h]
 
 
+def gated_rms_norm(
+    x: Tensor,
+    z: Tensor,
+    weight: Tensor,
+    eps: float = 1e-5,
+    group_size: int | None = None,
+    norm_before_gate: bool = False,
+    dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    x, gate = x.to(dtype), torch.nn.functional.silu(z.to(dtype))
+    groups = (x if norm_before_gate else x * gate).split(group_size or max(x.shape[-1], 1), -1)
+    y = torch.cat([rms_norm(group, None, eps, dtype=dtype)[0] for group in groups], -1) * weight.to(dtype)
+    return y * gate if norm_before_gate else y
+
+
 def to_fp8(x: Tensor) -> Tensor:
     """Return the values that the codes and scales stand for."""
     x = x.double()

@@ -35,7 +35,7 @@ class Route:
 
     @property
     def backward_shared_bytes(self) -> int:
-        """Return the size of `Shared` in rms_norm_backward.cu."""
+        """Return the size of `Shared` in partial_sums.cuh."""
         return 4 * self.totals_bytes + self.threads * self.held * FRAGMENT * _FLOAT_BYTES
 
     @property
@@ -47,6 +47,10 @@ def why_no_kernel(width: int) -> str | None:
     if width <= (WIDEST_RAGGED if width % FRAGMENT else WIDEST):
         return None
     return f"the kernels take rows of up to {WIDEST_RAGGED} values, or {WIDEST} in multiples of {FRAGMENT}, got {width}"
+
+
+def why_no_gated_kernel(width: int) -> str | None:
+    return None if width <= WIDEST_RAGGED else f"the kernels take groups of up to {WIDEST_RAGGED} values, got {width}"
 
 
 def why_no_fp8_kernel(width: int, widest: int, gpu: Gpu) -> str | None:

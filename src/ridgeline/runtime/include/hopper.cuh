@@ -22,6 +22,9 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Between a thread's writes to shared memory and the barrier before WGMMAs read them.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 // Operand fence: keeps the compiler from moving a register's other uses across those calls.
 DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
@@ -53,14 +56,21 @@ DEVICE u32 smem_descriptor_address(const void* shared) { return u32(__cvta_gener
 #define ACCUMULATORS_128 ACCUMULATORS_112, EIGHT(112), EIGHT(120)
 
 // `count` accumulators come first among the operands, and the other arguments number those that follow.
-#define WGMMA_RS(n, types, count, a1, a2, a3, b)                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##count \
-               "}, {%" #count ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b ", 1, 1, 1, 0;"        \
-               : ACCUMULATORS_##count                                                     \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+#define WGMMA_RS(n, types, count, a1, a2, a3, b, transposed)                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." types " {" NAMES_##count         \
+               "}, {%" #count ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b ", 1, 1, 1, %" #transposed ";" \
+               : ACCUMULATORS_##count                                                             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSE_B)))
 #define RS_WITH_COLUMNS(n, ...)                                        \
   if constexpr (N == n && IS_F16) WGMMA_RS(n, "f16.f16", __VA_ARGS__); \
   else if constexpr (N == n) WGMMA_RS(n, "bf16.bf16", __VA_ARGS__)
+
+template <bool IS_F16, int N, bool TRANSPOSE_B>
+DEVICE void wgmma_rs_described(float* c, const u32* a, i64 descriptor) {
+  RS_WITH_COLUMNS(32, 16, 17, 18, 19, 20, 21);
+  else RS_WITH_COLUMNS(64, 32, 33, 34, 35, 36, 37); else RS_WITH_COLUMNS(96, 48, 49, 50, 51, 52, 53);
+  else RS_WITH_COLUMNS(128, 64, 65, 66, 67, 68, 69); else static_assert(N < 0, "no WGMMA has so many columns");
+}
 
 // c += a (64 x 16) * b (16 x N). Each warp holds 16 rows of a and c as mma.m16n8k16 does. From the address `b` on, each
 // of eight columns has 16 bytes with its first eight values of K. Their other eight lie 16 * HALF bytes further, and
@@ -69,7 +79,5 @@ template <bool IS_F16, int N, int HALF, int GROUP>
 DEVICE void wgmma_rs(float* c, const u32* a, u32 b) {
   i64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(b + (HALF << 16)), "n"(GROUP));
-  RS_WITH_COLUMNS(32, 16, 17, 18, 19, 20);
-  else RS_WITH_COLUMNS(64, 32, 33, 34, 35, 36); else RS_WITH_COLUMNS(96, 48, 49, 50, 51, 52);
-  else RS_WITH_COLUMNS(128, 64, 65, 66, 67, 68); else static_assert(N < 0, "no WGMMA has so many columns");
+  wgmma_rs_described<IS_F16, N, false>(c, a, descriptor);
 }

@@ -52,20 +52,31 @@ DEVICE void tma_load_multicast(void* shared, const TensorMap& map, int row, int 
   else if constexpr (N == n && TRANSPOSE_B) WGMMA(n, "bf16.bf16", "1", __VA_ARGS__);    \
   else if constexpr (N == n) WGMMA(n, "bf16.bf16", "0", __VA_ARGS__)
 
+template <bool TRANSPOSED>
+DEVICE i64 box_descriptor(u32 address) {
+  constexpr u32 SWIZZLED = 1u << 30, EIGHT_ROWS = 8 * BOX_ROW_BYTES / 16, SQUARE = BOX_COLUMNS * BOX_ROW_BYTES / 16;
+  i64 descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(address + (TRANSPOSED ? SQUARE << 16 : 0)), "n"(SWIZZLED | EIGHT_ROWS));
+  return descriptor;
+}
+
 // c = a (64 x 16) * b (16 x N), plus c if it `accumulate`. Each warp holds 16 rows of c as mma.m16n8k16 does. `a` and
 // `b` are descriptor addresses in boxes whose rows run along K. With TRANSPOSE_B, those of `b` run along N, through
 // square boxes in a row.
 template <bool IS_F16, int N, bool TRANSPOSE_B>
 DEVICE void wgmma_ss(float* c, u32 a, u32 b, int accumulate) {
-  constexpr u32 SWIZZLED = 1u << 30, EIGHT_ROWS = 8 * BOX_ROW_BYTES / 16, SQUARE = BOX_COLUMNS * BOX_ROW_BYTES / 16;
-  i64 a_descriptor, b_descriptor;
-  asm("mov.b64 %0, {%1, %2};" : "=l"(a_descriptor) : "r"(a), "n"(SWIZZLED | EIGHT_ROWS));
-  asm("mov.b64 %0, {%1, %2};"
-      : "=l"(b_descriptor)
-      : "r"(b + (TRANSPOSE_B ? SQUARE << 16 : 0)), "n"(SWIZZLED | EIGHT_ROWS));
+  const i64 a_descriptor = box_descriptor<false>(a), b_descriptor = box_descriptor<TRANSPOSE_B>(b);
   WITH_COLUMNS(16, 8, 9, 10);
   else WITH_COLUMNS(32, 16, 17, 18); else WITH_COLUMNS(64, 32, 33, 34);
   else WITH_COLUMNS(128, 64, 65, 66); else WITH_COLUMNS(160, 80, 81, 82);
   else WITH_COLUMNS(192, 96, 97, 98); else WITH_COLUMNS(224, 112, 113, 114);
   else WITH_COLUMNS(256, 128, 129, 130); else static_assert(N < 0, "no WGMMA has so many columns");
+}
+
+// c += a * b, with `a` in registers as for `wgmma_rs`, and `b` as above.
+template <bool IS_F16, int N, bool TRANSPOSE_B>
+DEVICE void wgmma_rs_boxes(float* c, const u32* a, u32 b) {
+  wgmma_rs_described<IS_F16, N, TRANSPOSE_B>(c, a, box_descriptor<TRANSPOSE_B>(b));
 }

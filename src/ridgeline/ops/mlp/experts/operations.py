@@ -13,7 +13,7 @@ from ridgeline.ops.mlp.experts import calls, expanded, plans
 from ridgeline.ops.mlp.experts.calls import ExpertsCall
 from ridgeline.ops.nvfp4 import portable
 from ridgeline.ops.nvfp4.operations import DEQUANTIZE
-from ridgeline.runtime.dispatch import Operation, as_list, unchecked
+from ridgeline.runtime.dispatch import Operation, as_list, unchecked, without_autocast
 from ridgeline.runtime.launch import ceil_div
 from ridgeline.runtime.plans import Implementation
 
@@ -42,7 +42,7 @@ def _by_chunks(run: Implementation, call: ExpertsCall) -> list[Tensor]:
 def _plan(call: ExpertsCall, _: tuple[str, ...]) -> Implementation:
     if len(_chunks(call)) > 1:
         return partial(_by_chunks, partial(EXPERTS, check=unchecked))
-    return plans.plan(call) or partial(expanded.forward, expand=_expand)
+    return plans.plan(call) or partial(without_autocast, partial(expanded.forward, expand=_expand))
 
 
 def _backward(call: ExpertsCall, wanted: list[int], gradients: Sequence[Any]) -> list[Tensor]:

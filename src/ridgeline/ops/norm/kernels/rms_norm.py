@@ -22,7 +22,7 @@ from ridgeline.runtime.plans import Implementation
 _HERE = Path(__file__).parent
 
 
-def _macros(route: Route, element: str, stream: str, weight: str) -> dict[str, Any]:
+def row_macros(route: Route, element: str, stream: str, weight: str) -> dict[str, Any]:
     geometry = {"LANES": route.lanes, "ROWS": route.rows, "HELD": route.held, "WHOLE": route.whole}
     return {"ELEMENT": element, "STREAM": stream, "WEIGHT": weight, **geometry, "PDL": 1}
 
@@ -30,13 +30,13 @@ def _macros(route: Route, element: str, stream: str, weight: str) -> dict[str, A
 @cache
 def forward_kernel(route: Route, element: str, stream: str, weight: str, has_residual: bool, fp8: bool) -> Kernel:
     name = kernel_name("rms_norm_forward", element, residual=has_residual, fp8=fp8)
-    macros = _macros(route, element, stream, weight) | {"RESIDUAL": has_residual, "FP8": fp8}
+    macros = row_macros(route, element, stream, weight) | {"RESIDUAL": has_residual, "FP8": fp8}
     return Kernel(_HERE / "rms_norm.cu", route.threads, route.totals_bytes * (2 if fp8 else 1), name=name, **macros)
 
 
 @cache
 def to_fp8_kernel(route: Route, element: str, has_factor: bool) -> Kernel:
-    name, macros = kernel_name("to_fp8", element, gated=has_factor), _macros(route, element, element, element)
+    name, macros = kernel_name("to_fp8", element, gated=has_factor), row_macros(route, element, element, element)
     return Kernel(_HERE / "to_fp8.cu", route.threads, route.totals_bytes, name=name, **macros, FACTOR=has_factor)
 
 
@@ -47,12 +47,12 @@ def backward_kernel(route: Route, element: str, stream: str, weight: str) -> Ker
         route.threads,
         route.backward_shared_bytes,
         name=kernel_name("rms_norm_backward", element),
-        **_macros(route, element, stream, weight),
+        **row_macros(route, element, stream, weight),
         BLOCKS_PER_SM=route.backward_blocks_per_sm,
     )
 
 
-def _names(*tensors: torch.Tensor | None) -> list[str]:
+def element_names(*tensors: torch.Tensor | None) -> list[str]:
     return ["f32" if tensor is None else ELEMENT_NAMES[tensor.dtype] for tensor in tensors]
 
 
@@ -70,7 +70,9 @@ def _plan_forward(call: NormCall, route: Route, fp8: bool) -> Implementation:
     results = calls.fp8_results(call) if fp8 else calls.results(call)
     planner = Planner(call, results)
     if call.x.numel():
-        kernel = forward_kernel(route, *_names(call.x, results.get("h", call.x), call.weight), "h" in results, fp8)
+        kernel = forward_kernel(
+            route, *element_names(call.x, results.get("h", call.x), call.weight), "h" in results, fp8
+        )
         x, residual, y, scales, h = (planner.array(name, as_rows) for name in ("x", "residual", "y", "scales", "h"))
         fields = x, residual, planner.array("weight"), y, scales, h, _sizes(call)
         planner.launch(kernel, ceil_div(len(as_rows(call.x)), route.rows), *fields)
@@ -93,7 +95,7 @@ def _plan_backward(call: NormBackwardCall, route: Route) -> Implementation:
     planner = Planner(call, calls.gradients(call), scratch)
     h, dy, dh, dx = (planner.array(name, as_rows) for name in ("h", "dy", "dh", "dx"))
     fields = h, planner.array("weight"), dy, dh, dx, planner.array("partials"), _sizes(call), integers(ctas)
-    planner.launch(backward_kernel(route, *_names(call.dy, call.h, call.weight)), ctas, *fields)
+    planner.launch(backward_kernel(route, *element_names(call.dy, call.h, call.weight)), ctas, *fields)
     if call.want_dweight:
         target = planner.array("dweight", lambda whole: whole[None, None])
         reduction.launch(planner, [reduction.Job(planner.array("partials"), target, ctas, 1, 1, width)])

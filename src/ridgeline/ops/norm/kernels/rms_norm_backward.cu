@@ -5,7 +5,7 @@
 // row of partial sums for reduction.cu.
 //
 // Parameters: those of rows.cuh, BLOCKS_PER_SM.
-#include "rows.cuh"
+#include "partial_sums.cuh"
 
 struct Params {
   Array h, weight, dy, dh, dx, partials;
@@ -13,25 +13,7 @@ struct Params {
   i64 ctas;
 };
 
-constexpr int COLUMNS = HELD * FRAGMENT;   // of a thread
 constexpr bool HAS_REGISTERS = HELD <= 2;  // for dweight. The widest rows keep it in shared memory.
-
-struct Shared {
-  WarpTotals<2> totals[2];  // double-buffered, so that a row needs one barrier
-  float dweight[COLUMNS][THREADS];
-};
-
-// Adds up the CTA's rows.
-DEVICE void store_partial_sums(const Params& p, const Shared& shared) {
-  __syncthreads();
-  for (int column = threadIdx.x; column < p.sizes.width; column += THREADS) {
-    const int fragment = column / FRAGMENT;
-    const float* first_row = &shared.dweight[fragment / LANES * FRAGMENT + column % FRAGMENT][fragment % LANES];
-    float total = 0.f;
-    for (int row = 0; row < ROWS; ++row) total += first_row[row * LANES];
-    *p.partials.at<float>(blockIdx.x, 0, column) = total;
-  }
-}
 
 KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
@@ -86,5 +68,5 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   if (!p.partials) return;
 #pragma unroll
   for (int i = 0; i < COLUMNS; ++i) shared.dweight[i][threadIdx.x] = dweight(i);
-  store_partial_sums(p, shared);
+  store_partial_sums(p.partials.at<float>(blockIdx.x), p.sizes.width, shared);
 }

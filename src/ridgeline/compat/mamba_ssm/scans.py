@@ -1,7 +1,4 @@
-"""The Mamba-1 functions of `mamba-ssm`, with its arguments. It need not be installed.
-
-Unlike its own, these run on any device, give the same gradients on every run, and refuse a complex `A`.
-"""
+"""Mamba-1's functions, and the step of both scans."""
 
 from __future__ import annotations
 
@@ -11,13 +8,12 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
 from ridgeline.compat._rows import on_rows
+from ridgeline.compat.mamba_ssm.complex_scan import complex_scan
 from ridgeline.ops.mamba import api, operations
 from ridgeline.ops.mamba import checks as mamba_checks
 from ridgeline.ops.mamba.calls import ScanCall
 from ridgeline.runtime import checks
 from ridgeline.runtime.layouts import working_dtype
-
-__all__ = ["mamba_inner_fn", "selective_scan_fn", "selective_state_update"]
 
 
 def selective_scan_fn(
@@ -32,7 +28,14 @@ def selective_scan_fn(
     delta_softplus: bool = False,
     return_last_state: bool = False,
 ) -> Any:
-    """`ridgeline.selective_scan` from a zero state. The last state has a gradient, which `mamba-ssm` drops."""
+    """`ridgeline.selective_scan` from a zero state. The last state has a gradient, which `mamba-ssm` drops.
+
+    A complex `A` takes a loop in PyTorch. `B` and `C` are then complex and `(dim, N)`, or real with each step's two
+    parts side by side, and the output is twice the real part.
+    """
+    if checks.require_tensor("A", A).is_complex():
+        y, state = complex_scan(ScanCall(u, delta, A, B, C, D, z, delta_bias, bool(delta_softplus)))
+        return (y, state) if return_last_state else y
     return api.selective_scan(u, delta, A, B, C, D, z, delta_bias, delta_softplus, return_final_state=return_last_state)
 
 
@@ -117,14 +120,51 @@ def mamba_inner_fn(
     `C_proj_bias` belong to that projection alone. `checkpoint_lvl` changes nothing: the convolution's output and the
     steps are always kept for the backward pass.
     """
+    if checkpoint_lvl not in (0, 1):
+        raise ValueError(f"checkpoint_lvl is {checkpoint_lvl!r}, expected 0 or 1")
+    weights = conv1d_weight, conv1d_bias, x_proj_weight, delta_proj_weight, A, B, C, D, delta_bias
+    y = mamba_inner_fn_no_out_proj(
+        xz,
+        *weights,
+        B_proj_bias=B_proj_bias,
+        C_proj_bias=C_proj_bias,
+        delta_softplus=delta_softplus,
+        b_rms_weight=b_rms_weight,
+        c_rms_weight=c_rms_weight,
+        dt_rms_weight=dt_rms_weight,
+        b_c_dt_rms_eps=b_c_dt_rms_eps,
+    )
+    return linear(y.mT, out_proj_weight, None if out_proj_bias is None else out_proj_bias.to(out_proj_weight.dtype))
+
+
+def mamba_inner_fn_no_out_proj(
+    xz: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    x_proj_weight: Tensor,
+    delta_proj_weight: Tensor,
+    A: Tensor,
+    B: Tensor | None = None,
+    C: Tensor | None = None,
+    D: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    B_proj_bias: Tensor | None = None,
+    C_proj_bias: Tensor | None = None,
+    delta_softplus: bool = True,
+    *,
+    b_rms_weight: Tensor | None = None,
+    c_rms_weight: Tensor | None = None,
+    dt_rms_weight: Tensor | None = None,
+    b_c_dt_rms_eps: float = 1e-6,
+) -> Tensor:
+    """`mamba_inner_fn` up to the scan's (batch, dim, length) output, as Vision Mamba's copy of `mamba-ssm` has it."""
     checks.leader("xz", xz, "batch", "2 * dim", "length")
     if checks.require_tensor("conv1d_weight", conv1d_weight).dim() != 3 or xz.shape[1] != 2 * len(conv1d_weight):
         raise ValueError(f"conv1d_weight has shape {tuple(conv1d_weight.shape)}, expected ({xz.shape[1] / 2:g}, 1, K)")
-    if checkpoint_lvl not in (0, 1):
-        raise ValueError(f"checkpoint_lvl is {checkpoint_lvl!r}, expected 0 or 1")
     x, z = xz.chunk(2, 1)
     x = api.causal_conv1d(x, conv1d_weight.squeeze(1), conv1d_bias, "silu")
     projected, rank, states = linear(x.mT, x_proj_weight), delta_proj_weight.shape[1], A.shape[-1]
+    states *= 2 if A.is_complex() else 1
 
     def normed(values: Tensor, weight: Tensor | None) -> Tensor:
         """Normalise along axis -2."""
@@ -136,10 +176,10 @@ def mamba_inner_fn(
     def matrix(given: Tensor | None, columns: slice, bias: Tensor | None, weight: Tensor | None) -> Tensor:
         if given is None:
             given = (projected[..., columns] if bias is None else projected[..., columns] + bias.to(projected.dtype)).mT
+            given = given.unflatten(1, (-1, 2)).mT.flatten(2) if A.is_complex() else given
         return normed(given, weight)
 
     delta = normed(linear(projected[..., :rank], delta_proj_weight).mT, dt_rms_weight)
     B = matrix(B, slice(rank, rank + states), B_proj_bias, b_rms_weight)
     C = matrix(C, slice(-states, None), C_proj_bias, c_rms_weight)
-    y = api.selective_scan(x, delta, A, B, C, D, z, delta_bias, delta_softplus)
-    return linear(y.mT, out_proj_weight, None if out_proj_bias is None else out_proj_bias.to(out_proj_weight.dtype))
+    return selective_scan_fn(x, delta, A, B, C, D, z, delta_bias, delta_softplus)

@@ -1,0 +1,1 @@
+"""Mamba-2's scan, the state space dual (SSD)."""

@@ -1,0 +1,1 @@
+"""CUDA sources, and the plans that launch them."""

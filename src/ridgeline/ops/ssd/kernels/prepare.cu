@@ -1,0 +1,84 @@
+// Each chunk's tables: C B^T, which all heads of a group share, and each head's step sizes and decays.
+//
+// A CTA takes one group of a chunk, or 16 of its heads. With TRANSPOSE_TOO it also writes B C^T, for the backward pass.
+//
+// Parameters: those of chunks.cuh, STATES (a multiple of 64), TRANSPOSE_TOO.
+#include "chunks.cuh"
+
+constexpr int BOXES = STATES / BOX_COLUMNS, WARP_HEADS = 4;
+
+struct Params {
+  Chunks chunks;
+  StepSizes sizes;
+  Array A, B, C;        // (head), and twice (batch, step, group) of rows
+  Array scores, steps;  // (slot, group, transposed) of boxes, and (slot, head) of `Steps`
+  i64 heads, groups, states;
+  Divisor jobs;
+};
+
+struct Shared {
+  Box sides[2][BOXES];
+};
+
+DEVICE void write_scores(const Params& p, const Chunk& chunk, int slot, int group) {
+  Shared& shared = shared_memory<Shared>();
+  load_boxes<BOXES, WARPGROUP>(shared.sides[0], p.C.at<INPUT>(chunk.batch, chunk.start, group), p.C.stride[1],
+                               chunk.rows, p.states);
+  load_boxes<BOXES, WARPGROUP>(shared.sides[1], p.B.at<INPUT>(chunk.batch, chunk.start, group), p.B.stride[1],
+                               chunk.rows, p.states);
+  cp_async_commit();
+  await_boxes();
+#pragma unroll 1
+  for (int side = 0; side <= TRANSPOSE_TOO; ++side) {
+    float acc[CHUNK / 2] = {};
+#pragma unroll
+    for (int k = 0; k < BOXES * K_STEPS; ++k) {
+      u32 a[4];
+      load_operand<false>(a, shared.sides[side][k / K_STEPS], k % K_STEPS);
+      multiply<CHUNK, false>(acc, a, shared.sides[1 - side], k);
+    }
+    INPUT* scores = p.scores.at<INPUT>(slot, group, side);
+#pragma unroll
+    for (int i = 0; i < CHUNK / 2; i += 2) store_vector<2>(scores + row_of(i) * CHUNK + column_of(i), acc + i);
+  }
+}
+
+// A lane takes two adjacent steps.
+DEVICE void write_steps(const Params& p, const Chunk& chunk, int slot, int first_head) {
+  const int step = 2 * lane_id();
+  float dt[WARP_HEADS][2], rates[WARP_HEADS];
+#pragma unroll
+  for (int i = 0; i < 2 * WARP_HEADS; ++i) {
+    const int head = min(first_head + i / 2, int(p.heads) - 1), own = min(step + i % 2, chunk.rows - 1);
+    dt[i / 2][i % 2] = p.sizes.at(chunk.batch, chunk.start + own, head).size, rates[i / 2] = p.A.load(head) * LOG2_E;
+  }
+#pragma unroll
+  for (int i = 0; i < WARP_HEADS; ++i) {
+    if (first_head + i >= p.heads) break;
+    float logs[2], entering[2], leaving[2];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float log = dt[i][j] * rates[i];
+      logs[j] = step + j >= chunk.rows ? 0.f : log < LEAST_LOG ? LEAST_LOG : log;
+      if (step + j >= chunk.rows) dt[i][j] = 0.f;
+    }
+    const float through = scan_lanes<false>(logs[0] + logs[1]), total = __shfl_sync(ALL_LANES, through, WARP - 1);
+    logs[0] = through - logs[1], logs[1] = through;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) entering[j] = fast_exp2(logs[j]), leaving[j] = dt[i][j] * fast_exp2(total - logs[j]);
+    Steps& steps = *reinterpret_cast<Steps*>(p.steps.at<float>(slot, first_head + i));
+    store_vector<2>(steps.logs + step, logs), store_vector<2>(steps.dt + step, dt[i]);
+    store_vector<2>(steps.entering + step, entering), store_vector<2>(steps.leaving + step, leaving);
+  }
+}
+
+KERNEL(WARPGROUP, 1, Params) {
+  u32 slot = blockIdx.x;
+  const int job = p.jobs.take(slot);
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
+  const Chunk chunk = p.chunks[slot];
+  if (chunk.rows == 0) return;
+  if (job < p.groups) write_scores(p, chunk, slot, job);
+  else write_steps(p, chunk, slot, ((job - int(p.groups)) * 4 + own_warp()) * WARP_HEADS);
+}

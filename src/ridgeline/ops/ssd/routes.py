@@ -1,0 +1,61 @@
+"""Pure functions from a scan's shape and the GPU to its route."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ridgeline.runtime.device import HOPPER, Gpu
+from ridgeline.runtime.launch import ceil_div
+
+CHUNK = 64  # steps, and the channels and states of a box
+BOX_BYTES, STEPS_BYTES = 2 * CHUNK * CHUNK, 4 * 4 * CHUNK
+_STATES, _VECTOR = (64, 128, 256), 8
+_SERIES_BYTES = 1024  # with their padding
+_FEWEST_SEGMENTS, _MOST_SEGMENTS, _FEWEST_SEGMENT_CHUNKS = 3, 32, 4
+
+
+class Shape(NamedTuple):
+    sequences: int
+    chunks: int  # of all sequences
+    heads: int
+    channels: int
+    groups: int
+    states: int
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.channels, CHUNK)
+
+
+class Route(NamedTuple):
+    states: int  # padded
+    uses_wgmma: bool
+    segments: int  # of each sequence
+    width: int  # states that a CTA of gradients.cu takes
+    stages: int  # of that kernel
+    share: int  # slices of heads that such a CTA takes
+
+    def scan_bytes(self, outputs: bool) -> int:
+        return 2 * ((1 + outputs) * (1 + self.states // CHUNK) * BOX_BYTES + STEPS_BYTES) + _SERIES_BYTES
+
+    @property
+    def gradients_bytes(self) -> int:
+        sides = 2 * self.width // CHUNK * BOX_BYTES
+        return self.stages * (2 * BOX_BYTES + sides + STEPS_BYTES) + sides + 2 * BOX_BYTES + _SERIES_BYTES
+
+
+def choose(gpu: Gpu, shape: Shape, itemsize: int) -> Route | None:
+    """Return None where PyTorch's GEMMs are to run the chunks."""
+    if itemsize != 2 or 0 in shape or shape.channels % _VECTOR or shape.states % _VECTOR or shape.states > _STATES[-1]:
+        return None
+    states, is_hopper = next(size for size in _STATES if size >= shape.states), gpu.architecture == HOPPER
+    # A first pass over the segments costs about half of the second, so a cut in two gains nothing.
+    room = 2 * gpu.sm_count // (shape.sequences * shape.heads * shape.slices)
+    segments = min(room, _MOST_SEGMENTS, shape.chunks // shape.sequences // _FEWEST_SEGMENT_CHUNKS)
+    width, members = min(states, 128 if is_hopper else 64), shape.heads // shape.groups * shape.slices
+    shares = max(gpu.sm_count // (shape.chunks * shape.groups * states // width), 1)
+    route = Route(
+        states, is_hopper, segments if segments >= _FEWEST_SEGMENTS else 1, width, 3, ceil_div(members, shares)
+    )
+    route = route if route.gradients_bytes <= gpu.shared_bytes else route._replace(stages=2)
+    return route if route.scan_bytes(outputs=True) <= gpu.shared_bytes else None

@@ -142,16 +142,50 @@ def test_a_global_hook_sees_every_layer():
     assert model.get_submodule(MLP).up_proj in seen
 
 
-def test_unknown_classes_and_activations_are_left_and_named():
-    from transformers.models.gemma3n.modeling_gemma3n import Gemma3nTextMLP
+class Custom(torch.nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.a, self.b, self.both = (torch.nn.Linear(16, width) for width in (32, 32, 64))
+        self.down_proj, self.formula, self.log = torch.nn.Linear(32, 16), formula, []
+        for name in ["a", "b"] if "both" in formula else ["both"]:
+            delattr(self, name)
 
-    llama = make(hidden_act="mish").get_submodule(MLP)
-    subclass = type("Mine", (type(llama),), {})(make().config)
-    gemma = Gemma3nTextMLP(transformers.Gemma3nTextConfig(hidden_size=16, intermediate_size=32))
-    report = ridgeline.accelerate(torch.nn.Sequential(llama, subclass, gemma))
-    assert not report.replaced
-    for reason, found in zip(("MishActivation", "a subclass", "not a class of MLP"), report.left.values(), strict=True):
-        assert reason in found
+    def forward(self, x):
+        return eval(self.formula, {"m": self, "x": x, "F": torch.nn.functional, "torch": torch})
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_gated"),
+    [
+        ("m.down_proj(F.silu(m.a(x)) * m.b(x))", True),
+        ("m.down_proj(torch.mul(m.a(x), F.gelu(m.b(x))))", True),
+        ("m.down_proj(F.silu((h := m.both(x).chunk(2, dim=-1))[0]) * h[1])", True),
+        ("m.down_proj(F.silu((h := m.both(x).chunk(2, dim=-1))[1]) * h[0])", False),
+        ("m.down_proj(F.silu(m.both(x)[..., ::2]) * m.both(x)[..., 1::2])", False),
+        ("m.down_proj(F.gelu(m.a(x), approximate='tanh') * m.b(x))", False),
+        ("m.down_proj(F.silu(m.a(x)) * m.a(x))", False),
+        ("m.down_proj(F.silu(m.a(x)) + m.b(x))", False),
+        ("m.down_proj(F.silu(m.a(x) * 2) * m.b(x))", False),
+        ("m.down_proj(F.silu(m.a(x)).clamp(max=7) * m.b(x))", False),
+        ("m.down_proj(F.silu(m.a(x)) * m.b(x)) + x", False),
+        ("m.down_proj(F.silu(m.a(x)) * m.b(x)) if not m.training else x", False),
+        ("m.down_proj(F.silu(m.a(x)) * m.b(x)) if len(x) < 9 else x", False),
+        ("m.down_proj(F.silu(m.a(x)) * m.b(x)) if not isinstance(x, torch.Tensor) else x", False),
+        ("m.log.append(x) or m.down_proj(F.silu(m.a(x)) * m.b(x))", False),
+        ("setattr(m, 'was_called', True) or m.down_proj(F.silu(m.a(x)) * m.b(x))", False),
+    ],
+)
+def test_an_mlp_is_known_by_what_it_computes(fused_calls, formula, is_gated):
+    mlp, x = Custom(formula).eval(), torch.randn(5, 16)
+    expected, report = copy.deepcopy(mlp)(x), ridgeline.accelerate(mlp)
+    assert (bool(report.replaced), "does not compute just" in str(report)) == (is_gated, not is_gated)
+    assert not mlp.log and not hasattr(mlp, "was_called")
+    torch.testing.assert_close(pickle.loads(pickle.dumps(mlp))(x), expected)
+    assert len(fused_calls) == is_gated
+
+
+def test_an_unknown_activation_is_left_and_named():
+    assert "MishActivation" in ridgeline.accelerate(make(hidden_act="mish")).left[MLP]
 
 
 @pytest.mark.parametrize("kind", ["Llama", "Phi3"])

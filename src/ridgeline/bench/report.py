@@ -39,7 +39,7 @@ def dimensions(case: dict[str, Any]) -> str:
 
 def _setting(case: dict[str, Any]) -> str:
     shape = case["shape"]
-    if "intermediate" in shape:
+    if "intermediate" in shape or "heads" in shape:
         return f"{case['family']}: {case['dtype']}, " + ", ".join(f"{name} {size:,}" for name, size in shape.items())
     if "tokens" in shape:
         return f"{case['family']}: {case['dtype']}, {shape['tokens']:,} tokens, width {shape['width']:,}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ridgeline.distributed import api
 from ridgeline.distributed.ranks import Ranks, ranks_of
-from ridgeline.integrations import patching, transformers, vortex
+from ridgeline.integrations import patching, short_conv, transformers, vortex
 from ridgeline.integrations.patching import Forward, Report
 from ridgeline.nn import HyenaMixer, Mamba2Mixer, MambaMixer
 from ridgeline.ops.hyena import checks
@@ -60,7 +60,7 @@ def context_parallel(model: Any, group: Any = None) -> Report:
     ranks, report, changes = ranks_of(group), Report(), []
     for name, module in patching.named_modules(model):
         label, (slot, current) = name or "the model", patching.innermost_forward(module)
-        if vortex.inspect(module) or transformers.inspect(module):
+        if vortex.inspect(module) or transformers.inspect(module) or short_conv.inspect(module):
             raise ValueError(
                 f"{label} is a {type(module).__name__}, which cannot take a shard; use ridgeline.nn's mixers"
             )

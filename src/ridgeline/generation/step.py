@@ -58,7 +58,12 @@ class ResidualStream:
         self._pending: Tensor | None = None
 
     def add(self, y: Tensor) -> None:
-        self._x, self._pending = self._x if self._pending is None else self._x + self._pending, y
+        self._x, self._pending = self.total(), y
+
+    def total(self) -> Tensor:
+        if self._pending is not None:
+            self._x, self._pending = self._x + self._pending, None
+        return self._x
 
     def add_within(self, plus: Callable[[Tensor], Tensor]) -> None:
         """`plus` returns the sum of what it is given and a result of its own."""

@@ -1,34 +1,29 @@
-"""The gated MLPs of transformers and vortex. They are known by class, since others have the same attributes."""
+"""Any model's gated MLPs."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ridgeline.integrations.decisions import PatchDecision, class_name, known_base, own_class_name
+from ridgeline.integrations import mlp_layout
+from ridgeline.integrations.decisions import PatchDecision, class_name
+from ridgeline.integrations.mlp_layout import Layout
 from ridgeline.nn import adapters, layers, pairs
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp import api
 from ridgeline.ops.mlp.calls import ACTIVATIONS
 
-
-class _Names(NamedTuple):
-    layers: tuple[str, ...]  # gate, up and down, or the first two as one
-    activation: str
-
-
-_LLAMA = _Names(("gate_proj", "up_proj", "down_proj"), "act_fn")
-_PHI3 = _Names(("gate_up_proj", "down_proj"), "activation_fn")
-_VORTEX = _Names(("l1", "l2", "l3"), "act")
-_MODELS = dict.fromkeys(("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Jamba"), _LLAMA)
-_CLASSES = {
-    f"transformers.models.{model.lower()}.modeling_{model.lower()}.{model}MLP": names
-    for model, names in (_MODELS | {"Phi3": _PHI3}).items()
-} | {"vortex.model.layers.ParallelGatedMLP": _VORTEX}
+_LAYOUT = "_ridgeline_layout"  # an accelerated MLP's attribute, as a plain tuple
+# Those of the first release, whose pickled models lack that attribute.
+_FIRST_LAYOUTS = (
+    Layout(("gate_proj", "up_proj", "down_proj"), "act_fn"),
+    Layout(("l1", "l2", "l3"), "act"),
+    Layout(("gate_up_proj", "down_proj"), "activation_fn"),
+)
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
     "torch.nn.modules.linear.Identity": "identity",
@@ -43,8 +38,14 @@ _ACTIVATIONS = {
 }
 
 
-def _names(mlp: nn.Module) -> _Names:
-    return _LLAMA if "gate_proj" in mlp._modules else _VORTEX if "l1" in mlp._modules else _PHI3
+def _layout(mlp: nn.Module) -> Layout:
+    if _LAYOUT in mlp.__dict__:
+        return Layout(*mlp.__dict__[_LAYOUT])
+    return next(layout for layout in _FIRST_LAYOUTS if layout.layers[0] in mlp._modules)
+
+
+def _activation(mlp: nn.Module, layout: Layout) -> str | None:
+    return layout.function if layout.attribute is None else activation_name(getattr(mlp, layout.attribute))
 
 
 def activation_name(function: Any) -> str | None:
@@ -60,23 +61,20 @@ def activation_name(function: Any) -> str | None:
 
 def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
     kind = type(module).__name__
-    if not known_base(module, _CLASSES):
-        is_like = "down_proj" in module._modules and not class_name(type(module)).startswith("ridgeline.")
-        return (f"{kind}: not a class of MLP that Ridgeline knows", None) if is_like else None
-    if reason := _obstacle(module):
+    if class_name(type(module)).startswith("ridgeline.") or not mlp_layout.may_be_mlp(module):
+        return None
+    if (layout := mlp_layout.find(module)) is None:
+        is_like = "down_proj" in module._modules
+        return (f"{kind}: it does not compute just down(act(gate(x)) * up(x))", None) if is_like else None
+    if reason := _obstacle(module, layout):
         return f"{kind}: {reason}", None
-    names = _names(module)
-    packed = any(isinstance(adapters.split(getattr(module, name))[0], NVFP4Linear) for name in names.layers)
-    activation = activation_name(getattr(module, names.activation))
-    description = f"fused MLP, {activation}" + (", NVFP4" if packed else "") + (", recomputed" if recompute else "")
-    return description, recomputing_mlp_forward if recompute else mlp_forward
+    packed = any(isinstance(adapters.split(getattr(module, name))[0], NVFP4Linear) for name in layout.layers)
+    options = (", NVFP4" if packed else "") + (", recomputed" if recompute else "")
+    return f"fused MLP, {_activation(module, layout)}{options}", recomputing_mlp_forward if recompute else mlp_forward
 
 
-def _obstacle(mlp: nn.Module) -> str | None:
-    names = _CLASSES.get(own_class_name(mlp))
-    if names is None:
-        return "a subclass may compute something else"
-    for name in names.layers:
+def _obstacle(mlp: nn.Module, layout: Layout) -> str | None:
+    for name in layout.layers:
         layer = adapters.split(getattr(mlp, name, None))[0]
         if reason := layers.why_called(layer):
             return f"its {name} {reason}"
@@ -84,27 +82,40 @@ def _obstacle(mlp: nn.Module) -> str | None:
         # FSDP2 swaps its shards for whole weights during a call.
         if weight is not None and not layers.is_plain(weight) and type(weight).__name__ != "DTensor":
             return f"the weight of its {name} is a {type(weight).__name__}"
-    function = getattr(mlp, names.activation)
-    if activation_name(function) is None:
+    if _activation(mlp, layout) is None:
+        function = getattr(mlp, str(layout.attribute))
         return f"its activation, {getattr(function, '__name__', type(function).__name__)}, has a hook or no kernel"
     return None
 
 
 def lay_out(mlps: list[nn.Module], modules: Iterable[nn.Module]) -> None:
-    """Lay gate and up side by side, unless that would untie them from other parameters of `modules`."""
+    """Note each one's layout. Lay gate and up side by side, unless that would untie them from others in `modules`."""
     weights = {p for module in modules for p in module.parameters(recurse=False) if type(p) is nn.Parameter}
     owners = Counter(weight.data_ptr() for weight in weights if weight.layout == torch.strided)
     for mlp in mlps:
-        pair = [getattr(mlp, name) for name in _names(mlp).layers[:-1]]
+        vars(mlp)[_LAYOUT] = tuple(mlp_layout.find(mlp) or ())
+        pair = [getattr(mlp, name) for name in _layout(mlp).layers[:-1]]
         found = [layer._parameters.get("weight") for layer in pair]
         if len(pair) == 2 and all(type(w) is nn.Parameter and owners[w.data_ptr()] == 1 for w in found):
             pairs.join(*pair)
 
 
+def undo_layout(mlp: nn.Module) -> None:
+    vars(mlp).pop(_LAYOUT, None)
+    pairs.separate(mlp)
+
+
+def is_gated(module: nn.Module) -> bool:
+    """Whether `parts` can take it, in a model whose classes are known."""
+    if _LAYOUT in vars(module):
+        return True
+    return any({*each.layers, each.attribute} <= module._modules.keys() for each in _FIRST_LAYOUTS)
+
+
 def parts(mlp: nn.Module) -> tuple[list[nn.Module], str | None]:
     """Return an MLP's layers, and the name of its activation unless that has to be called."""
-    names = _names(mlp)
-    return [getattr(mlp, name) for name in names.layers], activation_name(getattr(mlp, names.activation))
+    layout = _layout(mlp)
+    return [getattr(mlp, name) for name in layout.layers], _activation(mlp, layout)
 
 
 def _forward(mlp: nn.Module, recompute: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """Bring the boundaries of a packed batch from a transformers model's arguments to its Mamba mixers.
 
 These models drop such arguments on the way. Only `attention_mask` reaches the mixers, under gradient checkpointing
-too, so the boundaries travel in its place.
+too, so the boundaries travel in its place. `Mamba2Model` alone reads that itself, and passes keywords on.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ridgeline.integrations import mamba2
 from ridgeline.runtime import checks
 
 MODELS = (
@@ -24,8 +25,9 @@ MODELS = (
     "transformers.models.falcon_mamba.modeling_falcon_mamba.FalconMambaModel",
     "transformers.models.falcon_mamba.modeling_falcon_mamba.FalconMambaForCausalLM",
     "transformers.models.jamba.modeling_jamba.JambaModel",
+    *mamba2.classes("Model"),
 )
-_JAMBA = "transformers.models.jamba.modeling_jamba"
+KEYWORD = "ridgeline_boundaries"
 _KEYWORDS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx", "position_ids")  # the first that is given decides
 _CACHES = ("cache", "cache_params", "past_key_values")
 NO_CACHE = "a cache holds one text a row, and this batch is packed; pass use_cache=False and no cache"
@@ -84,7 +86,7 @@ def find(keywords: Mapping[str, Any], tokens: Tensor, mask: Any, has_cache: bool
     return Boundaries(torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), batch * length)]))
 
 
-def _for_jamba(model: Any, boundaries: Boundaries, tokens: Tensor, mask: Any) -> dict[str, Any]:
+def _for_hybrid(model: Any, boundaries: Boundaries, tokens: Tensor, mask: Any) -> dict[str, Any]:
     """Return the arguments that keep the texts apart in attention too, whichever implementation it has."""
     (batch, length), cu_seqlens = tokens.shape[:2], boundaries.cu_seqlens.int()
     time = torch.arange(batch * length, dtype=torch.int32, device=tokens.device)
@@ -93,7 +95,9 @@ def _for_jamba(model: Any, boundaries: Boundaries, tokens: Tensor, mask: Any) ->
         mask = mask["full_attention"]
     elif mask is None or mask.dim() == 2:
         embeddings = torch.empty(batch, length, 0, dtype=model.dtype, device=tokens.device)  # for its shape and dtype
-        mask = sys.modules[_JAMBA].create_causal_mask(model.config, embeddings, None, None, positions)
+        mask = sys.modules["transformers.masking_utils"].create_causal_mask(
+            model.config, embeddings, None, None, positions
+        )
     return {
         "attention_mask": {"full_attention": mask, "linear_attention": boundaries},
         "position_ids": positions,
@@ -146,6 +150,8 @@ class ModelForward:
             raise ValueError(f"this batch is packed, and {self.obstacle}, so its texts would mix; pad them instead")
         if asks_for_cache:
             raise ValueError(NO_CACHE)
-        is_jamba = model.config.model_type == "jamba"
-        changes = _for_jamba(model, boundaries, tokens, mask) if is_jamba else {"attention_mask": boundaries}
-        return changes | {"use_cache": False}
+        if model.config.model_type == "mamba2":
+            return {"attention_mask": None, KEYWORD: boundaries, "use_cache": False}
+        if model.config.model_type in ("mamba", "falcon_mamba"):
+            return {"attention_mask": boundaries, "use_cache": False}
+        return _for_hybrid(model, boundaries, tokens, mask) | {"use_cache": False}

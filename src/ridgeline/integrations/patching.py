@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from ridgeline.integrations import mlp, packed, transformers, vortex
+from ridgeline.integrations import leftovers, mlp, packed, short_conv, transformers, vortex
 from ridgeline.integrations.decisions import known_base
 from ridgeline.integrations.generate import api as generate
-from ridgeline.nn import layers, pairs
+from ridgeline.nn import layers
 
 _NAMES_SHOWN = 3
 _HOOKED_FORWARD = "_old_forward"  # what a hook of Hugging Face's accelerate calls
@@ -116,14 +116,14 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
     allocation. A transformers model's `generate` takes the fast loop. A second call changes nothing.
 
     Args:
-        model: A vortex `StripedHyena` or an `evo2.Evo2`; a transformers Mamba, FalconMamba, Jamba, Llama, Mistral,
-            Mixtral, Qwen2, Qwen3, Qwen3-MoE, GLM-4.5, Gemma 1 to 3 or Phi-3; or a module that contains
-            one of those or a part of one.
+        model: Any module, or an `evo2.Evo2`. Ridgeline knows vortex's Hyena layers, transformers' Mamba and Mamba-2
+            mixers and some of its short convolutions, and gated MLPs of any class.
         recompute: MLPs keep no intermediate activations for the backward pass; see `gated_mlp`.
     """
     report, mlps = Report(), []
     for name, module in named_modules(model):
-        decision = vortex.inspect(module) or transformers.inspect(module) or mlp.inspect(module, recompute)
+        decision = vortex.inspect(module) or transformers.inspect(module) or short_conv.inspect(module)
+        decision = decision or mlp.inspect(module, recompute)
         if decision is None:
             continue
         description, function = decision
@@ -144,8 +144,10 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
     for name, module in named_modules(model):
         if loop := generate.install(module):
             report.generation[name] = loop
+    large = leftovers.find(dict(named_modules(model)), [*report.replaced, *report.left])
     if not report.replaced and not report.left:
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
+    report.left.update(large | report.left)
     return report
 
 
@@ -160,7 +162,7 @@ def restore(model: Any) -> Report:
         elif isinstance(current, Forward):
             _put_back(module, slot)
             if current.function in mlp.FORWARDS:
-                pairs.separate(module)
+                mlp.undo_layout(module)
             report.restored[name] = type(module).__name__
         elif current is not None and any(isinstance(value, Forward) for value in vars(module).values()):
             report.left[name] = f"{type(module).__name__}: a hook has wrapped Ridgeline's forward; remove it first"

@@ -65,7 +65,7 @@ class Inner(NamedTuple):
         return function(x, dt, self.A, B, C, self.D, z, self.dt_bias, True, dt_limit=self.dt_limit, **options)
 
     def gated(self, y: Tensor, z: Tensor) -> Tensor:
-        return y.flatten(-2) * silu(z) if self.norm is None else self.norm(y.flatten(-2), z)
+        return y.flatten(-2) * silu(z) if self.norm is None else self.norm(y.flatten(-2), z).to(z.dtype).view(z.shape)
 
 
 def _beside_mlp(y: Tensor, mlp: Tensor) -> Tensor:
@@ -100,4 +100,4 @@ def step(inner: Inner, projected: Tensor, conv: Tensor, scan: Tensor) -> Tensor:
     x = causal_conv1d_step(x, inner.conv_weight, inner.conv_bias, inner.activation, state=conv)
     y = inner.scan(ssd_step, x, dt, z if inner.norm is None else None, state=scan).flatten(1)
     # A module sees three axes in a step too, as its hooks expect.
-    return _beside_mlp(y if inner.norm is None else inner.norm(y[:, None], z[:, None]).view(y.shape), mlp)
+    return _beside_mlp(y if inner.norm is None else inner.gated(inner.by_heads(y)[:, None], z[:, None])[:, 0], mlp)

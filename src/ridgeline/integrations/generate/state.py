@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.generation.step import KVCache, Norm
+from ridgeline.integrations.transformers import is_mamba2
 from ridgeline.runtime.layouts import working_dtype
 
 _ALWAYS_WINDOWED = ("mistral", "phi3", "mixtral", "qwen3_moe")
@@ -17,10 +18,6 @@ def new_cache(model: Any) -> Any:
     from transformers import DynamicCache
 
     return DynamicCache(config=model.config)
-
-
-def mixer_of(block: Any) -> Any:
-    return next(block._modules[name] for name in ("self_attn", "mixer", "mamba") if name in block._modules)
 
 
 def rotary_kinds(model: Any) -> list[str | None]:
@@ -39,29 +36,32 @@ class State:
     def __init__(self, model: Any, rows: int, capacity: int) -> None:
         like, config = model.get_input_embeddings().weight, model.config
         self._capacity = capacity
-        self.layers: list[Any] = []
-        for mixer in map(mixer_of, model.base_model.layers):
-            if hasattr(mixer, "A_log"):
-                conv = like.new_empty(rows, len(mixer.A_log), mixer.conv_kernel_size)
-                self.layers.append(
-                    Recurrent(conv, like.new_empty((rows, *mixer.A_log.shape), dtype=working_dtype(like)))
-                )
-            else:
-                shape = (rows, config.num_key_value_heads, capacity, mixer.head_dim)
-                self.layers.append(KVCache(shape, config.num_attention_heads, like))
+        self.recurrent: dict[int, Recurrent] = {}  # by layer. One may have both kinds, or neither.
+        self.attention: dict[int, KVCache] = {}
+        for i, block in enumerate(model.base_model.layers):
+            for mixer in block.modules():
+                if "A_log" in mixer._parameters:
+                    conv = like.new_empty(rows, len(mixer.conv1d.weight), mixer.conv_kernel_size)
+                    size = (mixer.head_dim, mixer.ssm_state_size) if is_mamba2(mixer) else ()
+                    scan = like.new_empty((rows, *mixer.A_log.shape, *size), dtype=working_dtype(like))
+                    self.recurrent[i] = Recurrent(conv, scan)
+                elif "o_proj" in mixer._modules:
+                    shape = (rows, config.num_key_value_heads, capacity, mixer.head_dim)
+                    self.attention[i] = KVCache(shape, config.num_attention_heads, like)
         shared = config.sliding_window if config.model_type in _ALWAYS_WINDOWED else None
         self.windows = [getattr(layer, "sliding_window", None) or shared or 0 for layer in new_cache(model).layers]
         self.derived: dict[Any, Tensor] = {}
 
     def store(self, cache: Any, targets: list[Any], lengths: list[int]) -> None:
         """Take over transformers' cache, whose rows are padded on the left. A sliding layer has only its last keys."""
-        for own, theirs in zip(self.layers, cache.layers, strict=True):
-            for i, (rows, length) in enumerate(zip(targets, lengths, strict=True)):
-                if isinstance(own, Recurrent):
-                    own.conv[rows], own.scan[rows] = theirs.conv_states[0][i], theirs.recurrent_states[0][i]
-                else:
-                    kept = min(length, theirs.keys.shape[2])
-                    own.write(rows, length - kept, theirs.keys[i, :, -kept:], theirs.values[i, :, -kept:])
+        for i, (rows, length) in enumerate(zip(targets, lengths, strict=True)):
+            for index, (conv, scan) in self.recurrent.items():
+                theirs = cache.layers[index]
+                conv[rows], scan[rows] = theirs.conv_states[0][i], theirs.recurrent_states[0][i]
+            for index, own in self.attention.items():
+                theirs = cache.layers[index]
+                kept = min(length, theirs.keys.shape[2])
+                own.write(rows, length - kept, theirs.keys[i, :, -kept:], theirs.values[i, :, -kept:])
 
     def _set(self, key: Any, value: Tensor) -> None:
         if self.derived.setdefault(key, value) is not value:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ridgeline.generation import loop
-from ridgeline.integrations import mlp
+from ridgeline.integrations import mamba2, mlp
 from ridgeline.integrations.decisions import class_name, known_base
 from ridgeline.nn import adapters, layers
 from ridgeline.nn.experts import NVFP4Experts
@@ -21,6 +21,7 @@ from ridgeline.runtime import torch_private
 _FOLDERS = {name: name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Phi3")}
 _FOLDERS |= {"Mamba": "mamba", "FalconMamba": "falcon_mamba", "Jamba": "jamba"}
 _FOLDERS |= {"Mixtral": "mixtral", "Qwen3Moe": "qwen3_moe", "Glm4Moe": "glm4_moe"}
+_FOLDERS |= {name: folder for folder, name, _ in mamba2.ARCHITECTURES}
 _MODELS = {f"transformers.models.{folder}.modeling_{folder}.{name}ForCausalLM" for name, folder in _FOLDERS.items()}
 # Modules that are read, not called, so they must be the architecture's own.
 _READ = re.compile(r"(^|\.)(\w*norm\w*|self_attn|mlp|feed_forward|experts|gate|mixer|mamba|rotary_emb|layers\.\d+)$")
@@ -49,7 +50,13 @@ def _is_hooked(module: nn.Module) -> bool:
 def _why_foreign(name: str, kind: type, forward: Any, own_file: str) -> str | None:
     if adapters.is_peft(kind) or kind is NVFP4Experts:
         return None
-    if kind.__module__ != own_file and (not class_name(kind).startswith(_CALLED) or _READ.search(name)):
+    # A Mamba-2 mixer calls a norm that it does not know. Nemotron-H's has been Zamba2's, and Falcon-H1 may have none.
+    is_called = name.endswith(("mixer.norm", "mamba.norm")) and kind.__name__ in ("Zamba2RMSNormGated", "Identity")
+    if (
+        kind.__module__ != own_file
+        and not is_called
+        and (not class_name(kind).startswith(_CALLED) or _READ.search(name))
+    ):
         return f"is a {class_name(kind)}"
     if not forward.__module__.startswith(("torch.", "transformers.", "ridgeline.")):
         return f"has its class's forward from {forward.__module__}"
@@ -68,7 +75,7 @@ def _why_unusual(module: Any) -> str | None:
         return "is not causal"
     if "o_proj" in module._modules and (reason := attention_routes.why_no_kernel(own.get("head_dim", 0))):
         return f"has heads that decode attention does not take: {reason}"
-    if "down_proj" in module._modules and mlp.parts(module)[1] is None:
+    if mlp.is_gated(module) and mlp.parts(module)[1] is None:
         return "has an activation with no kernel"
     if "A_log" in module._parameters and layers.replaced_forward(module) is None:
         return "is not accelerated"
@@ -96,7 +103,7 @@ def why_unsupported(model: Any) -> str | None:
     if (kind := model.config._attn_implementation) not in (None, *_ATTENTION):
         return f"attn_implementation is {kind!r}"
     indices = [
-        [vars(child).get("layer_idx", i) for child in block.children()]
+        [vars(child).get("layer_idx", i) for child in getattr(block, "mamba_decoder", block).children()]
         for i, block in enumerate(model.base_model.layers)
     ]
     if len(indices) != model.config.num_hidden_layers or any(set(own) != {i} for i, own in enumerate(indices)):

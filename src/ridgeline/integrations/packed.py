@@ -25,6 +25,7 @@ MODELS = (
     "transformers.models.falcon_mamba.modeling_falcon_mamba.FalconMambaModel",
     "transformers.models.falcon_mamba.modeling_falcon_mamba.FalconMambaForCausalLM",
     "transformers.models.jamba.modeling_jamba.JambaModel",
+    "transformers.models.mamba2.modeling_mamba2.Mamba2ForCausalLM",
     *mamba2.classes("Model"),
 )
 KEYWORD = "ridgeline_boundaries"
@@ -86,6 +87,12 @@ def find(keywords: Mapping[str, Any], tokens: Tensor, mask: Any, has_cache: bool
     return Boundaries(torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), batch * length)]))
 
 
+def _carrying(model: Any, boundaries: Boundaries) -> dict[str, Any]:
+    if model.config.model_type == "mamba2" and model.base_model is model:
+        return {"attention_mask": None, KEYWORD: boundaries}
+    return {"attention_mask": boundaries}
+
+
 def _for_hybrid(model: Any, boundaries: Boundaries, tokens: Tensor, mask: Any) -> dict[str, Any]:
     """Return the arguments that keep the texts apart in attention too, whichever implementation it has."""
     (batch, length), cu_seqlens = tokens.shape[:2], boundaries.cu_seqlens.int()
@@ -139,8 +146,10 @@ class ModelForward:
         model: Any = self.module
         tokens = named.get("inputs_embeds") if named.get("input_ids") is None else named["input_ids"]
         mask, use_cache = named.get("attention_mask"), named.get("use_cache")
-        if tokens is None or isinstance(mask, Boundaries):
+        if tokens is None:
             return {}
+        if isinstance(mask, Boundaries):
+            return _carrying(model, mask)
         asks_for_cache = bool(use_cache) or any(named.get(name) is not None for name in _CACHES)
         gets_cache = asks_for_cache or (use_cache is None and model.config.use_cache and not model.training)
         boundaries = find(named, tokens, mask.get("linear_attention") if isinstance(mask, dict) else mask, gets_cache)
@@ -150,8 +159,6 @@ class ModelForward:
             raise ValueError(f"this batch is packed, and {self.obstacle}, so its texts would mix; pad them instead")
         if asks_for_cache:
             raise ValueError(NO_CACHE)
-        if model.config.model_type == "mamba2":
-            return {"attention_mask": None, KEYWORD: boundaries, "use_cache": False}
-        if model.config.model_type in ("mamba", "falcon_mamba"):
-            return {"attention_mask": boundaries, "use_cache": False}
+        if model.config.model_type in ("mamba", "falcon_mamba", "mamba2"):
+            return _carrying(model, boundaries) | {"use_cache": False}
         return _for_hybrid(model, boundaries, tokens, mask) | {"use_cache": False}

@@ -11,6 +11,8 @@ inline void setmaxnreg_inc() {}
 inline void wgmma_fence() {}
 inline void fence_proxy_async() {}
 
+inline void stmatrix_transposed(void* own_row, const u32* words) { emulator::stmatrix_transposed(own_row, words); }
+
 template <int PENDING>
 inline void wgmma_wait() {
   emulator::wgmma_wait(PENDING);

@@ -37,6 +37,9 @@ constexpr T min(T a, T b) {
 #define __float_as_uint(value) __builtin_bit_cast(u32, float(value))
 
 inline int __popc(u32 bits) { return bits ? 1 + __popc(bits & bits - 1) : 0; }
+inline u32 __funnelshift_lc(u32 low, u32 high, u32 shift) {
+  return (static_cast<unsigned long long>(high) << 32 | low) << (shift < 32 ? shift : 32) >> 32;
+}
 inline u32 __umulhi(u32 a, u32 b) { return static_cast<unsigned long long>(a) * b >> 32; }
 inline u32 __vmaxu2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline float __saturatef(float value) { return value > 0 ? min(value, 1.f) : 0; }

@@ -267,6 +267,14 @@ void ldmatrix(bool transpose, u32* words, const void* own_row) {
   }
 }
 
+void stmatrix_transposed(void* own_row, const u32* words) {
+  if (reinterpret_cast<i64>(own_row) % 16) fault = "a matrix's row is misaligned";
+  const auto& lanes = exchange(words[0], words[1], words[2], words[3]).words;
+  const int matrix = lane_id() / 8, column = lane_id() % 8;
+  for (int row = 0; row < 8; ++row)
+    static_cast<u16*>(own_row)[row] = lanes[4 * row + column / 2][matrix] >> column % 2 * 16;
+}
+
 void copy(void* target, const void* source, int bytes, const void* must_be_aligned) {
   if (reinterpret_cast<i64>(must_be_aligned) % bytes) fault = "a load or a store is misaligned";
   memcpy(target, source, bytes);

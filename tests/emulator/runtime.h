@@ -37,6 +37,7 @@ u32 shuffle(u32 value, int lane);
 u32 multiply_add(bool is_f16, u32 a, u32 b, u32 c);
 void mma(bool is_f16, float& c0, float& c1, float& c2, float& c3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
 void ldmatrix(bool transpose, u32* words, const void* own_row);
+void stmatrix_transposed(void* own_row, const u32* words);
 void copy(void* target, const void* source, int bytes, const void* must_be_aligned);
 
 void cp_async(void* shared, const void* global, int bytes, bool exists);

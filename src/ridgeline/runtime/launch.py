@@ -181,9 +181,9 @@ class Planner:
         offset += _ADDRESS.unpack_from(description)[0] - example.data_ptr()
         return _Located(operand, offset, description[_ADDRESS.size :])
 
-    def tensor_map(self, name: str, box_rows: int) -> Field:
-        """Return the `TensorMap` of one of the call's 16-bit tensors, whose leading axes count as one."""
-        matrix = as_rows(self._operands[name])
+    def tensor_map(self, name: str, box_rows: int, view: Callable[[Tensor], Tensor] = as_rows) -> Field:
+        """Return the `TensorMap` of one of the call's 16-bit tensors. By default its leading axes count as one."""
+        matrix = view(self._operands[name])
         rows, columns = matrix.shape
         pitch = matrix.element_size() * (matrix.stride(0) if rows > 1 else columns)
         pack = partial(driver.tensor_map, self._device, rows, columns, pitch, box_rows)

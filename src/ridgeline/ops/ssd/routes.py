@@ -8,9 +8,10 @@ from ridgeline.runtime.device import HOPPER, Gpu
 from ridgeline.runtime.launch import ceil_div
 
 CHUNK = 64  # steps, and the channels and states of a box
-BOX_BYTES, STEPS_BYTES = 2 * CHUNK * CHUNK, 4 * 4 * CHUNK
+BOX_BYTES, STEPS_BYTES = 2 * CHUNK * CHUNK, 5 * 4 * CHUNK
 _STATES, _VECTOR = (64, 128, 256), 8
-_SERIES_BYTES = 1024  # with their padding
+_SMALL_BYTES, _BOX_ALIGNMENT = 512, 1024  # barriers, addresses and the like
+_MOST_ROWS = 2**31 - 2 * CHUNK  # and columns, which TMA counts in 32 bits
 _FEWEST_SEGMENTS, _MOST_SEGMENTS, _FEWEST_SEGMENT_CHUNKS = 3, 32, 4
 
 
@@ -27,6 +28,10 @@ class Shape(NamedTuple):
         return ceil_div(self.channels, CHUNK)
 
 
+def _shared_bytes(boxes: int, tables: int) -> int:
+    return boxes * BOX_BYTES + ceil_div(tables * STEPS_BYTES + _SMALL_BYTES, _BOX_ALIGNMENT) * _BOX_ALIGNMENT
+
+
 class Route(NamedTuple):
     states: int  # padded
     uses_wgmma: bool
@@ -36,17 +41,18 @@ class Route(NamedTuple):
     share: int  # slices of heads that such a CTA takes
 
     def scan_bytes(self, outputs: bool) -> int:
-        return 2 * ((1 + outputs) * (1 + self.states // CHUNK) * BOX_BYTES + STEPS_BYTES) + _SERIES_BYTES
+        return _shared_bytes(2 * (1 + outputs) * (1 + self.states // CHUNK) + (outputs and self.uses_wgmma), 2)
 
     @property
     def gradients_bytes(self) -> int:
-        sides = 2 * self.width // CHUNK * BOX_BYTES
-        return self.stages * (2 * BOX_BYTES + sides + STEPS_BYTES) + sides + 2 * BOX_BYTES + _SERIES_BYTES
+        return _shared_bytes((self.stages + 1) * 2 * (1 + self.width // CHUNK), self.stages)
 
 
 def choose(gpu: Gpu, shape: Shape, itemsize: int) -> Route | None:
     """Return None where PyTorch's GEMMs are to run the chunks."""
     if itemsize != 2 or 0 in shape or shape.channels % _VECTOR or shape.states % _VECTOR or shape.states > _STATES[-1]:
+        return None
+    if max(shape.chunks * CHUNK, shape.heads * shape.channels, shape.groups * shape.states) > _MOST_ROWS:
         return None
     states, is_hopper = next(size for size in _STATES if size >= shape.states), gpu.architecture == HOPPER
     # A first pass over the segments costs about half of the second, so a cut in two gains nothing.

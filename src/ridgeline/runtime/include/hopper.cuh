@@ -25,6 +25,13 @@ DEVICE void wgmma_wait() {
 // Between a thread's writes to shared memory and the barrier before WGMMAs read them.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The inverse of `ldmatrix<true>`.
+DEVICE void stmatrix_transposed(void* row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0,%1,%2,%3};" ::"r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3]), "r"(u32(__cvta_generic_to_shared(row)))
+               : "memory");
+}
+
 // Operand fence: keeps the compiler from moving a register's other uses across those calls.
 DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }

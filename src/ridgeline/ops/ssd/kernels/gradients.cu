@@ -11,43 +11,49 @@
 constexpr int THREADS = 2 * WARPGROUP, BOXES = WIDTH / BOX_COLUMNS, SUMS = CHUNK / 2;
 
 struct Params {
+  Matrix rows[2], sides[2];  // dy and x, and C and B
   Chunks chunks;
-  Array rows[2];   // dy and x, as (batch, step, head)
-  Array sides[2];  // C and B, as (batch, step, group)
   Array saved[2];  // S and dS, as scan.cu writes them
   Array scores, steps;
-  Array results[2];                            // dC and dB in float32, as (share, batch * step, group) of rows
-  Array sums;                                  // (slot, head * slice, part of the states) of `StepSums`
+  Array results[2];  // dC and dB as (share, row, group) of rows, in float32 if they are shares
+  Array sums;        // (slot, head * slice, part of the states) of `StepSums`
   i64 channels, states, group_members, share;  // a member is a slice of a head
   Divisor parts, shares, groups, slices;
 };
 
 struct Stage {
-  Box rows[2], states[2][BOXES];
+  Box rows[2][1], states[2][BOXES];
 };
 
 struct Shared {
   Stage stages[STAGES];
   Box sides[2][BOXES], scores[2];
   Steps steps[STAGES];
-  Series<INPUT> rows[2], saved[2];  // by head, and by member
-  Series<float> tables, sums;       // likewise
+  Copies<THREADS> inputs[STAGES], common;
+  Series<INPUT> saved[2];      // by member
+  Series<float> tables, sums;  // by head, and by member
+  Series<char> results[2];     // by row
+  int row, rows, states;
 };
 
-DEVICE void load_state(Box* boxes, INPUT* tiles) {
-  const int row = own_thread() % CHUNK;
+// Puts the columns in the saved states' order, which transposes each 4 x 4 pairs of a row.
+DEVICE void reorder(Box (&boxes)[BOXES]) {
+  if (threadIdx.x >= BOXES * CHUNK * 2) return;
+  Box& box = boxes[threadIdx.x / (2 * CHUNK)];
+  const int row = threadIdx.x % CHUNK, first = threadIdx.x / CHUNK % 2 * 4;
+  Values given[4];
 #pragma unroll
-  for (int skipped = 0; skipped < WIDTH / 8; skipped += THREADS / CHUNK) {
-    const int vector = own_thread() / CHUNK + skipped % BOX_VECTORS;
-    cp_async(&boxes[skipped / BOX_VECTORS].at(row, vector), tiles + (skipped * CHUNK + own_thread()) * 8);
-  }
+  for (int i = 0; i < 4; ++i) given[i] = box.at(row, first + i);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    box.at(row, first + i) = {{given[0].word[i], given[1].word[i], given[2].word[i], given[3].word[i]}};
 }
 
 DEVICE float dot_of_states(const Stage& stage) {
   float sum = 0.f;
 #pragma unroll
   for (int i = 0; i < WIDTH * BOX_VECTORS; i += THREADS) {
-    const Values a = stage.states[0][0].rows[0][i + threadIdx.x], b = stage.states[1][0].rows[0][i + threadIdx.x];
+    const Values a = stage.states[0][0].vectors[i + threadIdx.x], b = stage.states[1][0].vectors[i + threadIdx.x];
 #pragma unroll
     for (int j = 0; j < 8; ++j) sum = fmaf(a[j], b[j], sum);
   }
@@ -88,7 +94,7 @@ struct Side {
     u32 rows[4 * K_STEPS];
     float pairs[SUMS] = {}, through[BOXES][SUMS] = {};
 #pragma unroll
-    for (int k = 0; k < K_STEPS; ++k) load_operand<false>(rows + 4 * k, stage.rows[OF_B], k);
+    for (int k = 0; k < K_STEPS; ++k) load_operand<false>(rows + 4 * k, stage.rows[OF_B][0], k);
     start_gemm<true>(through[0], rows, stage.states[OF_B][0]);
     const float passed = dot_of_states(stage);
     if (lane_id() == 0) sums.passed[threadIdx.x / WARP] = passed;
@@ -105,7 +111,7 @@ struct Side {
       add_through_state<0>(through[0], shared.sides[OF_B][0], weights, dots);
     }
     await_mmas(through[BOXES - 1]);
-    start_gemm<false>(pairs, rows, stage.rows[!OF_B]);
+    start_gemm<false>(pairs, rows, stage.rows[!OF_B][0]);
     add_through_state<BOXES - 1>(through[BOXES - 1], shared.sides[OF_B][BOXES - 1], weights, dots);
     u32 scores[SUMS / 2];
 #pragma unroll
@@ -153,50 +159,75 @@ KERNEL(THREADS, 1, Params) {
   const int part = p.parts.take(slot), share = p.shares.take(slot), group = p.groups.take(slot);
   const int of_b = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0), first_state = part * WIDTH;
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
   const Chunk chunk = p.chunks[slot];
   if (chunk.rows == 0) return;
   const int first = group * int(p.group_members) + share * int(p.share), states = int(p.states) - first_state;
   const int count = min(int(p.share), int(p.group_members) - share * int(p.share));
 
+  const int row = p.chunks.row_in_batch(chunk.batch, chunk.start);
   if (threadIdx.x == 0) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      shared.rows[i] = {p.rows[i].at<INPUT>(chunk.batch, chunk.start), p.rows[i].stride[2]};
+    for (int i = 0; i < 2; ++i)
       shared.saved[i] = {p.saved[i].at<INPUT>(slot) + first_state * CHUNK, p.saved[i].stride[2]};
-    }
     shared.tables = {p.steps.at<float>(slot), p.steps.stride[1]};
     shared.sums = {p.sums.at<float>(slot, 0, part), p.sums.stride[1]};
+    shared.row = row, shared.rows = chunk.rows, shared.states = states;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Array& result = p.results[i];
+      const int size = result.dtype == F32 ? sizeof(float) : sizeof(INPUT);
+      shared.results[i] = {result.data + (result.offset(share, row, group) + first_state) * size,
+                           result.stride[1] * size};
+    }
+    shared.common.init(4);
+    for (int i = 0; i < STAGES; ++i) shared.inputs[i].init(5);
   }
   __syncthreads();
-  const auto load = [&](int turn) {
+  const auto window_of = [&](u32& head) {
+    const int first_channel = p.slices.take(head) * CHUNK, channels = p.channels;
+    return Window{shared.row, int(head) * channels + first_channel, shared.rows, channels - first_channel};
+  };
+  const auto load = [&](u32 turn) {
     if (turn < count) {
       u32 head = first + turn;
-      const int slice = p.slices.take(head), first_channel = slice * CHUNK;
+      const Window window = window_of(head);
       Stage& stage = shared.stages[turn % STAGES];
-      load_steps(shared.steps[turn % STAGES], *reinterpret_cast<Steps*>(shared.tables[head]));
+      Copies<THREADS>& copies = shared.inputs[turn % STAGES];
+      copies.load(4, shared.steps[turn % STAGES], shared.tables[head]);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        INPUT* rows = shared.rows[i][head] + first_channel;
-        load_boxes<1, THREADS>(&stage.rows[i], rows, p.rows[i].stride[1], chunk.rows, int(p.channels) - first_channel);
-        load_state(stage.states[i], shared.saved[i][first + turn]);
-      }
+      for (int i = 0; i < 2; ++i)
+        copies.load(i, stage.rows[i], p.rows[i], window),
+            copies.load(2 + i, stage.states[i], shared.saved[i][first + turn]);
     }
-    cp_async_commit();
+    end_copies();
   };
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    INPUT* rows = p.sides[i].at<INPUT>(chunk.batch, chunk.start, group) + first_state;
-    load_boxes<BOXES, THREADS>(shared.sides[i], rows, p.sides[i].stride[1], chunk.rows, states);
-    load_boxes<1, THREADS>(&shared.scores[i], p.scores.at<INPUT>(slot, group, i), CHUNK, CHUNK, CHUNK);
+    shared.common.load(5, shared.sides[i], p.sides[i], {row, group * int(p.states) + first_state, chunk.rows, states});
+    shared.common.load(6, shared.scores[i], p.scores.at<INPUT>(slot, group, i));
   }
+  end_copies();
 #pragma unroll 1
   for (int turn = 0; turn < STAGES - 1; ++turn) load(turn);
-  Side side;
+  shared.common.wait<STAGES - 1>(0);
+  if (USES_WGMMA)
+    trim<THREADS>(shared.sides[0], chunk.rows, states), trim<THREADS>(shared.sides[1], chunk.rows, states);
+  __syncthreads();
+  reorder(shared.sides[0]), reorder(shared.sides[1]);
+  publish_boxes();
 
+  Side side;
 #pragma unroll 1
-  for (int turn = 0; turn < count; ++turn) {
-    await_boxes<STAGES - 2>();
+  for (u32 turn = 0; turn < count; ++turn) {
+    shared.inputs[turn % STAGES].wait<STAGES - 2>(turn / STAGES);
+    if constexpr (USES_WGMMA) {
+      u32 head = first + turn;
+      if (const int channels = window_of(head).columns; min(shared.rows, channels) < CHUNK) {
+        for (auto& box : shared.stages[turn % STAGES].rows) trim<THREADS>(box, shared.rows, channels);
+        fence_proxy_async();
+      }
+      __syncthreads();  // the stage before this one is free
+    }
     load(turn + STAGES - 1);
     StepSums& sums = *reinterpret_cast<StepSums*>(shared.sums[first + turn]);
     // The scores are over all states, so only the first part counts what they give.
@@ -205,10 +236,17 @@ KERNEL(THREADS, 1, Params) {
   }
   side.add_scores(shared.sides[!of_b]);
 
-  const Array& result = p.results[of_b];
-  float* rows = result.at<float>(share, chunk.batch * p.chunks.sequences.length + chunk.start, group) + first_state;
+  griddepcontrol_launch_dependents();
+
 #pragma unroll
-  for (int i = 0; i < WIDTH / 2; i += 2)
-    if (row_of(i) < chunk.rows && column_of(i) < states)
-      store_vector<2>(rows + row_of(i) * result.stride[1] + column_of(i), side.result + i);
+  for (int i = 0; i < WIDTH / 16; ++i) {
+    const int run = i / 2, half = i % 2, column = 32 * run + 8 * (own_lane() % 4);
+    if (row_of(2 * half) >= shared.rows || column >= shared.states) continue;
+    float values[8];
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[j] = side.result[16 * run + j / 2 * 4 + 2 * half + j % 2];
+    char* target = shared.results[of_b][row_of(2 * half)];
+    if (p.results[0].dtype == F32) store_vector<8>(reinterpret_cast<float*>(target) + column, values);
+    else store_vector<8>(reinterpret_cast<INPUT*>(target) + column, values);
+  }
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.ops.ssd import calls, routes
-from ridgeline.ops.ssd.routes import BOX_BYTES, CHUNK, Route, Shape
+from ridgeline.ops.ssd.routes import BOX_BYTES, CHUNK, STEPS_BYTES, Route, Shape
 from ridgeline.runtime import autograd
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import (
@@ -30,17 +30,25 @@ from ridgeline.runtime.launch import (
 from ridgeline.runtime.layouts import count_sequences
 from ridgeline.runtime.operands import Requirement, ensure_layout, map_arguments
 from ridgeline.runtime.plans import Implementation
+from ridgeline.runtime.torch_private import unsafe_view
 
 _HERE = Path(__file__).parent
 _WARPGROUP, _SMALL_WARPS = 4 * WARP, 8
 _PREPARED_HEADS, _STEP_CHANNELS, _STEP_SUMS = 16, 4, 5 * CHUNK + 8  # as in the sources
-_ROWS = Requirement(VECTOR_BYTES, lambda tensor: tensor.transpose(1, 2))  # a box's rows are steps
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    """See `Matrix` in boxes.cuh."""
+    return tensor.view(tensor.shape[0] * tensor.shape[1], tensor.shape[2] * tensor.shape[3])
+
+
+_ROWS = Requirement(VECTOR_BYTES, _as_matrix, apart=True)
 
 
 def _kernel(
     source: str, threads: int, shared_bytes: int, name: str, element: str, wgmma: bool = False, **macros: int
 ) -> Kernel:
-    macros |= {"USES_WGMMA": wgmma, "ARCHITECTURE_SPECIFIC": wgmma, "PDL": 1}
+    macros = {"USES_WGMMA": wgmma, "ARCHITECTURE_SPECIFIC": wgmma, "PDL": 1, "SAVES_REGISTERS": False} | macros
     return Kernel(_HERE / f"{source}.cu", threads, shared_bytes, name=name, INPUT=element, **macros)
 
 
@@ -56,13 +64,15 @@ def scan_kernel(element: str, states: int, wgmma: bool, reverse: bool, outputs: 
     blocks = 3 if wgmma and not outputs and states <= 128 else 2
     name = kernel_name("ssd_scan", element, reverse=reverse, states=not outputs, saving=saves)
     macros = {"STATES": states, "REVERSE": reverse, "OUTPUTS": outputs, "SAVES": saves}
+    macros["SAVES_REGISTERS"] = not (wgmma and outputs) or states > 128
     return _kernel("scan", _WARPGROUP, shared_bytes, name, element, wgmma, **macros, BLOCKS_PER_SM=blocks)
 
 
 @cache
 def gradients_kernel(element: str, wgmma: bool, width: int, stages: int) -> Kernel:
     shared_bytes, name = Route(width, wgmma, 1, width, stages, 0).gradients_bytes, kernel_name("ssd_gradients", element)
-    return _kernel("gradients", 2 * _WARPGROUP, shared_bytes, name, element, wgmma, WIDTH=width, STAGES=stages)
+    macros = {"WIDTH": width, "STAGES": stages, "SAVES_REGISTERS": True}
+    return _kernel("gradients", 2 * _WARPGROUP, shared_bytes, name, element, wgmma, **macros)
 
 
 @cache
@@ -110,7 +120,7 @@ class _Passes:
         floats = partial(call.x.new_empty, dtype=torch.float32)
         scratch = scratch | {
             "scores": call.x.new_empty((shape.chunks, shape.groups, sides, CHUNK * CHUNK)),
-            "steps": floats((shape.chunks, shape.heads, 4 * CHUNK)),
+            "steps": floats((shape.chunks, shape.heads, STEPS_BYTES // torch.float32.itemsize)),
         }
         if route.segments > 1:
             rows = shape.sequences * shape.heads * shape.slices
@@ -122,17 +132,24 @@ class _Passes:
         planner.launch(
             prepare_kernel(self.element, route.states, sides > 1),
             shape.chunks * jobs,
-            *(*self.chunks, *_step_sizes(planner, call), planner.array("A"), _rows(planner, "B"), _rows(planner, "C")),
+            *(*self.chunks, *_step_sizes(planner, call), planner.array("A")),
+            *(planner.array(name, _as_matrix) for name in "BC"),
             *self.tables,
             integers(shape.heads, shape.groups, shape.states) + divisor(jobs),
         )
+
+    def matrices(self, *names: str) -> list[Field]:
+        if self.route.uses_wgmma:
+            return [self.planner.tensor_map(name, CHUNK, _as_matrix) for name in names]
+        return [self.planner.array(name, _as_matrix) for name in names]
 
     def scan(
         self, rows: tuple[str, str, str, str], states: tuple[str, str], saved: str = "", reverse: bool = False
     ) -> None:
         """`rows` name what stand for x, B, C and y, and `states` the initial and the final state. Any may be absent."""
         planner, shape, route = self.planner, self.shape, self.route
-        fields = [*self.chunks, *(_rows(planner, name) for name in rows), *self.tables, _skips(planner, self.call)]
+        fields = self.matrices(rows[0], rows[1], rows[2] or rows[1])
+        fields += [*self.chunks, _rows(planner, rows[3]), *self.tables, _skips(planner, self.call)]
         fields += [planner.array(name, lambda state: state.flatten(0, 1)) for name in states]
         fields += [_rows(planner, saved), planner.array("aggregates"), integers(shape.channels, shape.states)]
         fields += map(divisor, (shape.slices, shape.heads, route.segments, shape.heads // shape.groups))
@@ -160,7 +177,7 @@ def _plan_backward(route: Route, call: Any) -> Implementation:
     members, parts = shape.heads // shape.groups * shape.slices, ceil_div(shape.states, route.width)
     shares = ceil_div(members, route.share)
     results = {"dx": call.x.new_empty(call.x.shape), "ddt": call.dt.new_empty(call.dt.shape)}
-    results |= {name: floats((shares, *call.B.shape)) for name in ("dB", "dC")}
+    results |= {name: (floats if shares > 1 else call.B.new_empty)((shares, *call.B.shape)) for name in ("dB", "dC")}
     results["partials"] = floats((3, shape.heads, shape.chunks))
     results |= {} if call.state is None else {"dstate": floats(call.state.shape)}
     saved = (shape.chunks, shape.heads, shape.slices, CHUNK * route.states)
@@ -174,8 +191,9 @@ def _plan_backward(route: Route, call: Any) -> Implementation:
     planner.launch(
         gradients_kernel(passes.element, route.uses_wgmma, route.width, route.stages),
         shape.chunks * shape.groups * shares * parts,
+        *passes.matrices("dy", "x", "C", "B"),
         *passes.chunks,
-        *(_rows(planner, name) for name in ("dy", "x", "C", "B", "states", "dstates")),
+        *(_rows(planner, name) for name in ("states", "dstates")),
         *passes.tables,
         *(planner.array(name, lambda partials: partials.flatten(1, 2)[..., 0]) for name in ("dC", "dB")),
         _rows(planner, "sums"),
@@ -198,7 +216,10 @@ def _gradients(launch: Implementation, call: Any) -> list[Tensor]:
     dx, ddt, dB, dC, partials, *dstate = launch(call)
     found = dict(zip(("A", "dt_bias", "D"), partials.sum(2), strict=True))
     found |= {"x": dx, "dt": ddt, "state": dstate[0] if dstate else None}
-    found |= {name: each[0] if len(each) == 1 else each.sum(0) for name, each in (("B", dB), ("C", dC))}
+    found |= {
+        name: unsafe_view(each, call.B.shape) if len(each) == 1 else each.sum(0)
+        for name, each in (("B", dB), ("C", dC))
+    }
     if call.D is not None and call.D.dim() > 1:
         found["D"] = torch.einsum("blhp,blhp->hp", call.dy.float(), call.x.float()).contiguous()
     named = ((call._fields[i], call[i]) for i in autograd.inputs(call))

@@ -10,7 +10,8 @@ constexpr int BOXES = STATES / BOX_COLUMNS, WARP_HEADS = 4;
 struct Params {
   Chunks chunks;
   StepSizes sizes;
-  Array A, B, C;        // (head), and twice (batch, step, group) of rows
+  Array A;
+  Matrix B, C;
   Array scores, steps;  // (slot, group, transposed) of boxes, and (slot, head) of `Steps`
   i64 heads, groups, states;
   Divisor jobs;
@@ -22,24 +23,25 @@ struct Shared {
 
 DEVICE void write_scores(const Params& p, const Chunk& chunk, int slot, int group) {
   Shared& shared = shared_memory<Shared>();
-  load_boxes<BOXES, WARPGROUP>(shared.sides[0], p.C.at<INPUT>(chunk.batch, chunk.start, group), p.C.stride[1],
-                               chunk.rows, p.states);
-  load_boxes<BOXES, WARPGROUP>(shared.sides[1], p.B.at<INPUT>(chunk.batch, chunk.start, group), p.B.stride[1],
-                               chunk.rows, p.states);
-  cp_async_commit();
-  await_boxes();
+  const Window window{p.chunks.row_in_batch(chunk.batch, chunk.start), group * int(p.states), chunk.rows,
+                      int(p.states)};
+  Copies<WARPGROUP> copies;
+  copies.load(0, shared.sides[0], p.C, window), copies.load(0, shared.sides[1], p.B, window);
+  end_copies();
+  copies.wait<0>(0);
 #pragma unroll 1
   for (int side = 0; side <= TRANSPOSE_TOO; ++side) {
     float acc[CHUNK / 2] = {};
-#pragma unroll
+#pragma unroll 2
     for (int k = 0; k < BOXES * K_STEPS; ++k) {
       u32 a[4];
       load_operand<false>(a, shared.sides[side][k / K_STEPS], k % K_STEPS);
       multiply<CHUNK, false>(acc, a, shared.sides[1 - side], k);
     }
-    INPUT* scores = p.scores.at<INPUT>(slot, group, side);
+    Values* scores = reinterpret_cast<Values*>(p.scores.at<INPUT>(slot, group, side));
 #pragma unroll
-    for (int i = 0; i < CHUNK / 2; i += 2) store_vector<2>(scores + row_of(i) * CHUNK + column_of(i), acc + i);
+    for (int i = 0; i < CHUNK / 2; i += 2)
+      scores[place_in_box(row_of(i), i / 4)].word[lane_id() % 4] = pack_pair<INPUT>(acc[i], acc[i + 1]);
   }
 }
 
@@ -69,14 +71,15 @@ DEVICE void write_steps(const Params& p, const Chunk& chunk, int slot, int first
     Steps& steps = *reinterpret_cast<Steps*>(p.steps.at<float>(slot, first_head + i));
     store_vector<2>(steps.logs + step, logs), store_vector<2>(steps.dt + step, dt[i]);
     store_vector<2>(steps.entering + step, entering), store_vector<2>(steps.leaving + step, leaving);
+    steps.pairs[0][lane_id() % 4][lane_id() / 4] = pack_pair<INPUT>(entering[0], entering[1]);
+    steps.pairs[1][lane_id() % 4][lane_id() / 4] = pack_pair<INPUT>(leaving[0], leaving[1]);
   }
 }
 
-KERNEL(WARPGROUP, 1, Params) {
+KERNEL(WARPGROUP, 6, Params) {
   u32 slot = blockIdx.x;
   const int job = p.jobs.take(slot);
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
   const Chunk chunk = p.chunks[slot];
   if (chunk.rows == 0) return;
   if (job < p.groups) write_scores(p, chunk, slot, job);

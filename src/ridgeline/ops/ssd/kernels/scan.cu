@@ -2,89 +2,132 @@
 //   Y^T = (S C^T) * entering + X^T (C B^T * decays * dt)^T + D X^T,   S' = decay S + (X^T * leaving) B.
 //
 // A warpgroup takes 64 channels of a head, and keeps their state in its accumulators. It works on transposes, so that S
-// is an A operand straight from those registers. The next chunk is copied meanwhile.
+// is an A operand straight from those registers. It has one barrier a chunk, between the GEMMs with the state and the
+// one within the chunk. After that, the chunk's stage is refilled, but for its scores, which follow a chunk later.
 //
 // With REVERSE it is the backward pass of X: time runs backwards, X is dY, B and C change places, as do `entering` and
 // `leaving`, and the state is the gradient of the state. Without OUTPUTS it only carries the state along. With SAVES it
-// writes the state that enters each chunk, as 8 x 8 tiles, for gradients.cu.
+// writes the state that enters each chunk, for gradients.cu.
 //
-// A sequence may be cut into segments. A first launch finds each one's own state and decay, and each
-// CTA of the second starts by combining those before it.
+// A sequence may be cut into segments. A first launch finds each one's own state and decay, and each CTA of the second
+// starts by combining those before it.
 //
 // Parameters: those of chunks.cuh, STATES (64, 128 or 256), REVERSE, OUTPUTS, SAVES, BLOCKS_PER_SM.
 #include "chunks.cuh"
 
 constexpr int BOXES = STATES / BOX_COLUMNS, WIDTH = STATES == 128 ? 128 : 64;  // the states of one MMA
-constexpr int STATE_SUMS = STATES / 2, Y_SUMS = CHUNK / 2, OPERANDS = 4 * K_STEPS;
+constexpr int STATE_SUMS = STATES / 2, OPERANDS = 4 * K_STEPS;
 
 struct Params {
+  Matrix x, B, C;
   Chunks chunks;
-  Array x, B, C, y;      // (batch, step, head or group) of rows
+  Array y;               // (batch, step, head) of rows
   Array scores, steps;   // as prepare.cu writes them
   Array D;               // (head, channel), or absent
-  Array initial, final;  // (sequence * head, channel) of rows, or absent
-  Array saved;           // (slot, head, slice) of 64 x STATES
-  Array aggregates;      // (sequence * head * slice, segment) of a value for each accumulator, and the decay's log
+  Array initial, final;  // (sequence * head, channel, state) and contiguous, or absent
+  Array saved;           // (slot, head, slice) of boxes
+  Array aggregates;      // (sequence * head * slice, segment) of the accumulators, and the decay's log
   i64 channels, states;
   Divisor slices, heads, segments, group_heads;
   i64 is_first_launch;
 };
 
 struct Stage {
-  Box x, B[BOXES];
+  Box x[1], B[BOXES];
 #if OUTPUTS
   Box C[BOXES], scores;
 #endif
 };
 
+// All that stays the same from chunk to chunk is here too, since the state fills the registers.
 struct Shared {
   Stage stages[2];
+#if OUTPUTS && USES_WGMMA
+  Box outputs;
+#endif
   Steps steps[2];
-  Series<INPUT> x, B, C, y, scores, saved;  // by chunk
+  Copies<WARPGROUP> inputs[2], score_copies[2];
+  Series<INPUT> y, scores, saved;  // by chunk
   Series<float> tables;
+  float *final, *aggregate;  // the CTA's own. Only a last segment has the first.
   float skips[CHUNK];
-  int last_rows;
+  int first_chunk, last_chunk, turns, first_row, last_rows, x_column, side_column, channels;
 };
 
 // Turns the chunk's scores into the weights of its inputs, in place. A thread takes eight columns of four rows.
 DEVICE void weigh_scores(Box& scores, const Steps& steps) {
+  constexpr int ROUNDS = 4, APART = CHUNK / ROUNDS;
   const int first_row = own_thread() / BOX_VECTORS, vector = own_thread() % BOX_VECTORS;
-  float logs[8], dt[8];
+  Values *own = &scores.at(first_row, vector), weights[ROUNDS];
+  float logs[8], dt[8], row_logs[ROUNDS], row_dt[ROUNDS];
   load_vector<8>(logs, steps.logs + 8 * vector);
   if (!REVERSE) load_vector<8>(dt, steps.dt + 8 * vector);
 #pragma unroll
-  for (int skipped = 0; skipped < CHUNK; skipped += WARPGROUP / BOX_VECTORS) {
-    const int row = first_row + skipped, diagonal = row - 8 * vector;
-    Values& own = (&scores.at(first_row, vector))[skipped * BOX_VECTORS];
-    const Values given = own;
-    const float row_log = steps.logs[row], row_dt = REVERSE ? steps.dt[row] : 0.f;
-    float weights[8];
+  for (int r = 0; r < ROUNDS; ++r) {
+    weights[r] = own[r * APART * BOX_VECTORS], row_logs[r] = steps.logs[first_row + r * APART];
+    row_dt[r] = REVERSE ? steps.dt[first_row + r * APART] : 0.f;
+  }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float weight =
-          given[i] * (REVERSE ? row_dt : dt[i]) * fast_exp2(REVERSE ? logs[i] - row_log : row_log - logs[i]);
-      weights[i] = (REVERSE ? i >= diagonal : i <= diagonal) ? weight : 0.f;
+  for (int r = 0; r < ROUNDS; ++r) {
+    const int diagonal = first_row + r * APART - 8 * vector;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      float factors[2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j)
+        factors[j] = REVERSE ? row_dt[r] * fast_exp2(logs[i + j] - row_logs[r])
+                             : dt[i + j] * fast_exp2(row_logs[r] - logs[i + j]);
+      // The pair's bits from this column on. A mask also clears the infinities on the wrong side of the diagonal.
+      const u32 later = __funnelshift_lc(0u, ~0u, max(16 * (diagonal + !REVERSE - i), 0));
+      u32& pair = weights[r].word[i / 2];
+      pair = multiply_pairs<INPUT>(pair, pack_pair<INPUT>(factors[0], factors[1])) & (REVERSE ? later : ~later);
     }
-    own = to_vector<INPUT, 8>(weights);
+    own[r * APART * BOX_VECTORS] = weights[r];
   }
 }
 
-// Each warp passes its 16 channels through its own columns of `box`, so that it stores whole sectors.
-DEVICE void store_outputs(const float (&acc)[Y_SUMS], Box& box, INPUT* y, int pitch, int rows, int channels) {
-  const int lane = own_lane(), first_vector = 2 * own_warp();
+// A lane's eight values of each 32 states go side by side, so that they are one store. gradients.cu keeps that order.
+DEVICE void save_state(const u32 (&rounded)[WIDTH / 4], INPUT* boxes) {
 #pragma unroll
-  for (int i = 0; i < Y_SUMS; i += 2)
-    (&box.at(lane / 4, first_vector + i / 2 % 2))[i / 4 * 8 * BOX_VECTORS].word[lane % 4] =
-        movmatrix(pack_pair<INPUT>(acc[i], acc[i + 1]));
-  __syncwarp();
-  const int vector = first_vector + lane % 2;
-#pragma unroll
-  for (int skipped = 0; skipped < CHUNK; skipped += WARP / 2) {
-    const Values values = (&box.at(lane / 2, vector))[skipped * BOX_VECTORS];
-    char* target = advance(reinterpret_cast<char*>(y + 8 * vector), lane / 2 + skipped, pitch * int(sizeof(INPUT)));
-    if (lane / 2 + skipped < rows && 8 * vector < channels) store_words<4>(target, values.word);
+  for (int i = 0; i < WIDTH / 16; ++i) {
+    const int run = i / 2, half = i % 2;
+    const u32 *own = rounded + 8 * run + half, words[] = {own[0], own[2], own[4], own[6]};
+    const int place =
+        place_in_box(row_of(0), run % 2 * 4 + own_lane() % 4) + (run / 2 * CHUNK + 8 * half) * BOX_VECTORS;
+    store_words<4>(boxes + 8 * place, words);
   }
 }
+
+#if OUTPUTS
+// On Hopper each warp passes its 16 channels through shared memory, so that it stores whole sectors.
+DEVICE void store_outputs(const float (&acc)[CHUNK / 2], Shared& shared, INPUT* y, int pitch, int rows) {
+  const int lane = own_lane(), first_vector = 2 * own_warp(), channels = shared.channels;
+  const auto place = [&](int row, int vector) {
+    return advance(reinterpret_cast<char*>(y + 8 * vector), row, pitch * int(sizeof(INPUT)));
+  };
+#if USES_WGMMA
+#pragma unroll
+  for (int k = 0; k < K_STEPS; ++k)
+    stmatrix_transposed(operand_row<true>(shared.outputs, k), to_vector<INPUT, 8>(acc + 8 * k).word);
+  __syncwarp();
+  const int vector = first_vector + lane % 2;
+  Values values[K_STEPS];
+#pragma unroll
+  for (int k = 0; k < K_STEPS; ++k) values[k] = (&shared.outputs.at(lane / 2, vector))[k * K_STEP * BOX_VECTORS];
+#pragma unroll
+  for (int k = 0; k < K_STEPS; ++k)
+    if (const int row = lane / 2 + k * K_STEP; row < rows && 8 * vector < channels)
+      store_words<4>(place(row, vector), values[k].word);
+#else
+#pragma unroll
+  for (int i = 0; i < CHUNK / 2; i += 2) {
+    const u32 pair = movmatrix(pack_pair<INPUT>(acc[i], acc[i + 1]));
+    const int row = i / 4 * 8 + lane / 4, vector = first_vector + i / 2 % 2;
+    if (row < rows && 8 * vector < channels) store_words<1>(place(row, vector) + lane % 4 * 4, &pair);
+  }
+#endif
+}
+#endif
 
 KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
@@ -92,110 +135,138 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   const int slice = p.slices.take(index), head = p.heads.take(index), segment = p.segments.take(index);
   u32 group = head;
   p.group_heads.take(group);
-  const int first_channel = slice * CHUNK, channels = int(p.channels) - first_channel, segments = p.segments.value;
+  const int first_channel = slice * CHUNK, segments = p.segments.value, states = p.states;
   const i64 state_row = i64(index) * p.heads.value + head;
   griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
 
   const Sequence sequence = p.chunks.sequences[index];
   const int count = ceil_div(sequence.end - sequence.start, CHUNK), share = (count + segments - 1) / segments;
-  const int first = min(segment * share, count), end = min(first + share, count),
-            first_slot = p.chunks.first_slot(sequence);
-  const auto chunk_at = [&](int turn) { return REVERSE ? count - 1 - turn : turn; };
-  const auto rows_in = [&](int chunk) { return chunk == count - 1 ? shared.last_rows : CHUNK; };
+  const auto aggregate_of = [&](int own) { return p.aggregates.at<float>(state_row * p.slices.value + slice, own); };
   if (threadIdx.x == 0) {
-    const auto by_chunk = [&](const Array& array, int member, int column) {
-      return Series<INPUT>{array.at<INPUT>(sequence.batch, sequence.start, member) + column, CHUNK * array.stride[1]};
-    };
-    shared.x = by_chunk(p.x, head, first_channel), shared.y = by_chunk(p.y, head, first_channel);
-    shared.B = by_chunk(p.B, group, 0), shared.C = by_chunk(p.C, group, 0);
-    shared.scores = {p.scores.at<INPUT>(first_slot, group, REVERSE), p.scores.stride[0]};
-    shared.saved = {p.saved.at<INPUT>(first_slot, head, slice), p.saved.stride[0]};
-    shared.tables = {p.steps.at<float>(first_slot, head), p.steps.stride[0]};
+    const int slot = p.chunks.first_slot(sequence), done = min(segment * share, count);
+    shared.first_chunk = REVERSE ? count - 1 - done : done, shared.last_chunk = count - 1;
+    shared.turns = min(share, count - done), shared.aggregate = aggregate_of(segment);
+    shared.final = p.final && segment == segments - 1 ? p.final.at<float>(state_row, first_channel) : nullptr;
+    shared.y = {p.y.at<INPUT>(sequence.batch, sequence.start, head) + first_channel, CHUNK * p.y.stride[1]};
+    shared.scores = {p.scores.at<INPUT>(slot, group, REVERSE), p.scores.stride[0]};
+    shared.saved = {p.saved.at<INPUT>(slot, head, slice), p.saved.stride[0]};
+    shared.tables = {p.steps.at<float>(slot, head), p.steps.stride[0]};
+    shared.first_row = p.chunks.row_in_batch(sequence.batch, sequence.start);
     shared.last_rows = sequence.end - sequence.start - i64(count - 1) * CHUNK;
+    shared.x_column = head * int(p.channels) + first_channel, shared.side_column = group * states;
+    shared.channels = int(p.channels) - first_channel;
+    for (int i = 0; i < 2; ++i) shared.inputs[i].init(3 + OUTPUTS), shared.score_copies[i].init(1);
   }
   __syncthreads();
+  const auto chunk_at = [&](int turn) { return shared.first_chunk + (REVERSE ? -turn : turn); };
+  const auto rows_in = [&](int chunk) { return chunk == shared.last_chunk ? shared.last_rows : CHUNK; };
+  // Starts the scores of one turn, and the other inputs of the next.
   const auto load = [&](int turn) {
-    const int chunk = chunk_at(turn), rows = rows_in(chunk);
-    Stage& stage = shared.stages[turn % 2];
-    load_steps(shared.steps[turn % 2], *reinterpret_cast<Steps*>(shared.tables[chunk]));
-    load_boxes<1, WARPGROUP>(&stage.x, shared.x[chunk], p.x.stride[1], rows, channels);
-    load_boxes<BOXES, WARPGROUP>(stage.B, shared.B[chunk], p.B.stride[1], rows, p.states);
 #if OUTPUTS
-    load_boxes<BOXES, WARPGROUP>(stage.C, shared.C[chunk], p.C.stride[1], rows, p.states);
-    load_boxes<1, WARPGROUP>(&stage.scores, shared.scores[chunk], CHUNK, CHUNK, CHUNK);
+    if (turn >= 0 && turn < shared.turns)
+      shared.score_copies[turn & 1].load(0, shared.stages[turn & 1].scores, shared.scores[chunk_at(turn)]);
 #endif
-    cp_async_commit();
+    end_copies();
+    if (++turn < shared.turns) {
+      const int chunk = chunk_at(turn), row = shared.first_row + chunk * CHUNK, rows = rows_in(chunk);
+      Stage& stage = shared.stages[turn & 1];
+      Copies<WARPGROUP>& copies = shared.inputs[turn & 1];
+      copies.load(1, shared.steps[turn & 1], shared.tables[chunk]);
+      copies.load(0, stage.x, p.x, {row, shared.x_column, rows, shared.channels});
+      copies.load(2, stage.B, p.B, {row, shared.side_column, rows, states});
+#if OUTPUTS
+      copies.load(3, stage.C, p.C, {row, shared.side_column, rows, states});
+#endif
+    }
+    end_copies();
   };
-  if (first < end) load(first);
+  load(-1), load(0);
 
   const bool aggregates = !OUTPUTS && !SAVES && p.is_first_launch;
   float state[STATE_SUMS] = {}, total_log = 0.f;
-  const int states = p.states;
-  // Visits each pair of accumulators that the state has, with its place in an array.
-  const auto for_state = [&](const Array& array, auto visit) {
+  // Visits each pair of accumulators that the state has, with its place in the CTA's rows of one.
+  const auto for_state = [&](float* rows, auto visit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row_of(2 * half) >= channels) continue;
-      float* row = array.at<float>(state_row, first_channel + row_of(2 * half)) + column_of(0);
+      if (row_of(2 * half) >= shared.channels) continue;
+      float* row = rows + row_of(2 * half) * states + column_of(0);
 #pragma unroll
       for (int j = 0; j < STATES / 8; ++j)
         if (8 * j < states) visit(state + 4 * j + 2 * half, row + 8 * j);
     }
   };
-  const auto aggregate_of = [&](int own) { return p.aggregates.at<float>(state_row * p.slices.value + slice, own); };
-  if (!aggregates && p.initial) for_state(p.initial, [](float* pair, float* at) { pair[0] = at[0], pair[1] = at[1]; });
-#pragma unroll 1
-  for (int earlier = 0; !aggregates && earlier < segment; ++earlier) {
-    const float *own = aggregate_of(earlier), decay = fast_exp2(own[STATE_SUMS * WARPGROUP]);
+  if (!aggregates && p.initial)
+    for_state(p.initial.at<float>(state_row, first_channel),
+              [](float* pair, float* at) { pair[0] = at[0], pair[1] = at[1]; });
 #pragma unroll
-    for (int i = 0; i < STATE_SUMS; ++i) state[i] = fmaf(state[i], decay, own[i * WARPGROUP + threadIdx.x]);
+  for (int part = 0; part < STATE_SUMS; part += WIDTH / 2) {
+#pragma unroll 1
+    for (int earlier = 0; !aggregates && earlier < segment; ++earlier) {
+      const float *own = aggregate_of(earlier), decay = fast_exp2(own[STATE_SUMS * WARPGROUP]);
+#pragma unroll
+      for (int i = part; i < part + WIDTH / 2; i += 4) {
+        float added[4];
+        load_vector<4>(added, own + i * WARPGROUP + 4 * threadIdx.x);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) state[i + j] = fmaf(state[i + j], decay, added[j]);
+      }
+    }
   }
 #if OUTPUTS
-  if (threadIdx.x < CHUNK)
-    shared.skips[threadIdx.x] = p.D.load_or(0, head, first_channel + min(int(threadIdx.x), channels - 1));
+  if (const int own = threadIdx.x; own < CHUNK)
+    shared.skips[own] = p.D.load_or(0, head, first_channel + min(own, shared.channels - 1));
+  __syncthreads();
 #endif
 
 #pragma unroll 1
-  for (int turn = first; turn < end; ++turn) {
-    await_boxes();
-    if (turn + 1 < end) load(turn + 1);
-    Stage& stage = shared.stages[turn % 2];
-    const Steps& steps = shared.steps[turn % 2];
-    const int chunk = chunk_at(turn);
-    const float* to_state = REVERSE ? steps.entering : steps.leaving;
+  for (int turn = 0; turn < shared.turns; ++turn) {
+    Stage& stage = shared.stages[turn & 1];
+    const Steps& steps = shared.steps[turn & 1];
+    const int chunk = chunk_at(turn), rows = rows_in(chunk);
+    shared.inputs[turn & 1].wait<1>(turn / 2);
+    if (USES_WGMMA && (min(rows, shared.channels) < CHUNK || states < STATES)) {
+      trim<WARPGROUP>(stage.x, rows, shared.channels), trim<WARPGROUP>(stage.B, rows, states);
+#if OUTPUTS
+      trim<WARPGROUP>(stage.C, rows, states);
+#endif
+      publish_boxes();
+    }
     const float decay = steps.entering[CHUNK - 1];
     total_log += steps.logs[CHUNK - 1];
 
 #if OUTPUTS
     constexpr bool WEIGHS_DURING_MMAS = USES_WGMMA && STATES <= 128;  // which takes registers
-    if (!WEIGHS_DURING_MMAS) weigh_scores(stage.scores, steps), __syncwarp();
+    const auto weigh = [&] {
+      if (USES_WGMMA) shared.score_copies[turn & 1].wait<1>(turn / 2);
+      weigh_scores(stage.scores, steps);
+    };
+    if (!WEIGHS_DURING_MMAS) weigh(), __syncwarp();
+    float y[CHUNK / 2] = {};
 #endif
-    u32 x[OPERANDS], weighted[OPERANDS];
+    u32 weighted[OPERANDS];
+    const auto weigh_inputs = [&] {
+      const Vector<INPUT, 16> to_state =
+          *reinterpret_cast<const Vector<INPUT, 16>*>(steps.pairs[!REVERSE][own_lane() % 4]);
 #pragma unroll
-    for (int k = 0; k < K_STEPS; ++k) load_operand<true>(x + 4 * k, stage.x, k);
+      for (int k = 0; k < K_STEPS; ++k) load_operand<true>(weighted + 4 * k, stage.x[0], k);
 #pragma unroll
-    for (int i = 0; i < OPERANDS; ++i) {
-      float weights[2];
-      load_vector<2>(weights, to_state + column_of(2 * i));
-      weighted[i] = pack_pair<INPUT>(half_of(x[i], 0) * weights[0], half_of(x[i], 1) * weights[1]);
-    }
-    float y[Y_SUMS] = {};
+      for (int i = 0; i < OPERANDS; ++i) weighted[i] = multiply_pairs<INPUT>(weighted[i], to_state.word[i / 2]);
+    };
+    if (USES_WGMMA || !OUTPUTS) weigh_inputs();
 #pragma unroll
     for (int part = 0; part < STATES / WIDTH; ++part) {
-      if (part > 0) await_mmas(state, y), __syncwarp();  // one part at a time fits in the registers
       float* own = state + part * WIDTH / 2;
-      u32 rounded[WIDTH / 4], *tiles = reinterpret_cast<u32*>(shared.saved[chunk]) + own_warp() * 2 * WARP + own_lane();
+      u32 rounded[WIDTH / 4];
 #pragma unroll
-      for (int i = 0; i < WIDTH / 4; ++i) {
+      for (int i = 0; i < WIDTH / 4; ++i)
         rounded[i] = pack_pair<INPUT>(own[2 * i], own[2 * i + 1]), own[2 * i] *= decay, own[2 * i + 1] *= decay;
-        if (SAVES) store_words<1>(tiles + (part * WIDTH / 8 + i / 2) * 8 * WARP + i % 2 * WARP, rounded + i);
-      }
+      if (SAVES) save_state(rounded, shared.saved[chunk] + part * WIDTH * CHUNK);
 #if OUTPUTS
       begin_mmas(state, y, rounded, weighted);
 #pragma unroll
       for (int k = 0; k < WIDTH / K_STEP; ++k)
         multiply<CHUNK, false>(y, rounded + 4 * k, stage.C + part * WIDTH / BOX_COLUMNS, k);
+      if (!USES_WGMMA) __syncwarp(), weigh_inputs();  // for each part, in the registers that have just come free
 #else
       begin_mmas(state, weighted);
 #endif
@@ -203,40 +274,50 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
       for (int k = 0; k < K_STEPS; ++k)
         multiply<WIDTH, true>(own, weighted + 4 * k, stage.B + part * WIDTH / BOX_COLUMNS, k);
       commit_mmas();
+      if (part + 1 == STATES / WIDTH) break;
+#if OUTPUTS
+      await_mmas(y);
+#endif
+      await_mmas(state), __syncwarp();  // one part at a time fits in the registers
     }
 #if OUTPUTS
-    if (WEIGHS_DURING_MMAS) weigh_scores(stage.scores, steps);
-    if constexpr (USES_WGMMA) fence_proxy_async();
-    __syncthreads();
+    if (WEIGHS_DURING_MMAS) weigh();
     await_mmas(state, y);
     const float skips[] = {shared.skips[row_of(0)], shared.skips[row_of(2)]};
-    const float* from_state = REVERSE ? steps.leaving : steps.entering;
+    const float* from_state = (REVERSE ? steps.leaving : steps.entering) + column_of(0);
+    u32 x[OPERANDS];
 #pragma unroll
-    for (int k = 0; k < K_STEPS; ++k) load_operand<true>(x + 4 * k, stage.x, k);  // again, which saves registers
+    for (int k = 0; k < K_STEPS; ++k) load_operand<true>(x + 4 * k, stage.x[0], k);
 #pragma unroll
-    for (int i = 0; i < Y_SUMS; i += 2) {
+    for (int i = 0; i < CHUNK / 2; i += 4) {
       float weights[2];
-      load_vector<2>(weights, from_state + column_of(i));
+      load_vector<2>(weights, from_state + 2 * i);
 #pragma unroll
-      for (int j = 0; j < 2; ++j) y[i + j] = fmaf(y[i + j], weights[j], skips[i / 2 % 2] * half_of(x[i / 2], j));
+      for (int j = 0; j < 4; ++j)
+        y[i + j] = fmaf(y[i + j], weights[j % 2], skips[j / 2] * half_of(x[(i + j) / 2], j % 2));
     }
+    publish_boxes();
     begin_mmas(y, x);
 #pragma unroll
     for (int k = 0; k < K_STEPS; ++k) multiply<CHUNK, false>(y, x + 4 * k, &stage.scores, k);
     commit_mmas();
+    load(turn + 1);
     await_mmas(y);
-    store_outputs(y, stage.x, shared.y[chunk], p.y.stride[1], rows_in(chunk), channels);
+    store_outputs(y, shared, shared.y[chunk], p.y.stride[1], rows);
 #else
     await_mmas(state);
+    __syncthreads();
+    load(turn + 1);
 #endif
   }
+  griddepcontrol_launch_dependents();
 
   if (aggregates) {
-    float* own = aggregate_of(segment);
+    float* own = shared.aggregate;
 #pragma unroll
-    for (int i = 0; i < STATE_SUMS; ++i) own[i * WARPGROUP + threadIdx.x] = state[i];
+    for (int i = 0; i < STATE_SUMS; i += 4) store_vector<4>(own + i * WARPGROUP + 4 * threadIdx.x, state + i);
     if (threadIdx.x == 0) own[STATE_SUMS * WARPGROUP] = total_log;
-  } else if (p.final && segment == segments - 1) {
-    for_state(p.final, [](float* pair, float* at) { store_vector<2>(at, pair); });
+  } else if (shared.final) {
+    for_state(shared.final, [](float* pair, float* at) { store_vector<2>(at, pair); });
   }
 }

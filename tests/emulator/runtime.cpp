@@ -313,6 +313,14 @@ void tma_load(void* target, const char* data, i64 rows, i64 columns, i64 pitch, 
     }
 }
 
+void tma_store(const void* source, char* data, i64 rows, i64 columns, i64 pitch, i64 box_rows, int row, int column) {
+  const i64 start = shared_offset(source);
+  if (start % 1024 || (reinterpret_cast<i64>(data) | pitch) % 16) fault = "a box is misaligned";
+  for (i64 i = 0; i < box_rows && row + i < rows; ++i)
+    for (i64 j = 0; j < BOX_COLUMNS && column + j < columns; ++j)
+      reinterpret_cast<u16*>(data + (row + i) * pitch)[column + j] = swizzled(start + i * BOX_ROW_BYTES + 2 * j);
+}
+
 }  // namespace emulator
 
 using namespace emulator;

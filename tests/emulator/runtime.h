@@ -47,6 +47,7 @@ u32 shared_offset(const void* shared);
 void wgmma(const Wgmma& wgmma);
 void wgmma_wait(int pending);
 void tma_load(void* shared, const char* data, i64 rows, i64 columns, i64 pitch, i64 box_rows, int row, int column);
+void tma_store(const void* source, char* data, i64 rows, i64 columns, i64 pitch, i64 box_rows, int row, int column);
 
 }  // namespace emulator
 

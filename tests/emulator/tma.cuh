@@ -25,6 +25,13 @@ inline void tma_load_multicast(void* shared, const TensorMap& map, int row, int 
   tma_load(shared, map, row, column, full);
 }
 
+inline void tma_store(const void* shared, const TensorMap& map, int row, int column) {
+  emulator::tma_store(shared, const_cast<char*>(map.data), map.rows, map.columns, map.pitch, map.box_rows, row, column);
+}
+
+template <bool WRITTEN = false>
+inline void tma_store_wait() {}
+
 template <bool IS_F16, int N, bool TRANSPOSE_B>
 inline void wgmma_ss(float* c, u32 a, u32 b, int accumulate) {
   emulator::wgmma({IS_F16, false, c, {a}, b, N, 0, 0, TRANSPOSE_B, accumulate != 0});

@@ -23,7 +23,7 @@ def _conv_forward(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Ten
 
 def _conv_backward(x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor, *options: Any) -> list[Tensor]:
     *_, dx, _, silu = options
-    return [dx, *CONV_BACKWARD.into(dx, ConvBackwardCall(x, weight, bias, silu, dy=dy))]
+    return [dx, *CONV_BACKWARD.into(dx, ConvBackwardCall(x, weight, bias, silu, None, False, None, dy))]
 
 
 @cache

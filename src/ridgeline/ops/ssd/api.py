@@ -93,7 +93,7 @@ def ssd_step(
     call = StepCall(autocast(x), dt, A, B, C, D, dt_bias, bool(dt_softplus), least, most, state, autocast(z))
     if not needs_gradients(call):
         return STEP(call, checks.step, ("state",))[0]
-    checks.step(call)  # a sequence of one has a backward kernel
-    y, final = SSD(calls.as_sequence(call, state.clone()), unchecked)
+    checks.step(call)  # a sequence of one has a backward pass
+    y, final = SSD(calls.as_sequence(call._replace(x=call.x.to(state.dtype)), state.clone()), unchecked)
     state.copy_(final)
-    return y[:, 0] if call.z is None else y[:, 0] * silu(call.z)
+    return (y[:, 0] if call.z is None else y[:, 0] * silu(call.z.to(y.dtype))).to(call.x.dtype)

@@ -41,7 +41,8 @@ class Route(NamedTuple):
     share: int  # slices of heads that such a CTA takes
 
     def scan_bytes(self, outputs: bool) -> int:
-        return _shared_bytes(2 * (1 + outputs) * (1 + self.states // CHUNK) + (outputs and self.uses_wgmma), 2)
+        sides = (2 if outputs else 1) * self.states // CHUNK
+        return _shared_bytes(2 * (1 + sides) + (0 if not outputs else 2 if self.uses_wgmma else 1), 2)
 
     @property
     def gradients_bytes(self) -> int:

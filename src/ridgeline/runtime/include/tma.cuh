@@ -1,4 +1,4 @@
-// Hopper's TMA loads, clusters, and WGMMA with both operands in shared memory. It has a C++ emulation in the tests.
+// Hopper's TMA copies, clusters, and WGMMA with both operands in shared memory. It has a C++ emulation in the tests.
 //
 // A box is what one TMA load brings: rows of 64 16-bit values. In shared memory it starts at a multiple of 1,024 bytes,
 // with the 128-byte swizzle: the 16-byte vectors of row i are permuted by xor with i % 8.
@@ -39,6 +39,22 @@ DEVICE void tma_load_multicast(void* shared, const TensorMap& map, int row, int 
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(u32(__cvta_generic_to_shared(shared))),
       "l"(&map), "r"(column), "r"(row), "r"(full.address()), "h"(BOTH)
       : "memory");
+}
+
+// Starts to copy a box out. What the threads wrote to it needs `fence_proxy_async` and a barrier first.
+DEVICE void tma_store(const void* shared, const TensorMap& map, int row, int column) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(
+          &map),
+      "r"(column), "r"(row), "r"(u32(__cvta_generic_to_shared(shared)))
+      : "memory");
+}
+
+// Waits until this thread's stores have read their boxes, or with WRITTEN until they have ended.
+template <bool WRITTEN = false>
+DEVICE void tma_store_wait() {
+  if constexpr (WRITTEN) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 #define WGMMA(n, types, transposed, count, b, adds)                                                           \

@@ -40,7 +40,7 @@ struct Window {
   int row, column, rows, columns;
 };
 
-// A set of copies by THREAD_COUNT threads, which all make each call. `issuer` is the warp that starts it on Hopper.
+// A set of copies. On Hopper one thread calls `load`, and elsewhere all THREAD_COUNT do.
 template <int THREAD_COUNT>
 struct Copies {
   Mbarrier full;
@@ -51,9 +51,9 @@ struct Copies {
   }
 
   template <class T>
-  DEVICE void load(int issuer, T& target, const void* source) {
+  DEVICE void load(T& target, const void* source) {
     if constexpr (USES_WGMMA) {
-      if (threadIdx.x == issuer * WARP) full.bulk_copy(&target, source, sizeof(T));
+      full.bulk_copy(&target, source, sizeof(T));
     } else {
       const int own = own_thread() * VECTOR_BYTES;
 #pragma unroll
@@ -65,9 +65,8 @@ struct Copies {
 
   // Fills boxes that lie side by side. Beyond the window, cp.async leaves zeros, and TMA what `trim` has to clear.
   template <int BOXES>
-  DEVICE void load(int issuer, Box (&boxes)[BOXES], const Matrix& matrix, const Window& window) {
+  DEVICE void load(Box (&boxes)[BOXES], const Matrix& matrix, const Window& window) {
 #if USES_WGMMA
-    if (threadIdx.x != issuer * WARP) return;
     full.arrive_expect_tx(sizeof(boxes));
 #pragma unroll
     for (int box = 0; box < BOXES; ++box)
@@ -94,6 +93,8 @@ struct Copies {
     else cp_async_wait<PENDING>(), __syncthreads();
   }
 };
+
+DEVICE bool issues_copies(int warp) { return !USES_WGMMA || threadIdx.x == warp * WARP; }
 
 DEVICE void end_copies() {
   if constexpr (!USES_WGMMA) cp_async_commit();

@@ -58,7 +58,10 @@ struct StepSizes {
   };
 
   DEVICE Found at(i64 batch, i64 time, int head) const {
-    const float given = dt.load(batch, time, head) + bias.load_or(0, head);
+    return of(dt.load(batch, time, head) + bias.load_or(0, head));
+  }
+
+  DEVICE Found of(float given) const {
     const float size = softplus && given == given ? ::softplus<f32>(given) : given;
     if (size < float(low) || size > float(high)) return {size < float(low) ? float(low) : float(high), 0.f};
     return {size, softplus ? sigmoid(given) : 1.f};

@@ -30,6 +30,7 @@ struct Shared {
   Box sides[2][BOXES], scores[2];
   Steps steps[STAGES];
   Copies<THREADS> inputs[STAGES], common;
+  Mbarrier empty[STAGES];      // on Hopper, where the two warpgroups need not keep in step
   Series<INPUT> saved[2];      // by member
   Series<float> tables, sums;  // by head, and by member
   Series<char> results[2];     // by row
@@ -117,15 +118,24 @@ struct Side {
 #pragma unroll
     for (int k = 0; k < K_STEPS; ++k) load_operand<false>(scores + 4 * k, shared.scores[OF_B], k);
     await_mmas(pairs);
+    const int lead = row_of(0) - column_of(0), first_column = column_of(0),
+              warp = __shfl_sync(ALL_LANES, own_warp(), 0);
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) {
-      const int half = i / 2 % 2, column = column_of(i), ahead = OF_B ? column - row_of(i) : row_of(i) - column;
-      const float decay = fast_exp2(OF_B ? steps.logs[column] - logs[half] : logs[half] - steps.logs[column]);
-      const float weighted = ahead >= 0 ? pairs[i] * decay * (OF_B ? 1.f : steps.dt[column]) : 0.f;
-      const float term = weighted * half_of(scores[i / 2], i % 2);
-      dscores[i] = fmaf(weighted, OF_B ? dt[half] : 1.f, dscores[i]);
-      if (ahead == 0) diagonal[half] = OF_B ? term : pairs[i];
-      else others[half] += term;
+    for (int k = 0; k < K_STEPS; ++k) {
+      // The two sides skip opposite triangles, so each scheduler's two warps have the same work between them.
+      if (OF_B ? k < warp : k > warp) continue;
+#pragma unroll
+      for (int i = 8 * k; i < 8 * k + 8; ++i) {
+        const int half = i / 2 % 2, offset = i / 4 * 8 + i % 2, column = first_column + offset;
+        const int below = lead + 8 * half - offset;  // the diagonal
+        const float decay = fast_exp2(OF_B ? steps.logs[column] - logs[half] : logs[half] - steps.logs[column]);
+        const float weighted =
+            (OF_B ? below <= 0 : below >= 0) ? pairs[i] * decay * (OF_B ? 1.f : steps.dt[column]) : 0.f;
+        const float term = weighted * half_of(scores[i / 2], i % 2);
+        dscores[i] = fmaf(weighted, OF_B ? dt[half] : 1.f, dscores[i]);
+        if (i / 4 % 2 == half && below == 0) diagonal[half] = OF_B ? term : pairs[i];
+        else others[half] += term;
+      }
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -180,7 +190,10 @@ KERNEL(THREADS, 1, Params) {
                            result.stride[1] * size};
     }
     shared.common.init(4);
-    for (int i = 0; i < STAGES; ++i) shared.inputs[i].init(5);
+    for (int i = 0; i < STAGES; ++i) {
+      shared.inputs[i].init(5);
+      if constexpr (USES_WGMMA) shared.empty[i].init(THREADS / WARP);
+    }
   }
   __syncthreads();
   const auto window_of = [&](u32& head) {
@@ -188,23 +201,25 @@ KERNEL(THREADS, 1, Params) {
     return Window{shared.row, int(head) * channels + first_channel, shared.rows, channels - first_channel};
   };
   const auto load = [&](u32 turn) {
-    if (turn < count) {
+    if (turn < count && issues_copies(0)) {
+      if constexpr (USES_WGMMA)
+        if (turn >= STAGES) shared.empty[turn % STAGES].wait(turn / STAGES - 1);
       u32 head = first + turn;
       const Window window = window_of(head);
       Stage& stage = shared.stages[turn % STAGES];
       Copies<THREADS>& copies = shared.inputs[turn % STAGES];
-      copies.load(4, shared.steps[turn % STAGES], shared.tables[head]);
+      copies.load(shared.steps[turn % STAGES], shared.tables[head]);
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        copies.load(i, stage.rows[i], p.rows[i], window),
-            copies.load(2 + i, stage.states[i], shared.saved[i][first + turn]);
+        copies.load(stage.rows[i], p.rows[i], window), copies.load(stage.states[i], shared.saved[i][first + turn]);
     }
     end_copies();
   };
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    shared.common.load(5, shared.sides[i], p.sides[i], {row, group * int(p.states) + first_state, chunk.rows, states});
-    shared.common.load(6, shared.scores[i], p.scores.at<INPUT>(slot, group, i));
+    if (!issues_copies(1)) break;
+    shared.common.load(shared.sides[i], p.sides[i], {row, group * int(p.states) + first_state, chunk.rows, states});
+    shared.common.load(shared.scores[i], p.scores.at<INPUT>(slot, group, i));
   }
   end_copies();
 #pragma unroll 1
@@ -217,22 +232,28 @@ KERNEL(THREADS, 1, Params) {
   publish_boxes();
 
   Side side;
+  const bool needs_trimming = USES_WGMMA && (chunk.rows < CHUNK || p.channels % CHUNK);
 #pragma unroll 1
   for (u32 turn = 0; turn < count; ++turn) {
-    shared.inputs[turn % STAGES].wait<STAGES - 2>(turn / STAGES);
-    if constexpr (USES_WGMMA) {
+    const u32 own = turn % STAGES;
+    shared.inputs[own].wait<STAGES - 2>(turn / STAGES);
+    if (needs_trimming) {
       u32 head = first + turn;
-      if (const int channels = window_of(head).columns; min(shared.rows, channels) < CHUNK) {
-        for (auto& box : shared.stages[turn % STAGES].rows) trim<THREADS>(box, shared.rows, channels);
-        fence_proxy_async();
-      }
-      __syncthreads();  // the stage before this one is free
+      const int channels = window_of(head).columns;
+      trim<THREADS>(shared.stages[own].rows[0], shared.rows, channels),
+          trim<THREADS>(shared.stages[own].rows[1], shared.rows, channels);
+      publish_boxes();
     }
-    load(turn + STAGES - 1);
+    if (!USES_WGMMA) load(turn + STAGES - 1);
     StepSums& sums = *reinterpret_cast<StepSums*>(shared.sums[first + turn]);
     // The scores are over all states, so only the first part counts what they give.
-    if (of_b) side.add<true>(shared, shared.stages[turn % STAGES], shared.steps[turn % STAGES], sums, part == 0);
-    else side.add<false>(shared, shared.stages[turn % STAGES], shared.steps[turn % STAGES], sums, part == 0);
+    if (of_b) side.add<true>(shared, shared.stages[own], shared.steps[own], sums, part == 0);
+    else side.add<false>(shared, shared.stages[own], shared.steps[own], sums, part == 0);
+    if constexpr (USES_WGMMA) {
+      __syncwarp();
+      if (lane_id() == 0) shared.empty[own].arrive();
+      load(turn + STAGES - 1);  // into the stage of the turn before this one
+    }
   }
   side.add_scores(shared.sides[!of_b]);
 

@@ -64,7 +64,7 @@ def scan_kernel(element: str, states: int, wgmma: bool, reverse: bool, outputs: 
     blocks = 3 if wgmma and not outputs and states <= 128 else 2
     name = kernel_name("ssd_scan", element, reverse=reverse, states=not outputs, saving=saves)
     macros = {"STATES": states, "REVERSE": reverse, "OUTPUTS": outputs, "SAVES": saves}
-    macros["SAVES_REGISTERS"] = not (wgmma and outputs) or states > 128
+    macros["SAVES_REGISTERS"] = not wgmma or states > 128
     return _kernel("scan", _WARPGROUP, shared_bytes, name, element, wgmma, **macros, BLOCKS_PER_SM=blocks)
 
 
@@ -148,7 +148,7 @@ class _Passes:
     ) -> None:
         """`rows` name what stand for x, B, C and y, and `states` the initial and the final state. Any may be absent."""
         planner, shape, route = self.planner, self.shape, self.route
-        fields = self.matrices(rows[0], rows[1], rows[2] or rows[1])
+        fields = self.matrices(rows[0], rows[1], rows[2] or rows[1], rows[3] or rows[0])
         fields += [*self.chunks, _rows(planner, rows[3]), *self.tables, _skips(planner, self.call)]
         fields += [planner.array(name, lambda state: state.flatten(0, 1)) for name in states]
         fields += [_rows(planner, saved), planner.array("aggregates"), integers(shape.channels, shape.states)]

@@ -26,7 +26,7 @@ DEVICE void write_scores(const Params& p, const Chunk& chunk, int slot, int grou
   const Window window{p.chunks.row_in_batch(chunk.batch, chunk.start), group * int(p.states), chunk.rows,
                       int(p.states)};
   Copies<WARPGROUP> copies;
-  copies.load(0, shared.sides[0], p.C, window), copies.load(0, shared.sides[1], p.B, window);
+  copies.load(shared.sides[0], p.C, window), copies.load(shared.sides[1], p.B, window);
   end_copies();
   copies.wait<0>(0);
 #pragma unroll 1
@@ -48,11 +48,13 @@ DEVICE void write_scores(const Params& p, const Chunk& chunk, int slot, int grou
 // A lane takes two adjacent steps.
 DEVICE void write_steps(const Params& p, const Chunk& chunk, int slot, int first_head) {
   const int step = 2 * lane_id();
-  float dt[WARP_HEADS][2], rates[WARP_HEADS];
+  float dt[WARP_HEADS][2], rates[WARP_HEADS], biases[WARP_HEADS];
+  const Array& bias = p.sizes.bias ? p.sizes.bias : p.A;  // so that no branch stands between the loads
 #pragma unroll
   for (int i = 0; i < 2 * WARP_HEADS; ++i) {
     const int head = min(first_head + i / 2, int(p.heads) - 1), own = min(step + i % 2, chunk.rows - 1);
-    dt[i / 2][i % 2] = p.sizes.at(chunk.batch, chunk.start + own, head).size, rates[i / 2] = p.A.load(head) * LOG2_E;
+    dt[i / 2][i % 2] = p.sizes.dt.load(chunk.batch, chunk.start + own, head);
+    rates[i / 2] = p.A.load(head) * LOG2_E, biases[i / 2] = bias.load(head);
   }
 #pragma unroll
   for (int i = 0; i < WARP_HEADS; ++i) {
@@ -60,6 +62,7 @@ DEVICE void write_steps(const Params& p, const Chunk& chunk, int slot, int first
     float logs[2], entering[2], leaving[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
+      dt[i][j] = p.sizes.of(dt[i][j] + (p.sizes.bias ? biases[i] : 0.f)).size;
       const float log = dt[i][j] * rates[i];
       logs[j] = step + j >= chunk.rows ? 0.f : log < LEAST_LOG ? LEAST_LOG : log;
       if (step + j >= chunk.rows) dt[i][j] = 0.f;

@@ -2,8 +2,8 @@
 //   Y^T = (S C^T) * entering + X^T (C B^T * decays * dt)^T + D X^T,   S' = decay S + (X^T * leaving) B.
 //
 // A warpgroup takes 64 channels of a head, and keeps their state in its accumulators. It works on transposes, so that S
-// is an A operand straight from those registers. It has one barrier a chunk, between the GEMMs with the state and the
-// one within the chunk. After that, the chunk's stage is refilled, but for its scores, which follow a chunk later.
+// is an A operand straight from those registers. Once the GEMMs with the state are done, the chunk's stage is refilled.
+// Loads from shared memory queue behind WGMMAs, so those that can be are made before them.
 //
 // With REVERSE it is the backward pass of X: time runs backwards, X is dY, B and C change places, as do `entering` and
 // `leaving`, and the state is the gradient of the state. Without OUTPUTS it only carries the state along. With SAVES it
@@ -19,7 +19,7 @@ constexpr int BOXES = STATES / BOX_COLUMNS, WIDTH = STATES == 128 ? 128 : 64;  /
 constexpr int STATE_SUMS = STATES / 2, OPERANDS = 4 * K_STEPS;
 
 struct Params {
-  Matrix x, B, C;
+  Matrix x, B, C, y_boxes;
   Chunks chunks;
   Array y;               // (batch, step, head) of rows
   Array scores, steps;   // as prepare.cu writes them
@@ -35,56 +35,75 @@ struct Params {
 struct Stage {
   Box x[1], B[BOXES];
 #if OUTPUTS
-  Box C[BOXES], scores;
+  Box C[BOXES];
 #endif
 };
 
-// All that stays the same from chunk to chunk is here too, since the state fills the registers.
-struct Shared {
-  Stage stages[2];
-#if OUTPUTS && USES_WGMMA
-  Box outputs;
-#endif
-  Steps steps[2];
-  Copies<WARPGROUP> inputs[2], score_copies[2];
+// What stays the same from chunk to chunk.
+struct Work {
   Series<INPUT> y, scores, saved;  // by chunk
   Series<float> tables;
-  float *final, *aggregate;  // the CTA's own. Only a last segment has the first.
-  float skips[CHUNK];
   int first_chunk, last_chunk, turns, first_row, last_rows, x_column, side_column, channels;
+
+  DEVICE int chunk_at(int turn) const { return first_chunk + (REVERSE ? -turn : turn); }
+  DEVICE int rows_in(int chunk) const { return chunk == last_chunk ? last_rows : CHUNK; }
 };
 
-// Turns the chunk's scores into the weights of its inputs, in place. A thread takes eight columns of four rows.
-DEVICE void weigh_scores(Box& scores, const Steps& steps) {
-  constexpr int ROUNDS = 4, APART = CHUNK / ROUNDS;
-  const int first_row = own_thread() / BOX_VECTORS, vector = own_thread() % BOX_VECTORS;
-  Values *own = &scores.at(first_row, vector), weights[ROUNDS];
+struct Shared {
+  Stage stages[2];
+#if OUTPUTS
+  Box weights[1 + USES_WGMMA];  // on Hopper, the second is for the outputs
+#endif
+  Steps steps[2];
+  Copies<WARPGROUP> inputs[2];
+  Work work;                 // where there are no registers for it
+  float *final, *aggregate;  // the CTA's own. Only a last segment has the first.
+  float skips[CHUNK];
+};
+
+// Turns a chunk's scores into the weights of its inputs. A thread takes eight columns of four rows.
+struct Weighing {
+  static constexpr int ROUNDS = 4, APART = CHUNK / ROUNDS;
+  Values scores[ROUNDS];
   float logs[8], dt[8], row_logs[ROUNDS], row_dt[ROUNDS];
-  load_vector<8>(logs, steps.logs + 8 * vector);
-  if (!REVERSE) load_vector<8>(dt, steps.dt + 8 * vector);
+
+  DEVICE static int first_row() { return own_thread() / BOX_VECTORS; }
+  DEVICE static int vector() { return own_thread() % BOX_VECTORS; }
+
+  DEVICE void load_scores(const INPUT* box) {
 #pragma unroll
-  for (int r = 0; r < ROUNDS; ++r) {
-    weights[r] = own[r * APART * BOX_VECTORS], row_logs[r] = steps.logs[first_row + r * APART];
-    row_dt[r] = REVERSE ? steps.dt[first_row + r * APART] : 0.f;
+    for (int r = 0; r < ROUNDS; ++r)
+      load_once(scores[r].word, box + 8 * place_in_box(first_row(), vector()) + r * APART * CHUNK);
   }
+
+  DEVICE void load_steps(const Steps& steps) {
+    load_vector<8>(logs, steps.logs + 8 * vector());
+    if (!REVERSE) load_vector<8>(dt, steps.dt + 8 * vector());
 #pragma unroll
-  for (int r = 0; r < ROUNDS; ++r) {
-    const int diagonal = first_row + r * APART - 8 * vector;
+    for (int r = 0; r < ROUNDS; ++r)
+      row_logs[r] = steps.logs[first_row() + r * APART], row_dt[r] = REVERSE ? steps.dt[first_row() + r * APART] : 0.f;
+  }
+
+  DEVICE void store(Box& weights) {
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      float factors[2];
+    for (int r = 0; r < ROUNDS; ++r) {
+      const int diagonal = first_row() + r * APART - 8 * vector();
 #pragma unroll
-      for (int j = 0; j < 2; ++j)
-        factors[j] = REVERSE ? row_dt[r] * fast_exp2(logs[i + j] - row_logs[r])
-                             : dt[i + j] * fast_exp2(row_logs[r] - logs[i + j]);
-      // The pair's bits from this column on. A mask also clears the infinities on the wrong side of the diagonal.
-      const u32 later = __funnelshift_lc(0u, ~0u, max(16 * (diagonal + !REVERSE - i), 0));
-      u32& pair = weights[r].word[i / 2];
-      pair = multiply_pairs<INPUT>(pair, pack_pair<INPUT>(factors[0], factors[1])) & (REVERSE ? later : ~later);
+      for (int i = 0; i < 8; i += 2) {
+        float factors[2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          factors[j] = REVERSE ? row_dt[r] * fast_exp2(logs[i + j] - row_logs[r])
+                               : dt[i + j] * fast_exp2(row_logs[r] - logs[i + j]);
+        // The pair's bits from this column on. A mask also clears the infinities on the wrong side of the diagonal.
+        const u32 later = __funnelshift_lc(0u, ~0u, max(16 * (diagonal + !REVERSE - i), 0));
+        u32& pair = scores[r].word[i / 2];
+        pair = multiply_pairs<INPUT>(pair, pack_pair<INPUT>(factors[0], factors[1])) & (REVERSE ? later : ~later);
+      }
+      (&weights.at(first_row(), vector()))[r * APART * BOX_VECTORS] = scores[r];
     }
-    own[r * APART * BOX_VECTORS] = weights[r];
   }
-}
+};
 
 // A lane's eight values of each 32 states go side by side, so that they are one store. gradients.cu keeps that order.
 DEVICE void save_state(const u32 (&rounded)[WIDTH / 4], INPUT* boxes) {
@@ -99,33 +118,33 @@ DEVICE void save_state(const u32 (&rounded)[WIDTH / 4], INPUT* boxes) {
 }
 
 #if OUTPUTS
-// On Hopper each warp passes its 16 channels through shared memory, so that it stores whole sectors.
-DEVICE void store_outputs(const float (&acc)[CHUNK / 2], Shared& shared, INPUT* y, int pitch, int rows) {
-  const int lane = own_lane(), first_vector = 2 * own_warp(), channels = shared.channels;
-  const auto place = [&](int row, int vector) {
-    return advance(reinterpret_cast<char*>(y + 8 * vector), row, pitch * int(sizeof(INPUT)));
-  };
+constexpr int STORING_WARP = 3;
+constexpr bool WEIGHS_DURING_MMAS = USES_WGMMA && !SAVES_REGISTERS;
+
+// On Hopper a whole box goes out by TMA. The barrier before that also keeps the next chunk's weights from these.
+DEVICE void store_outputs(const float (&acc)[CHUNK / 2], const Params& p, Shared& shared, const Work& work, int chunk) {
+  const int rows = work.rows_in(chunk);
 #if USES_WGMMA
+  if (min(rows, work.channels) >= CHUNK) {
 #pragma unroll
-  for (int k = 0; k < K_STEPS; ++k)
-    stmatrix_transposed(operand_row<true>(shared.outputs, k), to_vector<INPUT, 8>(acc + 8 * k).word);
-  __syncwarp();
-  const int vector = first_vector + lane % 2;
-  Values values[K_STEPS];
-#pragma unroll
-  for (int k = 0; k < K_STEPS; ++k) values[k] = (&shared.outputs.at(lane / 2, vector))[k * K_STEP * BOX_VECTORS];
-#pragma unroll
-  for (int k = 0; k < K_STEPS; ++k)
-    if (const int row = lane / 2 + k * K_STEP; row < rows && 8 * vector < channels)
-      store_words<4>(place(row, vector), values[k].word);
-#else
+    for (int k = 0; k < K_STEPS; ++k)
+      stmatrix_transposed(operand_row<true>(shared.weights[1], k), to_vector<INPUT, 8>(acc + 8 * k).word);
+    publish_boxes();
+    if (issues_copies(STORING_WARP))
+      tma_store(&shared.weights[1], p.y_boxes, work.first_row + chunk * CHUNK, work.x_column);
+    return;
+  }
+  __syncthreads();
+#endif
+  const int lane = optimization_barrier(own_lane()), pitch = p.y.stride[1] * sizeof(INPUT);
+  char* y = reinterpret_cast<char*>(work.y[chunk] + K_STEP * own_warp() + lane % 4 * 2);
 #pragma unroll
   for (int i = 0; i < CHUNK / 2; i += 2) {
     const u32 pair = movmatrix(pack_pair<INPUT>(acc[i], acc[i + 1]));
-    const int row = i / 4 * 8 + lane / 4, vector = first_vector + i / 2 % 2;
-    if (row < rows && 8 * vector < channels) store_words<1>(place(row, vector) + lane % 4 * 4, &pair);
+    const int row = i / 4 * 8 + lane / 4, half = i / 2 % 2;
+    if (row < rows && K_STEP * own_warp() + 8 * half < work.channels)
+      store_words<1>(advance(y, row, pitch) + half * VECTOR_BYTES, &pair);
   }
-#endif
 }
 #endif
 
@@ -142,45 +161,48 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   const Sequence sequence = p.chunks.sequences[index];
   const int count = ceil_div(sequence.end - sequence.start, CHUNK), share = (count + segments - 1) / segments;
   const auto aggregate_of = [&](int own) { return p.aggregates.at<float>(state_row * p.slices.value + slice, own); };
+  const int slot = p.chunks.first_slot(sequence), done = min(segment * share, count);
+  Work own_work;
+  own_work.y = {p.y.at<INPUT>(sequence.batch, sequence.start, head) + first_channel, CHUNK * p.y.stride[1]};
+  own_work.scores = {p.scores.at<INPUT>(slot, group, REVERSE), p.scores.stride[0]};
+  own_work.saved = {p.saved.at<INPUT>(slot, head, slice), p.saved.stride[0]};
+  own_work.tables = {p.steps.at<float>(slot, head), p.steps.stride[0]};
+  own_work.first_chunk = REVERSE ? count - 1 - done : done;
+  own_work.last_chunk = count - 1;
+  own_work.turns = min(share, count - done);
+  own_work.first_row = p.chunks.row_in_batch(sequence.batch, sequence.start);
+  own_work.last_rows = int(sequence.end - sequence.start - i64(count - 1) * CHUNK);
+  own_work.x_column = head * int(p.channels) + first_channel;
+  own_work.side_column = int(group) * states;
+  own_work.channels = int(p.channels) - first_channel;
   if (threadIdx.x == 0) {
-    const int slot = p.chunks.first_slot(sequence), done = min(segment * share, count);
-    shared.first_chunk = REVERSE ? count - 1 - done : done, shared.last_chunk = count - 1;
-    shared.turns = min(share, count - done), shared.aggregate = aggregate_of(segment);
+    shared.work = own_work, shared.aggregate = aggregate_of(segment);
     shared.final = p.final && segment == segments - 1 ? p.final.at<float>(state_row, first_channel) : nullptr;
-    shared.y = {p.y.at<INPUT>(sequence.batch, sequence.start, head) + first_channel, CHUNK * p.y.stride[1]};
-    shared.scores = {p.scores.at<INPUT>(slot, group, REVERSE), p.scores.stride[0]};
-    shared.saved = {p.saved.at<INPUT>(slot, head, slice), p.saved.stride[0]};
-    shared.tables = {p.steps.at<float>(slot, head), p.steps.stride[0]};
-    shared.first_row = p.chunks.row_in_batch(sequence.batch, sequence.start);
-    shared.last_rows = sequence.end - sequence.start - i64(count - 1) * CHUNK;
-    shared.x_column = head * int(p.channels) + first_channel, shared.side_column = group * states;
-    shared.channels = int(p.channels) - first_channel;
-    for (int i = 0; i < 2; ++i) shared.inputs[i].init(3 + OUTPUTS), shared.score_copies[i].init(1);
+    for (int i = 0; i < 2; ++i) shared.inputs[i].init(3 + OUTPUTS);
   }
   __syncthreads();
-  const auto chunk_at = [&](int turn) { return shared.first_chunk + (REVERSE ? -turn : turn); };
-  const auto rows_in = [&](int chunk) { return chunk == shared.last_chunk ? shared.last_rows : CHUNK; };
-  // Starts the scores of one turn, and the other inputs of the next.
+  const Work& work = SAVES_REGISTERS ? shared.work : own_work;
   const auto load = [&](int turn) {
-#if OUTPUTS
-    if (turn >= 0 && turn < shared.turns)
-      shared.score_copies[turn & 1].load(0, shared.stages[turn & 1].scores, shared.scores[chunk_at(turn)]);
-#endif
-    end_copies();
-    if (++turn < shared.turns) {
-      const int chunk = chunk_at(turn), row = shared.first_row + chunk * CHUNK, rows = rows_in(chunk);
+    if (turn < work.turns) {
+      const int chunk = work.chunk_at(turn), row = work.first_row + chunk * CHUNK, rows = work.rows_in(chunk);
       Stage& stage = shared.stages[turn & 1];
       Copies<WARPGROUP>& copies = shared.inputs[turn & 1];
-      copies.load(1, shared.steps[turn & 1], shared.tables[chunk]);
-      copies.load(0, stage.x, p.x, {row, shared.x_column, rows, shared.channels});
-      copies.load(2, stage.B, p.B, {row, shared.side_column, rows, states});
+      if (issues_copies(0)) {
+        copies.load(stage.x, p.x, {row, work.x_column, rows, work.channels});
+        copies.load(shared.steps[turn & 1], work.tables[chunk]);
+      }
+      if (issues_copies(1)) copies.load(stage.B, p.B, {row, work.side_column, rows, states});
 #if OUTPUTS
-      copies.load(3, stage.C, p.C, {row, shared.side_column, rows, states});
+      if (issues_copies(2)) copies.load(stage.C, p.C, {row, work.side_column, rows, states});
 #endif
     }
     end_copies();
   };
-  load(-1), load(0);
+  load(0), load(1);
+#if OUTPUTS
+  Weighing weighing;
+  if (WEIGHS_DURING_MMAS && work.turns > 0) weighing.load_scores(work.scores[work.first_chunk]);
+#endif
 
   const bool aggregates = !OUTPUTS && !SAVES && p.is_first_launch;
   float state[STATE_SUMS] = {}, total_log = 0.f;
@@ -188,7 +210,7 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   const auto for_state = [&](float* rows, auto visit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row_of(2 * half) >= shared.channels) continue;
+      if (row_of(2 * half) >= work.channels) continue;
       float* row = rows + row_of(2 * half) * states + column_of(0);
 #pragma unroll
       for (int j = 0; j < STATES / 8; ++j)
@@ -214,18 +236,21 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   }
 #if OUTPUTS
   if (const int own = threadIdx.x; own < CHUNK)
-    shared.skips[own] = p.D.load_or(0, head, first_channel + min(own, shared.channels - 1));
+    shared.skips[own] = p.D.load_or(0, head, first_channel + min(own, work.channels - 1));
   __syncthreads();
 #endif
 
 #pragma unroll 1
-  for (int turn = 0; turn < shared.turns; ++turn) {
+  for (int turn = 0; turn < work.turns; ++turn) {
     Stage& stage = shared.stages[turn & 1];
     const Steps& steps = shared.steps[turn & 1];
-    const int chunk = chunk_at(turn), rows = rows_in(chunk);
+    const int chunk = work.chunk_at(turn), rows = work.rows_in(chunk);
+#if OUTPUTS
+    if (!WEIGHS_DURING_MMAS) weighing.load_scores(work.scores[chunk]);
+#endif
     shared.inputs[turn & 1].wait<1>(turn / 2);
-    if (USES_WGMMA && (min(rows, shared.channels) < CHUNK || states < STATES)) {
-      trim<WARPGROUP>(stage.x, rows, shared.channels), trim<WARPGROUP>(stage.B, rows, states);
+    if (USES_WGMMA && (min(rows, work.channels) < CHUNK || states < STATES)) {
+      trim<WARPGROUP>(stage.x, rows, work.channels), trim<WARPGROUP>(stage.B, rows, states);
 #if OUTPUTS
       trim<WARPGROUP>(stage.C, rows, states);
 #endif
@@ -235,12 +260,8 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     total_log += steps.logs[CHUNK - 1];
 
 #if OUTPUTS
-    constexpr bool WEIGHS_DURING_MMAS = USES_WGMMA && STATES <= 128;  // which takes registers
-    const auto weigh = [&] {
-      if (USES_WGMMA) shared.score_copies[turn & 1].wait<1>(turn / 2);
-      weigh_scores(stage.scores, steps);
-    };
-    if (!WEIGHS_DURING_MMAS) weigh(), __syncwarp();
+    weighing.load_steps(steps);
+    if (!WEIGHS_DURING_MMAS) weighing.store(shared.weights[0]), __syncwarp();
     float y[CHUNK / 2] = {};
 #endif
     u32 weighted[OPERANDS];
@@ -260,7 +281,7 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
 #pragma unroll
       for (int i = 0; i < WIDTH / 4; ++i)
         rounded[i] = pack_pair<INPUT>(own[2 * i], own[2 * i + 1]), own[2 * i] *= decay, own[2 * i + 1] *= decay;
-      if (SAVES) save_state(rounded, shared.saved[chunk] + part * WIDTH * CHUNK);
+      if (SAVES) save_state(rounded, work.saved[chunk] + part * WIDTH * CHUNK);
 #if OUTPUTS
       begin_mmas(state, y, rounded, weighted);
 #pragma unroll
@@ -281,7 +302,8 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
       await_mmas(state), __syncwarp();  // one part at a time fits in the registers
     }
 #if OUTPUTS
-    if (WEIGHS_DURING_MMAS) weigh();
+    // A chunk always has rows. Without a branch here, the compiler puts half of the MMAs off until after this.
+    if (WEIGHS_DURING_MMAS && rows > 0) weighing.store(shared.weights[0]);
     await_mmas(state, y);
     const float skips[] = {shared.skips[row_of(0)], shared.skips[row_of(2)]};
     const float* from_state = (REVERSE ? steps.leaving : steps.entering) + column_of(0);
@@ -296,21 +318,26 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
       for (int j = 0; j < 4; ++j)
         y[i + j] = fmaf(y[i + j], weights[j % 2], skips[j / 2] * half_of(x[(i + j) / 2], j % 2));
     }
+    if constexpr (USES_WGMMA)
+      if (issues_copies(STORING_WARP)) tma_store_wait();
     publish_boxes();
     begin_mmas(y, x);
 #pragma unroll
-    for (int k = 0; k < K_STEPS; ++k) multiply<CHUNK, false>(y, x + 4 * k, &stage.scores, k);
+    for (int k = 0; k < K_STEPS; ++k) multiply<CHUNK, false>(y, x + 4 * k, shared.weights, k);
     commit_mmas();
-    load(turn + 1);
+    load(turn + 2);
     await_mmas(y);
-    store_outputs(y, shared, shared.y[chunk], p.y.stride[1], rows);
+    store_outputs(y, p, shared, work, chunk);
+    // Only now, since a fence would wait for these loads.
+    if (WEIGHS_DURING_MMAS) weighing.load_scores(work.scores[work.chunk_at(min(turn + 1, work.turns - 1))]);
 #else
     await_mmas(state);
     __syncthreads();
-    load(turn + 1);
+    load(turn + 2);
 #endif
   }
   griddepcontrol_launch_dependents();
+  if constexpr (OUTPUTS && USES_WGMMA) tma_store_wait<true>();
 
   if (aggregates) {
     float* own = shared.aggregate;

@@ -35,7 +35,7 @@ def test_both_passes(device, dtype, width, group_size, norm_before_gate):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "group_size"), [(8192, None), (5120, None), (16384, 2048), (4099, None)])
+@pytest.mark.parametrize(("width", "group_size"), [(8192, None), (5120, None), (16384, 2048), (4093, None)])
 def test_the_widths_of_models(width, group_size):
     operands, found = inputs("cuda", torch.bfloat16, (1500,), width), []
     for _ in range(2):

@@ -14,7 +14,9 @@ WIDTHS = [1, 128, 1001, 1920, 4096, 8191, routes.WIDEST_RAGGED, routes.WIDEST]
 def kernels(gpu, exhaustive):
     """By default a narrow row, and those that need the most registers."""
     for width, types, norm_first in (
-        product(WIDTHS[:-1], TYPES, (False, True)) if exhaustive else [(4096, TYPES[3], False), (8191, TYPES[2], True)]
+        product([*WIDTHS[:5], routes.WIDEST_GATED], TYPES, (False, True))
+        if exhaustive
+        else [(4096, TYPES[3], False), (4095, TYPES[2], True)]
     ):
         yield from (gated.kernel(routes.choose(width), types[0], types[2], norm_first, way) for way in (False, True))
     sample = [(128, TYPES[0]), (routes.WIDEST, TYPES[2]), (routes.WIDEST_RAGGED - 1, TYPES[1])]

@@ -85,6 +85,11 @@ def gradients(call: NormBackwardCall) -> dict[str, Tensor]:
     return found
 
 
+def both_gradients(call: NormBackwardCall) -> dict[str, Tensor]:
+    """Beside a float32 residual, the input's gradient is the same values in 16 bits."""
+    return {"rounded": call.dy.new_empty(call.dy.shape)} | gradients(call)
+
+
 def gated_results(call: GatedCall) -> dict[str, Tensor]:
     return {"y": call.x.new_empty(call.x.shape)}
 

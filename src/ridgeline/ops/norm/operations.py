@@ -21,19 +21,30 @@ def _too_wide(call: Any) -> str | None:
 def _gradients(call: NormCall, wanted: list[int], gradients: Sequence[Any]) -> list[Any]:
     """`call.x` is the sum here. Its two terms have the same gradient."""
     dy, dh = (*gradients, None)[:2]
-    dx, dweight = dh, None
+    dx, rounded, dweight = dh, None, None
     if dy is not None:
         backward = NormBackwardCall(call.x, call.weight, dy, dh, call.eps, call.eps_outside, _WEIGHT in wanted)
-        dx, dweight = (*NORM_BACKWARD(backward, unchecked), None)[:2]
-    return [dweight if i == _WEIGHT else dx for i in wanted]
+        if dy.dtype == call.x.dtype:
+            dx, dweight = (*NORM_BACKWARD(backward, unchecked), None)[:2]
+        else:
+            rounded, dx, dweight = (*BOTH_BACKWARD(backward, unchecked), None)[:3]
+    return [(dx if rounded is None else rounded, dweight, dx)[i] for i in wanted]
 
 
 NORM_BACKWARD = Operation(
     "rms_norm_gradients",
     NormBackwardCall,
-    plan=lambda call, _: rms_norm.plan_backward(call),
+    plan=lambda call, _: rms_norm.plan_backward(call, calls.gradients),
     portable=portable.rms_norm_backward,
     allocate=as_list(calls.gradients),
+    why_no_kernel=_too_wide,
+)
+BOTH_BACKWARD = Operation(
+    "rms_norm_both_gradients",
+    NormBackwardCall,
+    plan=lambda call, _: rms_norm.plan_backward(call, calls.both_gradients),
+    portable=portable.both_gradients,
+    allocate=as_list(calls.both_gradients),
     why_no_kernel=_too_wide,
 )
 NORM = Operation(

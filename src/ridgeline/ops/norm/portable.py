@@ -44,6 +44,11 @@ def rms_norm_backward(call: NormBackwardCall) -> list[Tensor]:
     return found
 
 
+def both_gradients(call: NormBackwardCall) -> list[Tensor]:
+    found = rms_norm_backward(call)
+    return [found[0].to(call.dy.dtype), *found]
+
+
 def _in_groups(call: GatedCall | GatedBackwardCall, *tensors: Tensor) -> list[Tensor]:
     shape = (call.groups, call.x.shape[-1] // call.groups)
     return [each.to(working_dtype(call.x)).unflatten(-1, shape) for each in tensors]

@@ -13,6 +13,7 @@ _HELD = (2, 4, 6)
 _FLOAT_BYTES = 4
 # Rows that are no whole number of fragments take more registers, and rounding alone takes fewer.
 WIDEST_RAGGED, WIDEST, WIDEST_TO_FP8 = (_MOST_THREADS * held * FRAGMENT for held in _HELD)
+WIDEST_GATED = WIDEST_RAGGED  # its backward pass holds three rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ def why_no_kernel(width: int) -> str | None:
 
 
 def why_no_gated_kernel(width: int) -> str | None:
-    return None if width <= WIDEST_RAGGED else f"the kernels take groups of up to {WIDEST_RAGGED} values, got {width}"
+    if width <= (WIDEST_GATED // 2 if width % FRAGMENT else WIDEST_GATED):
+        return None
+    limits = f"{WIDEST_GATED // 2} values, or {WIDEST_GATED} in multiples of {FRAGMENT}"
+    return f"the kernels take groups of up to {limits}, got {width}"
 
 
 def why_no_fp8_kernel(width: int, widest: int, gpu: Gpu) -> str | None:

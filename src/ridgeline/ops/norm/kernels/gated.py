@@ -30,7 +30,7 @@ def kernel(route: Route, element: str, weight: str, norm_first: bool, backward: 
     macros = row_macros(route, element, element, weight) | {"NORM_FIRST": norm_first}
     if not backward:
         return Kernel(_HERE / "gated.cu", route.threads, route.totals_bytes, name=name, **macros)
-    macros["BLOCKS_PER_SM"] = route.backward_blocks_per_sm
+    macros["BLOCKS_PER_SM"] = route.backward_blocks_per_sm if route.whole else 1
     return Kernel(_HERE / "gated_backward.cu", route.threads, route.backward_shared_bytes, name=name, **macros)
 
 

@@ -20,10 +20,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
   u32 cta = blockIdx.x;
   const int group = p.groups.take(cta);
-  float held_dweight[COLUMNS];
-  const auto dweight = [&](int i) -> float& { return WHOLE ? held_dweight[i] : shared.dweight[i][threadIdx.x]; };
-#pragma unroll
-  for (int i = 0; i < COLUMNS; ++i) dweight(i) = 0.f;
+  float dweight[COLUMNS] = {};
   griddepcontrol_wait();
 
   int buffer = 0;
@@ -69,7 +66,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
       for (int i = 0; i < FRAGMENT; ++i) {
         const float open = sigmoid(z[j][i]), gate = z[j][i] * open, given = x[j][i], gated = given * gate;
         const float dgated = scale * (dy[j][i] * weight[i] - (NORM_FIRST ? 0.f : gated * slope));
-        dweight(j * FRAGMENT + i) += dy[j][i] * (gated * scale), y[i] = gated * scale * weight[i];
+        dweight[j * FRAGMENT + i] += dy[j][i] * (gated * scale), y[i] = gated * scale * weight[i];
         x[j][i] = dgated * gate - (NORM_FIRST ? scale * (given * slope) : 0.f);
         z[j][i] = dgated * given * silu_slope(z[j][i], open);
       }
@@ -80,6 +77,6 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   }
   griddepcontrol_launch_dependents();
 #pragma unroll
-  for (int i = 0; i < COLUMNS; ++i) shared.dweight[i][threadIdx.x] = dweight(i);
+  for (int i = 0; i < COLUMNS; ++i) shared.dweight[i][threadIdx.x] = dweight[i];
   store_partial_sums(p.partials.at<float>(cta, group), p.sizes.width, shared);
 }

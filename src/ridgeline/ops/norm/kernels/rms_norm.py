@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ridgeline.runtime.operands import Requirement, ensure_layout
 from ridgeline.runtime.plans import Implementation
 
 _HERE = Path(__file__).parent
+Results = Callable[[NormBackwardCall], dict[str, torch.Tensor]]
 
 
 def row_macros(route: Route, element: str, stream: str, weight: str) -> dict[str, Any]:
@@ -87,14 +89,14 @@ def _plan_to_fp8(call: ToFP8Call, route: Route) -> Implementation:
     return planner.plan()
 
 
-def _plan_backward(call: NormBackwardCall, route: Route) -> Implementation:
+def _plan_backward(call: NormBackwardCall, route: Route, results: Results) -> Implementation:
     rows, width = as_rows(call.h).shape
     ctas = min(ceil_div(rows, route.rows), devices.gpu(call.h.device).sm_count * route.backward_blocks_per_sm)
     shape = (ctas, 1, reduction.padded(width))
     scratch = {"partials": call.h.new_empty(shape, dtype=torch.float32)} if call.want_dweight else {}
-    planner = Planner(call, calls.gradients(call), scratch)
-    h, dy, dh, dx = (planner.array(name, as_rows) for name in ("h", "dy", "dh", "dx"))
-    fields = h, planner.array("weight"), dy, dh, dx, planner.array("partials"), _sizes(call), integers(ctas)
+    planner = Planner(call, results(call), scratch)
+    h, *others = (planner.array(name, as_rows) for name in ("h", "dy", "dh", "dx", "rounded"))
+    fields = h, planner.array("weight"), *others, planner.array("partials"), _sizes(call), integers(ctas)
     planner.launch(backward_kernel(route, *element_names(call.dy, call.h, call.weight)), ctas, *fields)
     if call.want_dweight:
         target = planner.array("dweight", lambda whole: whole[None, None])
@@ -110,7 +112,7 @@ def plan_to_fp8(call: ToFP8Call) -> Implementation:
     return _with_dense_rows(call, ("x", "factor"), _plan_to_fp8)
 
 
-def plan_backward(call: NormBackwardCall) -> Implementation:
+def plan_backward(call: NormBackwardCall, results: Results) -> Implementation:
     if call.h.numel() == 0:
-        return lambda call: [gradient.zero_() for gradient in calls.gradients(call).values()]
-    return _with_dense_rows(call, ("h", "weight", "dy", "dh"), _plan_backward)
+        return lambda call: [gradient.zero_() for gradient in results(call).values()]
+    return _with_dense_rows(call, ("h", "weight", "dy", "dh"), partial(_plan_backward, results=results))

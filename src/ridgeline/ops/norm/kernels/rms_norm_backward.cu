@@ -8,7 +8,9 @@
 #include "partial_sums.cuh"
 
 struct Params {
-  Array h, weight, dy, dh, dx, partials;
+  Array h, weight, dy, dh, dx;
+  Array rounded;  // dx again as ELEMENT, or absent
+  Array partials;
   Sizes sizes;
   i64 ctas;
 };
@@ -62,6 +64,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
 #pragma unroll
       for (int i = 0; i < FRAGMENT; ++i) dx[i] += scale * (dy[j][i] - h[j][i] * slope);
       store_fragment(p.dx.at<STREAM>(row), own_column(j), width, dx);
+      if (!SAME<ELEMENT, STREAM> && p.rounded) store_fragment(p.rounded.at<ELEMENT>(row), own_column(j), width, dx);
     }
   }
   griddepcontrol_launch_dependents();

@@ -41,8 +41,8 @@ class Route(NamedTuple):
     share: int  # slices of heads that such a CTA takes
 
     def scan_bytes(self, outputs: bool) -> int:
-        sides = (2 if outputs else 1) * self.states // CHUNK
-        return _shared_bytes(2 * (1 + sides) + (0 if not outputs else 2 if self.uses_wgmma else 1), 2)
+        stage = (2 if outputs else 1) * (1 + self.states // CHUNK)
+        return _shared_bytes(2 * stage + (1 if outputs and self.uses_wgmma else 0), 2)
 
     @property
     def gradients_bytes(self) -> int:

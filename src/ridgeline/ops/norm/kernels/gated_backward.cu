@@ -37,7 +37,9 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
       load_fragment(dy[j], row_of(p.dy), own_column(j), width);
     }
     // Each warp waits for its loads before it computes, so the next row's are started here.
-    if (const i64 next = token + p.ctas * ROWS; WHOLE && next < p.sizes.rows && threadIdx.x % 2 == 0) {
+    // The widest rows have no registers for that.
+    if (const i64 next = token + p.ctas * ROWS;
+        WHOLE && BLOCKS_PER_SM > 1 && next < p.sizes.rows && threadIdx.x % 2 == 0) {
 #pragma unroll
       for (int j = 0; j < HELD; ++j)
         if (const int column = own_column(j); column < width) {

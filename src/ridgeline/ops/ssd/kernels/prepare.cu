@@ -5,7 +5,7 @@
 // Parameters: those of chunks.cuh, STATES (a multiple of 64), TRANSPOSE_TOO.
 #include "chunks.cuh"
 
-constexpr int BOXES = STATES / BOX_COLUMNS, WARP_HEADS = 4;
+constexpr int BOXES = STATES / BOX_COLUMNS, WARP_HEADS = 4, HEADS = 4 * WARP_HEADS;
 
 struct Params {
   Chunks chunks;
@@ -45,24 +45,31 @@ DEVICE void write_scores(const Params& p, const Chunk& chunk, int slot, int grou
   }
 }
 
-// A lane takes two adjacent steps.
-DEVICE void write_steps(const Params& p, const Chunk& chunk, int slot, int first_head) {
-  const int step = 2 * lane_id();
-  float dt[WARP_HEADS][2], rates[WARP_HEADS], biases[WARP_HEADS];
-  const Array& bias = p.sizes.bias ? p.sizes.bias : p.A;  // so that no branch stands between the loads
+// Adjacent lanes load adjacent heads. Then a warp takes four heads, and a lane two adjacent steps of each.
+DEVICE void write_steps(const Params& p, const Chunk& chunk, int slot, int cta_head) {
+  constexpr int APART = WARPGROUP / HEADS;
+  auto& sizes = shared_memory<float[HEADS][CHUNK + 2]>();
+  const int own_head = min(cta_head + int(threadIdx.x) % HEADS, int(p.heads) - 1), first_step = threadIdx.x / HEADS;
+  const int step = 2 * lane_id(), first_head = cta_head + own_warp() * WARP_HEADS;
+  float given[CHUNK / APART], dt[WARP_HEADS][2], rates[WARP_HEADS];
 #pragma unroll
-  for (int i = 0; i < 2 * WARP_HEADS; ++i) {
-    const int head = min(first_head + i / 2, int(p.heads) - 1), own = min(step + i % 2, chunk.rows - 1);
-    dt[i / 2][i % 2] = p.sizes.dt.load(chunk.batch, chunk.start + own, head);
-    rates[i / 2] = p.A.load(head) * LOG2_E, biases[i / 2] = bias.load(head);
-  }
+  for (int i = 0; i < CHUNK / APART; ++i)
+    given[i] = p.sizes.dt.load(chunk.batch, chunk.start + min(first_step + i * APART, chunk.rows - 1), own_head);
+#pragma unroll
+  for (int i = 0; i < WARP_HEADS; ++i) rates[i] = p.A.load(min(first_head + i, int(p.heads) - 1)) * LOG2_E;
+  const float bias = p.sizes.bias.load_or(0, own_head);
+#pragma unroll
+  for (int i = 0; i < CHUNK / APART; ++i)
+    sizes[threadIdx.x % HEADS][first_step + i * APART] = p.sizes.of(given[i] + bias).size;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < WARP_HEADS; ++i) load_vector<2>(dt[i], sizes[first_head - cta_head + i] + step);
 #pragma unroll
   for (int i = 0; i < WARP_HEADS; ++i) {
     if (first_head + i >= p.heads) break;
     float logs[2], entering[2], leaving[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      dt[i][j] = p.sizes.of(dt[i][j] + (p.sizes.bias ? biases[i] : 0.f)).size;
       const float log = dt[i][j] * rates[i];
       logs[j] = step + j >= chunk.rows ? 0.f : log < LEAST_LOG ? LEAST_LOG : log;
       if (step + j >= chunk.rows) dt[i][j] = 0.f;
@@ -86,5 +93,5 @@ KERNEL(WARPGROUP, 6, Params) {
   const Chunk chunk = p.chunks[slot];
   if (chunk.rows == 0) return;
   if (job < p.groups) write_scores(p, chunk, slot, job);
-  else write_steps(p, chunk, slot, ((job - int(p.groups)) * 4 + own_warp()) * WARP_HEADS);
+  else write_steps(p, chunk, slot, (job - int(p.groups)) * HEADS);
 }

@@ -35,7 +35,7 @@ struct Params {
 struct Stage {
   Box x[1], B[BOXES];
 #if OUTPUTS
-  Box C[BOXES];
+  Box C[BOXES], scores;
 #endif
 };
 
@@ -51,8 +51,8 @@ struct Work {
 
 struct Shared {
   Stage stages[2];
-#if OUTPUTS
-  Box weights[1 + USES_WGMMA];  // on Hopper, the second is for the outputs
+#if OUTPUTS && USES_WGMMA
+  Box outputs;
 #endif
   Steps steps[2];
   Copies<WARPGROUP> inputs[2];
@@ -61,7 +61,7 @@ struct Shared {
   float skips[CHUNK];
 };
 
-// Turns a chunk's scores into the weights of its inputs. A thread takes eight columns of four rows.
+// Turns a chunk's scores into the weights of its inputs, in place. A thread takes eight columns of four rows.
 struct Weighing {
   static constexpr int ROUNDS = 4, APART = CHUNK / ROUNDS;
   Values scores[ROUNDS];
@@ -70,13 +70,9 @@ struct Weighing {
   DEVICE static int first_row() { return own_thread() / BOX_VECTORS; }
   DEVICE static int vector() { return own_thread() % BOX_VECTORS; }
 
-  DEVICE void load_scores(const INPUT* box) {
+  DEVICE void load(Box& box, const Steps& steps) {
 #pragma unroll
-    for (int r = 0; r < ROUNDS; ++r)
-      load_once(scores[r].word, box + 8 * place_in_box(first_row(), vector()) + r * APART * CHUNK);
-  }
-
-  DEVICE void load_steps(const Steps& steps) {
+    for (int r = 0; r < ROUNDS; ++r) scores[r] = (&box.at(first_row(), vector()))[r * APART * BOX_VECTORS];
     load_vector<8>(logs, steps.logs + 8 * vector());
     if (!REVERSE) load_vector<8>(dt, steps.dt + 8 * vector());
 #pragma unroll
@@ -121,21 +117,21 @@ DEVICE void save_state(const u32 (&rounded)[WIDTH / 4], INPUT* boxes) {
 constexpr int STORING_WARP = 3;
 constexpr bool WEIGHS_DURING_MMAS = USES_WGMMA && !SAVES_REGISTERS;
 
-// On Hopper a whole box goes out by TMA. The barrier before that also keeps the next chunk's weights from these.
+// On Hopper a whole box goes out by TMA. Either way there is a barrier, after which the scores' box is free.
 DEVICE void store_outputs(const float (&acc)[CHUNK / 2], const Params& p, Shared& shared, const Work& work, int chunk) {
   const int rows = work.rows_in(chunk);
 #if USES_WGMMA
   if (min(rows, work.channels) >= CHUNK) {
 #pragma unroll
     for (int k = 0; k < K_STEPS; ++k)
-      stmatrix_transposed(operand_row<true>(shared.weights[1], k), to_vector<INPUT, 8>(acc + 8 * k).word);
+      stmatrix_transposed(operand_row<true>(shared.outputs, k), to_vector<INPUT, 8>(acc + 8 * k).word);
     publish_boxes();
     if (issues_copies(STORING_WARP))
-      tma_store(&shared.weights[1], p.y_boxes, work.first_row + chunk * CHUNK, work.x_column);
+      tma_store(&shared.outputs, p.y_boxes, work.first_row + chunk * CHUNK, work.x_column);
     return;
   }
-  __syncthreads();
 #endif
+  __syncthreads();
   const int lane = optimization_barrier(own_lane()), pitch = p.y.stride[1] * sizeof(INPUT);
   char* y = reinterpret_cast<char*>(work.y[chunk] + K_STEP * own_warp() + lane % 4 * 2);
 #pragma unroll
@@ -156,7 +152,15 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   p.group_heads.take(group);
   const int first_channel = slice * CHUNK, segments = p.segments.value, states = p.states;
   const i64 state_row = i64(index) * p.heads.value + head;
+  const bool aggregates = !OUTPUTS && !SAVES && p.is_first_launch;
+#if USES_WGMMA
+  if (threadIdx.x == 0) p.x.prefetch(), p.B.prefetch(), p.C.prefetch(), p.y_boxes.prefetch();
+#endif
   griddepcontrol_wait();
+  if (aggregates && segment == segments - 1) return;  // no segment follows it
+#if OUTPUTS
+  const float skip = p.D.load_or(0, head, min(first_channel + int(threadIdx.x), int(p.channels) - 1));
+#endif
 
   const Sequence sequence = p.chunks.sequences[index];
   const int count = ceil_div(sequence.end - sequence.start, CHUNK), share = (count + segments - 1) / segments;
@@ -178,7 +182,7 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   if (threadIdx.x == 0) {
     shared.work = own_work, shared.aggregate = aggregate_of(segment);
     shared.final = p.final && segment == segments - 1 ? p.final.at<float>(state_row, first_channel) : nullptr;
-    for (int i = 0; i < 2; ++i) shared.inputs[i].init(3 + OUTPUTS);
+    for (int i = 0; i < 2; ++i) shared.inputs[i].init(OUTPUTS ? 5 : 3);
   }
   __syncthreads();
   const Work& work = SAVES_REGISTERS ? shared.work : own_work;
@@ -196,15 +200,16 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
       if (issues_copies(2)) copies.load(stage.C, p.C, {row, work.side_column, rows, states});
 #endif
     }
+  };
+  const auto end_loads = [&](int turn) {
+#if OUTPUTS
+    if (turn < work.turns && issues_copies(0))
+      shared.inputs[turn & 1].load(shared.stages[turn & 1].scores, work.scores[work.chunk_at(turn)]);
+#endif
     end_copies();
   };
-  load(0), load(1);
-#if OUTPUTS
-  Weighing weighing;
-  if (WEIGHS_DURING_MMAS && work.turns > 0) weighing.load_scores(work.scores[work.first_chunk]);
-#endif
+  load(0), end_loads(0), load(1), end_loads(1);
 
-  const bool aggregates = !OUTPUTS && !SAVES && p.is_first_launch;
   float state[STATE_SUMS] = {}, total_log = 0.f;
   // Visits each pair of accumulators that the state has, with its place in the CTA's rows of one.
   const auto for_state = [&](float* rows, auto visit) {
@@ -235,8 +240,7 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     }
   }
 #if OUTPUTS
-  if (const int own = threadIdx.x; own < CHUNK)
-    shared.skips[own] = p.D.load_or(0, head, first_channel + min(own, work.channels - 1));
+  if (threadIdx.x < CHUNK) shared.skips[threadIdx.x] = skip;
   __syncthreads();
 #endif
 
@@ -245,9 +249,6 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     Stage& stage = shared.stages[turn & 1];
     const Steps& steps = shared.steps[turn & 1];
     const int chunk = work.chunk_at(turn), rows = work.rows_in(chunk);
-#if OUTPUTS
-    if (!WEIGHS_DURING_MMAS) weighing.load_scores(work.scores[chunk]);
-#endif
     shared.inputs[turn & 1].wait<1>(turn / 2);
     if (USES_WGMMA && (min(rows, work.channels) < CHUNK || states < STATES)) {
       trim<WARPGROUP>(stage.x, rows, work.channels), trim<WARPGROUP>(stage.B, rows, states);
@@ -260,8 +261,9 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     total_log += steps.logs[CHUNK - 1];
 
 #if OUTPUTS
-    weighing.load_steps(steps);
-    if (!WEIGHS_DURING_MMAS) weighing.store(shared.weights[0]), __syncwarp();
+    Weighing weighing;
+    weighing.load(stage.scores, steps);
+    if (!WEIGHS_DURING_MMAS) weighing.store(stage.scores), __syncwarp();
     float y[CHUNK / 2] = {};
 #endif
     u32 weighted[OPERANDS];
@@ -274,36 +276,35 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
       for (int i = 0; i < OPERANDS; ++i) weighted[i] = multiply_pairs<INPUT>(weighted[i], to_state.word[i / 2]);
     };
     if (USES_WGMMA || !OUTPUTS) weigh_inputs();
-#pragma unroll
-    for (int part = 0; part < STATES / WIDTH; ++part) {
+    // Rounds a part of the state as an A operand, and lets it decay.
+    const auto begin_part = [&](int part, u32(&rounded)[WIDTH / 4]) {
       float* own = state + part * WIDTH / 2;
-      u32 rounded[WIDTH / 4];
 #pragma unroll
       for (int i = 0; i < WIDTH / 4; ++i)
         rounded[i] = pack_pair<INPUT>(own[2 * i], own[2 * i + 1]), own[2 * i] *= decay, own[2 * i + 1] *= decay;
       if (SAVES) save_state(rounded, work.saved[chunk] + part * WIDTH * CHUNK);
+    };
+    const auto add_inputs = [&](int part) {
+#pragma unroll
+      for (int k = 0; k < K_STEPS; ++k)
+        multiply<WIDTH, true>(state + part * WIDTH / 2, weighted + 4 * k, stage.B + part * WIDTH / BOX_COLUMNS, k);
+    };
+    u32 rounded[WIDTH / 4];
 #if OUTPUTS
+#pragma unroll
+    for (int part = 0; part < STATES / WIDTH; ++part) {
+      if (part > 0) await_mmas(state, y), __syncwarp();  // one part at a time fits in the registers
+      begin_part(part, rounded);
       begin_mmas(state, y, rounded, weighted);
 #pragma unroll
       for (int k = 0; k < WIDTH / K_STEP; ++k)
         multiply<CHUNK, false>(y, rounded + 4 * k, stage.C + part * WIDTH / BOX_COLUMNS, k);
       if (!USES_WGMMA) __syncwarp(), weigh_inputs();  // for each part, in the registers that have just come free
-#else
-      begin_mmas(state, weighted);
-#endif
-#pragma unroll
-      for (int k = 0; k < K_STEPS; ++k)
-        multiply<WIDTH, true>(own, weighted + 4 * k, stage.B + part * WIDTH / BOX_COLUMNS, k);
+      add_inputs(part);
       commit_mmas();
-      if (part + 1 == STATES / WIDTH) break;
-#if OUTPUTS
-      await_mmas(y);
-#endif
-      await_mmas(state), __syncwarp();  // one part at a time fits in the registers
     }
-#if OUTPUTS
     // A chunk always has rows. Without a branch here, the compiler puts half of the MMAs off until after this.
-    if (WEIGHS_DURING_MMAS && rows > 0) weighing.store(shared.weights[0]);
+    if (WEIGHS_DURING_MMAS && rows > 0) weighing.store(stage.scores);
     await_mmas(state, y);
     const float skips[] = {shared.skips[row_of(0)], shared.skips[row_of(2)]};
     const float* from_state = (REVERSE ? steps.leaving : steps.entering) + column_of(0);
@@ -323,18 +324,23 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     publish_boxes();
     begin_mmas(y, x);
 #pragma unroll
-    for (int k = 0; k < K_STEPS; ++k) multiply<CHUNK, false>(y, x + 4 * k, shared.weights, k);
+    for (int k = 0; k < K_STEPS; ++k) multiply<CHUNK, false>(y, x + 4 * k, &stage.scores, k);
     commit_mmas();
     load(turn + 2);
     await_mmas(y);
     store_outputs(y, p, shared, work, chunk);
-    // Only now, since a fence would wait for these loads.
-    if (WEIGHS_DURING_MMAS) weighing.load_scores(work.scores[work.chunk_at(min(turn + 1, work.turns - 1))]);
 #else
+#pragma unroll
+    for (int part = 0; part < STATES / WIDTH; ++part) begin_part(part, rounded);
+    begin_mmas(state, weighted);
+#pragma unroll
+    for (int part = 0; part < STATES / WIDTH; ++part) add_inputs(part);
+    commit_mmas();
     await_mmas(state);
     __syncthreads();
     load(turn + 2);
 #endif
+    end_loads(turn + 2);
   }
   griddepcontrol_launch_dependents();
   if constexpr (OUTPUTS && USES_WGMMA) tma_store_wait<true>();

@@ -52,6 +52,7 @@ nav:
       - guides/distributed.md
       - guides/hyena.md
       - guides/mamba.md
+      - guides/mamba2.md
       - guides/mlp.md
       - guides/nvfp4.md
       - guides/hadamard.md
@@ -67,6 +68,7 @@ nav:
           - reference/api/distributed.md
           - reference/api/compat.md
       - reference/commands.md
+      - reference/architectures.md
       - reference/runtime.md
       - reference/formats.md
       - reference/benchmarks.md

@@ -23,6 +23,7 @@ SHAPES = {
     "hadamard.md": {"y": (8, 13696)},
     "hyena.md": {"y": (2, 1000, 64), "token": (2, 64)},
     "mamba.md": {"token": (2, 32)},
+    "mamba2.md": {"token": (2, 64)},
     "mlp.md": {"y": (2, 100, 64)},
     "moving.md": {"weight": (3, 16)},
     "norm.md": {"q": (2, 100, 4, 64)},

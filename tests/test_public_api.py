@@ -146,6 +146,82 @@ SIGNATURES = {
     "print_activations=False, layer_idx=None, **kwargs)",
     "compat.vortex.hcl_fft_conv": "(h, x1v, x2, D, L, fft_size)",
     "compat.vortex.hcl_compute_filter": "(residues, log_poles, t)",
+    "ssd": "(x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False, *, dt_limit=None, initial_state=None, "
+    "return_final_state=False, cu_seqlens=None)",
+    "ssd_step": "(x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False, *, dt_limit=None, state)",
+    "gated_rms_norm": "(x, z, weight, eps=1e-05, *, group_size=None, norm_before_gate=False)",
+    "distributed.ssd": "(x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False, *, group=None, "
+    "dt_limit=None, initial_state=None, return_final_state=False)",
+    "nn.GatedRMSNorm": "(width, eps=1e-05, group_size=None, norm_before_gate=False, *, device=None, dtype=None)",
+    "nn.GatedRMSNorm.forward": "(self, x, z)",
+    "nn.Mamba2Mixer": "(d_model, d_state=128, d_conv=4, expand=2, headdim=64, ngroups=1, *, d_ssm=None, "
+    "D_has_hdim=False, rmsnorm=True, norm_before_gate=False, A_init_range=(1, 16), dt_min=0.001, dt_max=0.1, "
+    "dt_limit=None, conv_bias=True, bias=False, device=None, dtype=None)",
+    "nn.Mamba2Mixer.forward": "(self, hidden_states, *, initial_state=None, return_final_state=False, "
+    "cu_seqlens=None, padding_mask=None)",
+    "nn.Mamba2Mixer.step": "(self, hidden_states, state)",
+    "nn.Mamba2Mixer.zero_state": "(self, batch)",
+    "compat.install": "()",
+    "compat.uninstall": "()",
+    "compat.mamba_ssm.Block": "(dim, mixer_cls, mlp_cls=<class 'torch.nn.modules.linear.Identity'>, norm_cls=<class "
+    "'torch.nn.modules.normalization.LayerNorm'>, fused_add_norm=False, residual_in_fp32=False)",
+    "compat.mamba_ssm.GatedMLP": "(in_features, hidden_features=None, out_features=None, activation=<function silu at"
+    " 0x7f2202845260>, bias=False, multiple_of=128, device=None, dtype=None)",
+    "compat.mamba_ssm.GenerationMixin": "()",
+    "compat.mamba_ssm.InferenceParams": "(max_seqlen, max_batch_size, seqlen_offset=0, batch_size_offset=0, "
+    "key_value_memory_dict=<factory>, lengths_per_sample=None)",
+    "compat.mamba_ssm.Mamba": "(d_model, d_state=16, d_conv=4, expand=2, dt_rank='auto', dt_min=0.001, dt_max=0.1, "
+    "dt_init='random', dt_scale=1.0, dt_init_floor=0.0001, conv_bias=True, bias=False, use_fast_path=True, "
+    "layer_idx=None, device=None, dtype=None, bimamba_type='none', if_divide_out=False, init_layer_scale=None)",
+    "compat.mamba_ssm.Mamba2": "(d_model, d_state=128, d_conv=4, conv_init=None, expand=2, headdim=64, d_ssm=None, "
+    "ngroups=1, A_init_range=(1, 16), D_has_hdim=False, rmsnorm=True, norm_before_gate=False, dt_min=0.001, "
+    "dt_max=0.1, dt_init_floor=0.0001, dt_limit=(0.0, inf), bias=False, conv_bias=True, chunk_size=256, "
+    "use_mem_eff_path=True, layer_idx=None, process_group=None, sequence_parallel=True, device=None, dtype=None)",
+    "compat.mamba_ssm.MambaConfig": "(d_model=2560, d_intermediate=0, n_layer=64, vocab_size=50277, "
+    "ssm_cfg=<factory>, attn_layer_idx=<factory>, attn_cfg=<factory>, rms_norm=True, residual_in_fp32=True, "
+    "fused_add_norm=True, pad_vocab_size_multiple=8, tie_embeddings=True)",
+    "compat.mamba_ssm.MambaLMHeadModel": "(config, initializer_cfg=None, device=None, dtype=None)",
+    "compat.mamba_ssm.MixerModel": "(d_model, n_layer, d_intermediate=0, vocab_size=0, ssm_cfg=None, "
+    "attn_layer_idx=None, attn_cfg=None, norm_epsilon=1e-05, rms_norm=False, initializer_cfg=None, "
+    "fused_add_norm=False, residual_in_fp32=False, device=None, dtype=None)",
+    "compat.mamba_ssm.RMSNorm": "(hidden_size, eps=1e-05, dropout_p=0.0, device=None, dtype=None)",
+    "compat.mamba_ssm.RMSNormGated": "(hidden_size, eps=1e-05, group_size=None, norm_before_gate=True, device=None, "
+    "dtype=None)",
+    "compat.mamba_ssm.create_block": "(d_model, d_intermediate=0, ssm_cfg=None, attn_layer_idx=None, attn_cfg=None, "
+    "norm_epsilon=1e-05, rms_norm=False, residual_in_fp32=False, fused_add_norm=False, layer_idx=None, device=None,"
+    " dtype=None)",
+    "compat.mamba_ssm.layer_norm_fn": "(x, weight, bias, residual=None, x1=None, weight1=None, bias1=None, eps=1e-06,"
+    " dropout_p=0.0, rowscale=None, prenorm=False, residual_in_fp32=False, is_rms_norm=False, "
+    "return_dropout_mask=False)",
+    "compat.mamba_ssm.layernorm_fn": "(x, weight, bias, z=None, eps=1e-06, group_size=None, norm_before_gate=True, "
+    "is_rms_norm=False)",
+    "compat.mamba_ssm.load_config_hf": "(model_name)",
+    "compat.mamba_ssm.load_state_dict_hf": "(model_name, device=None, dtype=None)",
+    "compat.mamba_ssm.mamba_chunk_scan_combined": "(x, dt, A, B, C, chunk_size, D=None, z=None, dt_bias=None, "
+    "initial_states=None, seq_idx=None, cu_seqlens=None, dt_softplus=False, dt_limit=(0.0, inf), "
+    "return_final_states=False, return_varlen_states=False, state_dtype=None)",
+    "compat.mamba_ssm.mamba_inner_fn_no_out_proj": "(xz, conv1d_weight, conv1d_bias, x_proj_weight, "
+    "delta_proj_weight, A, B=None, C=None, D=None, delta_bias=None, B_proj_bias=None, C_proj_bias=None, "
+    "delta_softplus=True, *, b_rms_weight=None, c_rms_weight=None, dt_rms_weight=None, b_c_dt_rms_eps=1e-06)",
+    "compat.mamba_ssm.mamba_split_conv1d_scan_combined": "(zxbcdt, conv1d_weight, conv1d_bias, dt_bias, A, D, "
+    "chunk_size, initial_states=None, seq_idx=None, dt_limit=(0.0, inf), return_final_states=False, "
+    "activation='silu', rmsnorm_weight=None, rmsnorm_eps=1e-06, outproj_weight=None, outproj_bias=None, "
+    "headdim=None, ngroups=1, norm_before_gate=True, state_dtype=None)",
+    "compat.mamba_ssm.rms_norm_fn": "(x, weight, bias, residual=None, x1=None, weight1=None, bias1=None, eps=1e-06, "
+    "dropout_p=0.0, rowscale=None, prenorm=False, residual_in_fp32=False, return_dropout_mask=False)",
+    "compat.mamba_ssm.rmsnorm_fn": "(x, weight, bias, z=None, eps=1e-06, group_size=None, norm_before_gate=True)",
+    "compat.mamba_ssm.Mamba.forward": "(self, hidden_states, inference_params=None)",
+    "compat.mamba_ssm.Mamba.step": "(self, hidden_states, conv_state, ssm_state)",
+    "compat.mamba_ssm.Mamba.allocate_inference_cache": "(self, batch_size, max_seqlen, dtype=None, **_)",
+    "compat.mamba_ssm.Mamba2.forward": "(self, u, seqlen=None, seq_idx=None, cu_seqlens=None, inference_params=None)",
+    "compat.mamba_ssm.Block.forward": "(self, hidden_states, residual=None, inference_params=None, **mixer_kwargs)",
+    "compat.mamba_ssm.MambaLMHeadModel.forward": "(self, input_ids, position_ids=None, inference_params=None, "
+    "num_last_tokens=0, **mixer_kwargs)",
+    "compat.mamba_ssm.MambaLMHeadModel.generate": "(self, input_ids, max_length, top_k=1, top_p=0.0, min_p=0.0, "
+    "temperature=1.0, return_dict_in_generate=False, output_scores=False, *, repetition_penalty=1.0, "
+    "eos_token_id=None, vocab_size=None, cg=False, enable_timing=False, streamer=None)",
+    "compat.mamba_ssm.MambaLMHeadModel.from_pretrained": "(pretrained_model_name, device=None, dtype=None, **kwargs)",
+    "compat.mamba_ssm.MambaLMHeadModel.save_pretrained": "(self, save_directory)",
 }
 
 
@@ -163,6 +239,7 @@ def test_signature(name):
         "integrations.patching.Forward",
         "integrations.vortex.cascade_forward",
         "integrations.transformers.mixer_forward",
+        "integrations.short_conv.forward",
         "integrations.mlp.mlp_forward",
         "integrations.mlp.recomputing_mlp_forward",
         "integrations.nvfp4.rotations.Scheme",
@@ -174,6 +251,18 @@ def test_signature(name):
         "nn.hyena.HyenaMixer",
         "nn.mamba.MambaMixer",
         "nn.mamba.StepProjection",
+        "nn.mamba2.Mamba2Mixer",
+        "nn.mamba2.GatedRMSNorm",
+        "compat.mamba_ssm.mixers.Mamba",
+        "compat.mamba_ssm.mixers.Mamba2",
+        "compat.mamba_ssm.norms.RMSNorm",
+        "compat.mamba_ssm.norms.RMSNormGated",
+        "compat.mamba_ssm.models.Block",
+        "compat.mamba_ssm.models.BlockWithoutMLP",
+        "compat.mamba_ssm.models.GatedMLP",
+        "compat.mamba_ssm.models.MixerModel",
+        "compat.mamba_ssm.models.MambaConfig",
+        "compat.mamba_ssm.models.MambaLMHeadModel",
         "nn.mlp.GatedMLP",
         "nn.nvfp4.NVFP4Linear",
         "nn.experts.NVFP4Experts",
@@ -193,6 +282,7 @@ def test_every_exported_name_is_listed():
     modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4, "distributed.": ridgeline.distributed}
     modules |= {"models.": ridgeline.models, "generation.": ridgeline.generation}
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
+    modules = {prefix: module for prefix, module in modules.items() if inspect.ismodule(module)}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     exceptions = {"FallbackError", "FallbackWarning", "nvfp4.CheckpointWarning"}
     assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "generation", "models", "nn", "nvfp4"}

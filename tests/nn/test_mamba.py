@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ridgeline.nn import MambaMixer, mamba
+from ridgeline.nn import MambaMixer, recomputing
 from ridgeline.ops.mamba import api
 from tests.common import assert_accurate
 
@@ -95,7 +95,7 @@ def test_compiled_training(real_device):
 def test_a_large_projection_is_all_that_training_keeps(real_device, monkeypatch):
     mixer, x = MambaMixer(16, device=real_device), torch.randn(2, 70, 16, device=real_device, requires_grad=True)
     expected, scans = torch.autograd.grad(mixer(x), [x, *mixer.parameters()], x), []
-    monkeypatch.setattr(mamba, "_LEAST_RECOMPUTED", 2 * 70 * 64)
+    monkeypatch.setattr(recomputing, "_LEAST_VALUES", 2 * 70 * 64)
     monkeypatch.setattr(
         api, "selective_scan", lambda *a, scan=api.selective_scan, **k: scans.append(1) or scan(*a, **k)
     )
@@ -109,3 +109,18 @@ def test_a_large_projection_is_all_that_training_keeps(real_device, monkeypatch)
     assert count_scans(lambda x: torch.utils.checkpoint.checkpoint(mixer, x, use_reentrant=False)) == 2
     mixer.x_proj.register_forward_hook(lambda *_: None)
     assert count_scans(mixer) == 1
+
+
+def test_a_second_run_has_the_weights_of_the_first(monkeypatch):
+    (mixer, other), x = (MambaMixer(16), MambaMixer(16)), torch.randn(2, 9, 16)
+    expected = torch.autograd.grad(other(x), list(other.parameters()), x)
+    monkeypatch.setattr(recomputing, "_LEAST_VALUES", 1)
+    y = torch.func.functional_call(mixer, dict(other.named_parameters()), x)
+    torch.testing.assert_close(torch.autograd.grad(y, list(other.parameters()), x), expected)
+    y = other(x)
+    other.out_proj.requires_grad_(False)
+    torch.testing.assert_close(torch.autograd.grad(y, other.A_log, x)[0], expected[0])
+    y = other(x)
+    other.reset_parameters()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.backward(x)

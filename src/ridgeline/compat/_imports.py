@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ridgeline.compat import causal_conv1d, fast_hadamard_transform, mamba_ssm
 from ridgeline.compat.mamba_ssm import models
 
-_VERSIONS = {"mamba_ssm": "2.3.2", "causal_conv1d": "1.5.0", "fast_hadamard_transform": "1.0.4"}
+_VERSIONS = {"mamba_ssm": "2.3.2", "causal_conv1d": "1.7.0", "fast_hadamard_transform": "1.0.4"}
 # Python shows a module's file when it lacks a name that is imported from it.
 _ORIGIN = "Ridgeline's stand-in, which has only some of that package's names"
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ridgeline.integrations import mamba2, packed, versions
 from ridgeline.integrations.caches import LayerCache
 from ridgeline.integrations.decisions import PatchDecision, known_base, own_class_name
-from ridgeline.nn.mamba import conv_filter, masked, recomputed, scan_arguments
+from ridgeline.nn.mamba import conv_filter, masked, scan_arguments
+from ridgeline.nn.recomputing import recomputed
 from ridgeline.ops.mamba import api, checks, operations
 
 _MIXERS = (
@@ -104,14 +105,14 @@ def inner_norms(mixer: Any) -> list[Any]:
 def _without_cache(mixer: Any, hidden_states: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
     activation = "silu" if mixer.activation in SILU else None
 
-    def run(projected: Tensor) -> Tensor:
+    def run(mixer: Any, projected: Tensor) -> Tensor:
         # Masked after the projection too, whose bias or adapter would otherwise reach the first real tokens.
         x, z = projected.chunk(2, -1)
         x = api.causal_conv1d(masked(x, mask).mT, *conv_filter(mixer), activation, cu_seqlens=cu_seqlens).mT
         arguments = scan_arguments(mixer, masked(x if activation else mixer.act(x), mask), z, inner_norms(mixer))
         return mixer.out_proj(api.selective_scan(*arguments, cu_seqlens=cu_seqlens).mT)
 
-    return recomputed(mixer, run, mixer.in_proj(masked(hidden_states, mask)))
+    return recomputed(run, mixer, mixer.in_proj(masked(hidden_states, mask)))
 
 
 def _mix_packed(mixer: Any, hidden_states: Tensor, cu_seqlens: Tensor) -> Tensor:

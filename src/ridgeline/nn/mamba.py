@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils.checkpoint import checkpoint
 
-from ridgeline.nn.layers import has_hooks
+from ridgeline.nn.recomputing import recomputed
 from ridgeline.ops.mamba import api
-from ridgeline.runtime import checks, torch_private
-from ridgeline.runtime.dispatch import needs_gradients
+from ridgeline.runtime import checks
 from ridgeline.runtime.layouts import working_dtype
 
 _WIDTH_PER_RANK = 16  # of the default step projection
-_LEAST_RECOMPUTED = 2**25  # values of a projection. With fewer, the host's time would count, and the memory would not.
 
 
 class MambaState(NamedTuple):
@@ -79,23 +76,6 @@ def conv_filter(mixer: Any) -> tuple[Tensor, Tensor | None]:
     """Return the weight and the bias of a mixer with the usual submodules."""
     conv = mixer.conv1d
     return conv.weight.squeeze(1), conv.bias
-
-
-def recomputed(mixer: Any, run: Callable[[Tensor], Tensor], projected: Tensor) -> Tensor:
-    """Return `run(projected)`, which goes from a mixer's projection to its output.
-
-    If that is large, the backward pass runs it again up to the last GEMM, and so only 2 of 5 activations are kept. Not
-    if a hook would notice, or if the caller already has a plan for saved tensors, such as gradient checkpointing.
-    """
-    if (
-        torch_private.is_eager()
-        and needs_gradients([projected])
-        and projected.numel() >= _LEAST_RECOMPUTED
-        and not (torch_private.has_saved_tensor_hooks() or torch_private.may_have_global_hooks())
-        and not any(has_hooks(layer) for child in mixer.children() for layer in child.modules())
-    ):
-        return checkpoint(run, projected, use_reentrant=False)
-    return run(projected)
 
 
 def scan_arguments(
@@ -219,17 +199,18 @@ class MambaMixer(nn.Module):
 
         options: dict[str, Any] = {"return_final_state": return_final_state, **keywords}
 
-        def run(projected: Tensor) -> Any:
+        def run(mixer: Any, projected: Tensor) -> Any:
             x, z = projected.chunk(2, -1)
             x = masked(x, padding_mask).mT
-            x = functions.causal_conv1d(x, *conv_filter(self), "silu", initial_state=conv, **options)
+            x = functions.causal_conv1d(x, *conv_filter(mixer), "silu", initial_state=conv, **options)
             x, history = x if return_final_state else (x, conv)
-            arguments = scan_arguments(self, masked(x.mT, padding_mask), z)
+            arguments = scan_arguments(mixer, masked(x.mT, padding_mask), z)
             y = functions.selective_scan(*arguments, initial_state=scan, **options)
-            return (self.out_proj(y[0].mT), MambaState(history, y[1])) if return_final_state else self.out_proj(y.mT)
+            return (mixer.out_proj(y[0].mT), MambaState(history, y[1])) if return_final_state else mixer.out_proj(y.mT)
 
         projected = self.in_proj(masked(hidden_states, padding_mask))
-        return recomputed(self, run, projected) if functions is api and initial_state is None else run(projected)
+        is_alone = functions is api and initial_state is None
+        return recomputed(run, self, projected) if is_alone else run(self, projected)
 
     def step(self, hidden_states: Tensor, state: tuple[Tensor, Tensor]) -> Tensor:
         """Map one (batch, d_model) token to the same shape, updating `state` in place."""

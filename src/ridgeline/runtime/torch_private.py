@@ -135,6 +135,11 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()] if _SEES_HOOKS else [object()]
 
 
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place. This only serves a check, so in doubt nothing has changed."""
+    return getattr(tensor, "_version", 0)
+
+
 def has_saved_tensor_hooks() -> bool:
     """This only saves time, so in doubt there are none."""
     return _top_saved_tensor_hooks is not None and _top_saved_tensor_hooks(True) is not None

@@ -331,7 +331,7 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     store_outputs(y, p, shared, work, chunk);
 #else
 #pragma unroll
-    for (int part = 0; part < STATES / WIDTH; ++part) begin_part(part, rounded);
+    for (int part = 0; part < STATES / WIDTH; ++part) begin_part(part, rounded), __syncwarp();
     begin_mmas(state, weighted);
 #pragma unroll
     for (int part = 0; part < STATES / WIDTH; ++part) add_inputs(part);

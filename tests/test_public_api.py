@@ -229,7 +229,7 @@ SIGNATURES = {
 def test_signature(name):
     signature = inspect.signature(reduce(getattr, name.split("."), ridgeline))
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+    assert re.sub(r" at 0x\w+", "", str(inspect.Signature(bare))) == SIGNATURES[name]
 
 
 @pytest.mark.parametrize(
@@ -282,7 +282,6 @@ def test_every_exported_name_is_listed():
     modules = {"": ridgeline, "nn.": ridgeline.nn, "nvfp4.": ridgeline.nvfp4, "distributed.": ridgeline.distributed}
     modules |= {"models.": ridgeline.models, "generation.": ridgeline.generation}
     modules |= {f"compat.{name}.": getattr(ridgeline.compat, name) for name in ridgeline.compat.__all__}
-    modules = {prefix: module for prefix, module in modules.items() if inspect.ismodule(module)}
     exported = {prefix + name for prefix, module in modules.items() for name in module.__all__}
     exceptions = {"FallbackError", "FallbackWarning", "nvfp4.CheckpointWarning"}
     assert exported - set(SIGNATURES) == exceptions | {"compat", "distributed", "generation", "models", "nn", "nvfp4"}

@@ -165,8 +165,8 @@ SIGNATURES = {
     "compat.uninstall": "()",
     "compat.mamba_ssm.Block": "(dim, mixer_cls, mlp_cls=<class 'torch.nn.modules.linear.Identity'>, norm_cls=<class "
     "'torch.nn.modules.normalization.LayerNorm'>, fused_add_norm=False, residual_in_fp32=False)",
-    "compat.mamba_ssm.GatedMLP": "(in_features, hidden_features=None, out_features=None, activation=<function silu at"
-    " 0x7f2202845260>, bias=False, multiple_of=128, device=None, dtype=None)",
+    "compat.mamba_ssm.GatedMLP": "(in_features, hidden_features=None, out_features=None, activation=<function silu>, "
+    "bias=False, multiple_of=128, device=None, dtype=None)",
     "compat.mamba_ssm.GenerationMixin": "()",
     "compat.mamba_ssm.InferenceParams": "(max_seqlen, max_batch_size, seqlen_offset=0, batch_size_offset=0, "
     "key_value_memory_dict=<factory>, lengths_per_sample=None)",

@@ -130,3 +130,18 @@ def test_a_cache_goes_on_in_chunks():
         positions = torch.arange(5, 12)[None]
         found.append(each(TOKENS[:, 5:], position_ids=positions, past_key_values=cache, use_cache=True).logits)
     torch.testing.assert_close(*found, rtol=1e-3, atol=2e-4)
+
+
+@torch.no_grad()
+def test_a_recording_cache_rolls_back():
+    model, stock = pair("Mamba2", "cpu", time_step_limit=(0.0, torch.inf))
+    cache = transformers.DynamicCache(config=model.config)
+    if not hasattr(cache, "get_recurrent_states_to_keep"):
+        pytest.skip("this transformers cannot roll a recurrent state back")
+    model(TOKENS[:, :2], cache=cache)
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    model(torch.cat([TOKENS[:, 2:7], TOKENS[:, :3]], 1), cache=cache)
+    cache.crop(-3)
+    torch.testing.assert_close(
+        model(TOKENS[:, 7:], cache=cache).logits, stock(TOKENS).logits[:, 7:], rtol=1e-3, atol=2e-4
+    )

@@ -75,6 +75,14 @@ def test_kernels_write_their_gradients_side_by_side(kernel_device, headdim):
         assert (pair[0] - pair[1]).norm() <= 0.01 * pair[1].norm()
 
 
+@pytest.mark.parametrize(("batch", "length"), [(3, 1), (2, 2), (0, 5), (2, 0)])
+def test_one_node_on_the_shortest_inputs(real_device, batch, length):
+    mixer, x = make(real_device), torch.randn(batch, length, 32, device=real_device, requires_grad=True)
+    outputs = mixer(x), mixer(x, return_final_state=True)[0]
+    found = [torch.autograd.grad(y, [x, *mixer.parameters()], x, materialize_grads=True) for y in outputs]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_training_keeps_only_the_input_the_projection_and_the_scan(real_device):
     mixer, x = make(real_device), torch.randn(1, 500, 32, device=real_device, requires_grad=True)
     assert saved_bytes(lambda: mixer(x), mixer) <= 4 * 500 * (32 + mixer.in_proj.out_features + 64) + 1000

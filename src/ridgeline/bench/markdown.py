@@ -13,6 +13,7 @@ from ridgeline.bench.target_checks import over_roofline
 _TITLES = {
     "hyena": "Hyena",
     "mamba": "Mamba",
+    "ssd": "Mamba-2",
     "mlp": "Gated MLP",
     "nvfp4": "NVFP4",
     "experts": "NVFP4 experts",

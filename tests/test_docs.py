@@ -169,3 +169,13 @@ def test_the_figures_of_experts_and_calibration_are_those_of_their_results_files
     assert f"{experts['jobs'][0]['tokens'] / experts['jobs'][0]['time_s']:.0f} tokens a second" in page
     for job in calibration["jobs"]:
         assert job["error"]["passes"] and f"| {job['time_s']:.0f} s, {job['peak_bytes'] / 2**30:.1f} GiB |" in page
+
+
+def test_the_figures_of_mamba2_are_those_of_their_results_file():
+    page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text()
+    found = results.load(ROOT / "benchmarks" / "results" / "h200-ssd.json")
+    assert all(row["error"]["passes"] for row in results.rows(found))
+    for case in [case for case in found["cases"] if case["peers"]]:
+        assert f"| {case['time_us']:,.0f} | {case['peers']['mamba-ssm']['time_us']:,.0f} |" in page
+    for cost in (found["jobs"][0], found["jobs"][0]["peers"]["mamba-ssm"]):
+        assert f"| {1e3 * cost['time_s']:.0f} | {cost['peak_bytes'] / 2**30:.1f} |" in page

@@ -170,6 +170,8 @@ SIGNATURES = {
     "compat.mamba_ssm.GenerationMixin": "()",
     "compat.mamba_ssm.InferenceParams": "(max_seqlen, max_batch_size, seqlen_offset=0, batch_size_offset=0, "
     "key_value_memory_dict=<factory>, lengths_per_sample=None)",
+    "compat.mamba_ssm.LayerNormGated": "(hidden_size, eps=1e-05, group_size=None, norm_before_gate=True, device=None, "
+    "dtype=None)",
     "compat.mamba_ssm.Mamba": "(d_model, d_state=16, d_conv=4, expand=2, dt_rank='auto', dt_min=0.001, dt_max=0.1, "
     "dt_init='random', dt_scale=1.0, dt_init_floor=0.0001, conv_bias=True, bias=False, use_fast_path=True, "
     "layer_idx=None, device=None, dtype=None, bimamba_type='none', if_divide_out=False, init_layer_scale=None)",
@@ -255,6 +257,7 @@ def test_signature(name):
         "nn.mamba2.GatedRMSNorm",
         "compat.mamba_ssm.mixers.Mamba",
         "compat.mamba_ssm.mixers.Mamba2",
+        "compat.mamba_ssm.norms.LayerNormGated",
         "compat.mamba_ssm.norms.RMSNorm",
         "compat.mamba_ssm.norms.RMSNormGated",
         "compat.mamba_ssm.models.Block",

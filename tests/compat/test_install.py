@@ -65,6 +65,17 @@ def test_the_imports_of_caduceus_and_vision_mamba(installed):
     torch.testing.assert_close(residual, x + x.bfloat16())
 
 
+def test_the_gated_norms_as_modules(installed):
+    from mamba_ssm.ops.triton.layernorm_gated import LayerNorm, RMSNorm
+
+    (x, z), functions = torch.randn(2, 3, 8), torch.nn.functional
+    for kind, plain in ((LayerNorm, torch.nn.LayerNorm(8)), (RMSNorm, torch.nn.RMSNorm(8, 1e-5))):
+        for parameter in plain.parameters():
+            torch.nn.init.normal_(parameter)
+        (norm := kind(8)).load_state_dict(plain.state_dict())
+        torch.testing.assert_close((norm(x), norm(x, z)), (plain(x), plain(x) * functions.silu(z)))
+
+
 def test_a_name_that_is_lacking_says_so(installed):
     import mamba_ssm
     from mamba_ssm.modules.mha import MHA

@@ -59,7 +59,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "mamba_ssm.ops.triton.layer_norm": _NORMS,
     "mamba_ssm.ops.triton.layernorm": _NORMS,  # its name before version 2
     "mamba_ssm.ops.triton.layernorm_gated": _from(mamba_ssm, "layernorm_fn rmsnorm_fn")
-    | {"RMSNorm": mamba_ssm.RMSNormGated},
+    | {"LayerNorm": mamba_ssm.LayerNormGated, "RMSNorm": mamba_ssm.RMSNormGated},
     "mamba_ssm.ops.triton.selective_state_update": _from(mamba_ssm, "selective_state_update"),
     "mamba_ssm.ops.triton.ssd_combined": _from(mamba_ssm, "mamba_chunk_scan_combined mamba_split_conv1d_scan_combined"),
     "mamba_ssm.utils.generation": _from(mamba_ssm, "GenerationMixin InferenceParams"),

@@ -17,7 +17,15 @@ from ridgeline.compat.mamba_ssm.models import (
     load_config_hf,
     load_state_dict_hf,
 )
-from ridgeline.compat.mamba_ssm.norms import RMSNorm, RMSNormGated, layer_norm_fn, layernorm_fn, rms_norm_fn, rmsnorm_fn
+from ridgeline.compat.mamba_ssm.norms import (
+    LayerNormGated,
+    RMSNorm,
+    RMSNormGated,
+    layer_norm_fn,
+    layernorm_fn,
+    rms_norm_fn,
+    rmsnorm_fn,
+)
 from ridgeline.compat.mamba_ssm.scans import (
     mamba_inner_fn,
     mamba_inner_fn_no_out_proj,
@@ -30,6 +38,7 @@ __all__ = [
     "GatedMLP",
     "GenerationMixin",
     "InferenceParams",
+    "LayerNormGated",
     "Mamba",
     "Mamba2",
     "MambaConfig",

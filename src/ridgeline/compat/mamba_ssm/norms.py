@@ -148,3 +148,26 @@ class RMSNormGated(GatedRMSNorm):
 
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
         return rmsnorm_fn(x, self.weight, None, z, self.eps, self.group_size, self.norm_before_gate)
+
+
+class LayerNormGated(RMSNormGated):
+    """`layernorm_fn` with a weight and a bias: the `LayerNorm` of `layernorm_gated`."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        group_size: int | None = None,
+        norm_before_gate: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(hidden_size, eps, group_size, norm_before_gate, device, dtype)
+        self.bias = nn.Parameter(torch.zeros_like(self.weight))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        return layernorm_fn(x, self.weight, self.bias, z, self.eps, self.group_size, self.norm_before_gate)

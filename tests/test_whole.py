@@ -35,7 +35,7 @@ def test_the_wheel_is_pure_and_holds_every_source(tmp_path):
     (wheel,) = builders.WheelBuilder(str(Path(__file__).parents[1])).build(
         directory=str(tmp_path), versions=["standard"]
     )
-    sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".json")]
+    sources = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".metal", ".json")]
     assert wheel.endswith("py3-none-any.whl")
     assert {path.relative_to(PACKAGE.parent).as_posix() for path in sources} <= set(zipfile.ZipFile(wheel).namelist())
 

@@ -61,13 +61,18 @@ def _sources(folder):
     return copy
 
 
+def build(source, flags):
+    """Return a source's function `emulate`, which returns a fault or None."""
+    _load_runtime()
+    emulate = ctypes.CDLL(_library(source, flags, KERNEL_FLAGS)).emulate
+    emulate.restype = ctypes.c_char_p
+    return emulate
+
+
 @cache
 def _build(variant):
-    _load_runtime()
-    source = _sources(variant.source.parent) / variant.source.name
-    emulate = ctypes.CDLL(_library(source, variant.flags(), KERNEL_FLAGS)).emulate
+    emulate = build(_sources(variant.source.parent) / variant.source.name, variant.flags())
     emulate.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_longlong]
-    emulate.restype = ctypes.c_char_p
     return emulate
 
 

@@ -9,7 +9,8 @@ import torch
 import ridgeline
 from ridgeline import nvfp4
 from ridgeline.nn import NVFP4Experts
-from ridgeline.nn.fp8 import E4M3, FP8Linear
+from ridgeline.nn.fp8 import FP8Linear
+from ridgeline.runtime.e4m3 import E4M3
 from tests.common import DATA
 from tests.quantization import models, writers
 from tests.quantization.models import edit_json, edit_tensors, safetensors

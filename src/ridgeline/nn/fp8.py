@@ -16,9 +16,8 @@ from torch.nn.functional import linear
 from ridgeline.nn.quantized import Mergeable, QuantizedLinear, change_class
 from ridgeline.ops.norm.api import FP8Rows, to_fp8
 from ridgeline.runtime.dispatch import autocast
+from ridgeline.runtime.e4m3 import E4M3, widened
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes
-
-E4M3 = torch.float8_e4m3fn
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -72,7 +71,7 @@ def gemm(x: Tensor | FP8Rows, codes: Tensor, scales: Tensor, bias: Tensor | None
 
 def expanded(codes: Tensor, scales: Tensor, block: tuple[int, int] | None, dtype: torch.dtype) -> Tensor:
     """`scales` are one for each row, or one for each block of so many rows and columns."""
-    values, (rows, columns) = codes.view(E4M3).to(dtype), codes.shape
+    values, (rows, columns) = widened(codes, dtype), codes.shape
     if block is None:
         return values.mul_(scales[:, None])
     of_rows = scales.repeat_interleave(block[0], 0)[:rows]

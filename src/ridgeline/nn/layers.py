@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ridgeline.nn.fp8 import E4M3, FP8Linear
+from ridgeline.nn.fp8 import FP8Linear
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.ops.mlp.api import as_matrix
 from ridgeline.ops.mlp.calls import GemvOnly, Matrix
 from ridgeline.runtime import torch_private
+from ridgeline.runtime.e4m3 import E4M3
 
 
 def replaced_forward(module: nn.Module, slot: str = "forward") -> Any:

@@ -20,7 +20,7 @@ from ridgeline.integrations.decisions import known_base
 from ridgeline.integrations.nvfp4.rotations import StoredRotation, attached
 from ridgeline.io import checkpoints
 from ridgeline.nn.experts import NVFP4Experts
-from ridgeline.nn.fp8 import E4M3, FP8Linear
+from ridgeline.nn.fp8 import FP8Linear
 from ridgeline.nn.nvfp4 import NVFP4Linear
 from ridgeline.nn.quantized import Quantized
 from ridgeline.ops.mlp.experts.calls import PARTS
@@ -30,6 +30,7 @@ from ridgeline.quantization.extras import require_transformers
 from ridgeline.quantization.names import Names
 from ridgeline.quantization.selection import PRETRAINED, is_router
 from ridgeline.runtime import checks
+from ridgeline.runtime.e4m3 import E4M3
 
 _SHARD_BYTES = 4 * 10**9
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ridgeline.io.checkpoints import CONFIG, MODELOPT_CONFIG, read_json
-from ridgeline.ops.nvfp4.calls import BLOCK, NAN_SCALE_BYTE, SCALE_DTYPE
+from ridgeline.ops.nvfp4.calls import BLOCK, SCALE_DTYPE
 from ridgeline.quantization import transforms
 from ridgeline.runtime import checks
+from ridgeline.runtime.e4m3 import NAN_BYTE
 
 SCHEME_KEYS = ("quantization_config", "compression_config")
 _FORMAT, _FP8_FORMAT, _MIXED_FORMAT = "nvfp4-pack-quantized", "float-quantized", "mixed-precision"
@@ -50,7 +51,7 @@ class Scheme(NamedTuple):
 def check_scales(name: str, layout: Layout, codes: Tensor, scales: Tensor, global_scale: Tensor) -> None:
     """Refuse a layer's stored scales if no quantiser could have meant them."""
     key, bits = f"{name}.{layout.scales}", scales.view(torch.uint8)
-    if (bits & NAN_SCALE_BYTE == NAN_SCALE_BYTE).any():
+    if (bits & NAN_BYTE == NAN_BYTE).any():
         raise ValueError(f"{key} holds a NaN")
     if (bits > _MINUS_ZERO).any():
         raise ValueError(f"{key} holds a negative scale")

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ridgeline.nn import fp8
-from ridgeline.ops.nvfp4.calls import BLOCK, NAN_SCALE_BYTE, SCALE_DTYPE
+from ridgeline.ops.nvfp4.calls import BLOCK, SCALE_DTYPE
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor, as_bytes
 from ridgeline.quantization import schemes
 from ridgeline.runtime import checks
+from ridgeline.runtime.e4m3 import E4M3, NAN_BYTE
 from ridgeline.runtime.launch import ceil_div
 
 _STACKED = re.compile(r"(?P<owner>.*)\.(?P<layers>gate_up|up|down)_proj")
@@ -47,7 +48,7 @@ def quantised_layers(tensors: dict[str, Tensor], layout: schemes.Layout) -> dict
     found = {key.rpartition(".")[0]: key for key, tensor in tensors.items() if _is_packed(key, tensor, layout)}
     for key, tensor in tensors.items():
         name, _, part = key.rpartition(".")
-        if part == "weight" and tensor.dtype == fp8.E4M3 and any(f"{name}.{own}" in tensors for own in _FP8_SCALES):
+        if part == "weight" and tensor.dtype == E4M3 and any(f"{name}.{own}" in tensors for own in _FP8_SCALES):
             found[name] = key
     return found
 
@@ -98,7 +99,7 @@ def _take_fp8(tensors: dict[str, Tensor], name: str, shape: Sequence[int], schem
     key = next(f"{name}.{own}" for own in _FP8_SCALES if f"{name}.{own}" in tensors)
     codes, scales = tensors.pop(f"{name}.weight"), tensors.pop(key)
     checks.shape(f"{name}.weight", codes, tuple(shape), "(N, K)")
-    if (codes.view(torch.uint8) & NAN_SCALE_BYTE == NAN_SCALE_BYTE).any():
+    if (codes.view(torch.uint8) & NAN_BYTE == NAN_BYTE).any():
         raise ValueError(f"{name}.weight holds a NaN")
     if scales.dtype not in checks.FLOATS:
         raise ValueError(f"{key} has dtype {scales.dtype}, expected a float of 16 bits or more")
@@ -119,7 +120,7 @@ def take_weight(tensors: dict[str, Tensor], name: str, shape: Sequence[int], sch
     if key in tensors and _is_packed(key, tensors[key], scheme.layout):
         return _take_nvfp4(tensors, name, shape, scheme.layout)
     if any(f"{name}.{own}" in tensors for own in _FP8_SCALES):
-        if f"{name}.weight" in tensors and tensors[f"{name}.weight"].dtype == fp8.E4M3:
+        if f"{name}.weight" in tensors and tensors[f"{name}.weight"].dtype == E4M3:
             return _take_fp8(tensors, name, shape, scheme)
         take(tensors, key)
     dense = take(tensors, f"{name}.weight")

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline.models.evo2.config import VOCABULARY
-from ridgeline.nn.fp8 import E4M3, straight_through
+from ridgeline.nn.fp8 import straight_through
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import autocast
+from ridgeline.runtime.e4m3 import E4M3, rounded, widened
 from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
 LARGEST = torch.finfo(E4M3).max
@@ -27,7 +28,7 @@ _CHUNK_VALUES = {"cpu": 2**19, "cuda": 2**26}  # products at a time: a CPU does 
 
 
 def to_e4m3(x: Tensor, scale: Tensor) -> Tensor:
-    return (x.float() * scale).clamp_(-LARGEST, LARGEST).to(E4M3)
+    return rounded((x.float() * scale).clamp_(-LARGEST, LARGEST))
 
 
 def _truncated(x: Tensor, fraction_bits: int) -> Tensor:
@@ -48,7 +49,7 @@ def hopper_matmul(a: Tensor, b: Tensor) -> Tensor:
     total = torch.zeros(len(a), len(b), dtype=torch.float32, device=a.device)
     rows = max(_CHUNK_VALUES.get(a.device.type, _CHUNK_VALUES["cpu"]) // (len(b) * _STEP), 1)
     for a_step, b_step in zip(a.split(_STEP, 1), b.split(_STEP, 1), strict=True):
-        a_step, b_step = a_step.float(), b_step.float().T.contiguous()
+        a_step, b_step = widened(a_step), widened(b_step).T.contiguous()
         b_exponents = _exponents(b_step)
         for sums, factors in zip(total.split(rows), a_step.split(rows), strict=True):
             largest = (_exponents(factors)[..., None] * b_exponents).amax(1).maximum(_truncated(sums.abs(), 0))
@@ -93,7 +94,7 @@ class TokenTable(nn.Module):
 
 
 def _expanded(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return (weight.float() * scales[1].float().reciprocal()).to(dtype)
+    return (widened(weight) * scales[1].float().reciprocal()).to(dtype)
 
 
 def _scaled_product(weight: Tensor, scales: Tensor, x: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from ridgeline.models.evo2 import compression, fp8
 from ridgeline.models.evo2.config import Config
 from ridgeline.models.evo2.model import Network
 from ridgeline.models.evo2.placement import FLOAT32, Placement
+from ridgeline.runtime import e4m3
 
 # Where Arc's name differs, and the axis of size 1 that its tensor has.
 _ARC_FILTERS = {
@@ -25,7 +26,6 @@ _ARC_FILTERS = {
     "filter.skip": ("filter.D", None),
 }
 _ARC_UNUSED = ("unembed.weight", "._extra_state", ".filter.t")
-_E4M3_NAN = 0x7F
 _SAMPLED_VALUES = 1021  # of each tensor. A prime, so that they do not all lie in a few columns.
 _RANDOM_INPUT_RANGE = 8  # of a normalised activation
 
@@ -61,7 +61,7 @@ def require_shapes(found: Mapping[str, Any], expected: Mapping[str, tuple[int, .
 def _require_finite(name: str, tensor: Tensor, source: object) -> Tensor:
     is_sound = tensor < math.inf if name.endswith("log_poles") else tensor.isfinite()
     if name.endswith(".scales"):  # NVFP4's are E4M3 bytes
-        is_sound &= tensor > 0 if tensor.is_floating_point() else tensor < _E4M3_NAN
+        is_sound &= tensor > 0 if tensor.is_floating_point() else tensor < e4m3.NAN_BYTE
     if not is_sound.all():
         raise ValueError(f"{name} in {source} holds a NaN, an infinity or a scale that is not positive")
     return tensor

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ridgeline.ops.norm.calls import GatedBackwardCall, GatedCall, NormBackwardCall, NormCall, ToFP8Call
+from ridgeline.runtime import e4m3
 from ridgeline.runtime.layouts import flat_rows, working_dtype
 
 _EXPONENT_BITS = 0x7F800000
@@ -79,7 +80,7 @@ def to_fp8(call: ToFP8Call) -> list[Tensor]:
     values = (call.x if call.factor is None else call.x * call.factor).float()
     binade = (values.view(torch.int32) & _EXPONENT_BITS).amax(-1, keepdim=True).view(torch.float32)
     scales = (binade / _HEADROOM).clamp(min=torch.finfo(torch.float32).tiny)
-    return [(values / scales).to(torch.float8_e4m3fn), scales]
+    return [e4m3.rounded(values / scales), scales]
 
 
 def rms_norm_fp8(call: NormCall) -> list[Tensor]:

@@ -10,7 +10,6 @@ from torch import Tensor
 BLOCK = 16  # values that share a scale
 BLOCK_BYTES = BLOCK // 2
 SCALE_DTYPE = torch.float8_e4m3fn
-NAN_SCALE_BYTE = 0x7F  # with either sign
 
 
 class LinearCall(NamedTuple):

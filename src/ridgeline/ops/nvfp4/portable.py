@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,13 +11,13 @@ from torch import Tensor
 from ridgeline.ops.nvfp4 import calls, expanded
 from ridgeline.ops.nvfp4.calls import (
     BLOCK,
-    NAN_SCALE_BYTE,
     DequantizeCall,
     GemvCall,
     LinearCall,
     QuantizeCall,
     scale_of_rows,
 )
+from ridgeline.runtime import e4m3
 from ridgeline.runtime.layouts import flat_rows
 
 _CHUNK_VALUES = 2**20
@@ -30,22 +29,13 @@ _SEARCH_OFFSETS = (-2, -1, 1, 2, 3, 4, 5, 6)
 _SIGN = 8
 
 
-@cache
-def _float_format(exponent_bits: int, fraction_bits: int) -> list[float]:
-    """Return the non-negative values of a small float, in the order of their codes."""
-    steps, bias = 2**fraction_bits, 2 ** (exponent_bits - 1) - 1
-    fields = (divmod(code, steps) for code in range(2**exponent_bits * steps))
-    return [(min(exponent, 1) + fraction / steps) * 2.0 ** (max(exponent, 1) - bias) for exponent, fraction in fields]
-
-
 class _Tables:
     def __init__(self, device: torch.device) -> None:
-        self.magnitudes = torch.tensor(_float_format(2, 1), dtype=torch.float32, device=device)
+        self.magnitudes = torch.tensor(e4m3.float_format(2, 1), dtype=torch.float32, device=device)
         values = torch.cat([self.magnitudes, -self.magnitudes])
         # A byte's two values as one element, since gathering single elements is several times as fast as rows.
         self.pairs = torch.cartesian_prod(values, values).flip(1).view(torch.int64).flatten()
-        scales = torch.tensor([*_float_format(4, 3)[:-1], math.nan], dtype=torch.float32, device=device)
-        self.scales = torch.cat([scales, -scales])
+        self.scales = e4m3.values_of_bytes(device)
 
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
@@ -69,10 +59,7 @@ def dequantize(call: DequantizeCall) -> list[Tensor]:
 
 
 def _nearest_scale_bytes(scales: Tensor) -> Tensor:
-    scales = scales.nan_to_num(1).clamp(_float_format(4, 3)[_LEAST_SCALE_BYTE], _LARGEST_SCALE)
-    binade = ((scales.view(torch.int32) >> 23) - 121).clamp(min=0)  # 0 up to twice the least normal number, 2^-6
-    steps_a_unit = (127 + 9 - binade << 23).view(torch.float32)
-    return 8 * binade + (scales * steps_a_unit).round().int()
+    return e4m3.nearest_bytes(scales.nan_to_num(1).clamp(e4m3.float_format(4, 3)[_LEAST_SCALE_BYTE], _LARGEST_SCALE))
 
 
 def _nearest_codes(sizes: Tensor) -> Tensor:
@@ -128,7 +115,7 @@ def quantize(call: QuantizeCall, importance: Tensor | None = None, chunk_values:
         codes = _nearest_codes(sizes / units[..., None]).nan_to_num_().to(torch.uint8)
         codes = codes.add_(values.signbit(), alpha=_SIGN).flatten(1)
         flat_rows(results["codes"])[rows] = codes[:, 0::2] | codes[:, 1::2] << 4
-        flat_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, NAN_SCALE_BYTE)
+        flat_rows(results["scales"])[rows] = torch.where(peaks.isfinite(), scale_bytes, e4m3.NAN_BYTE)
     return list(results.values())
 
 

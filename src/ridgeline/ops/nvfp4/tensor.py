@@ -90,7 +90,7 @@ class NVFP4Tensor:
         """Return the same values on another device."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a device, got {device!r}; for another dtype, use dequantize")
-        parts = (self.codes, self.scales, self.global_scale)
+        parts = (self.codes, self.scales.view(torch.uint8), self.global_scale)  # MPS copies no FP8
         return NVFP4Tensor(*(part.to(device, non_blocking=non_blocking) for part in parts))
 
     def __repr__(self) -> str:

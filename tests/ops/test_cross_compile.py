@@ -35,6 +35,7 @@ def kernels(gpu):
     yield from mlp_variants.kernels(gpu, exhaustive)
     yield from nvfp4_variants.kernels(gpu, exhaustive)
     yield from variants.small_kernels()
+    yield from variants.short_block_kernels(gpu, exhaustive)
     yield from variants.fft_kernels(gpu, exhaustive)
     if exhaustive:
         for element in ELEMENTS:

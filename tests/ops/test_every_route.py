@@ -115,7 +115,25 @@ def hyena_short_sequences_steps_and_shards(patch, device, kind):
     return results, both_passes(mixer, z)
 
 
-@route([*map(FftRoute, fft_routes.CORE_POINTS), FftRoute(512, 3, 1), FftRoute(4096, 2), FftRoute(512, 32)])
+@route()
+def hyena_short_block(patch, device):
+    return both_passes(make_mixer("fir7", 128, device, BF16), torch.randn(2, 403, 384).to(device, BF16))
+
+
+@route(LAYOUTS)
+def fft_conv_of_few_taps(patch, device, layout):
+    u, gate = (sequence((2, 5, 403), device, BF16, layout) for _ in range(2))
+    return ridgeline.fft_conv(u, torch.randn(5, 7).to(device), gate=gate)
+
+
+@route(
+    [
+        *map(FftRoute, fft_routes.fused_points(HOPPER, backward=True)),
+        FftRoute(512, 3, 1),
+        FftRoute(4096, 2),
+        FftRoute(512, 32),
+    ]
+)
 def fft_conv(patch, device, chosen):
     def choose(gpu, shape):
         return fft_routes.in_chunks(fft_routes.windowed(chosen, shape), gpu, shape, 32 * chosen.size)

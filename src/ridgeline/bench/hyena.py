@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import baselines, hyena_baselines
+from ridgeline.bench import baselines, cudnn_baselines, hyena_baselines
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.nn import HyenaMixer
 from ridgeline.ops.hyena import api, reference
 from ridgeline.ops.hyena.calls import BlockCall, FftCall, FilterCall
 from ridgeline.ops.hyena.kernels import fft
-from ridgeline.ops.hyena.kernels.filters import route_of
+from ridgeline.ops.hyena.kernels.filters import route_of, route_of_convolution
 from ridgeline.runtime.device import why_no_kernels
 
 _MODES = 16
@@ -24,7 +24,8 @@ _REFERENCE_CHUNK = 2**24  # elements that the float64 reference takes at once
 _LONG, _SHORT = 65536, 8192
 # By taps (None for modes), then by length.
 _TARGETS = {7: {_LONG: 1.2, _SHORT: 1.4}, 128: {_LONG: 1.5, _SHORT: 1.9}, None: {_LONG: 1.5, _SHORT: 1.9}}
-_BLOCK_TARGETS = {_LONG: 2.0, _SHORT: 2.5}
+_BLOCK_TARGETS = {_LONG: 1.25, _SHORT: 1.4}
+_FULL_FFT_TARGET = 1.3  # times cuDNN's speed
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,14 @@ def _block(setting: Setting, device: torch.device) -> Instance:
     route = _route(BlockCall(z, *weights, setting.channels, True))
     if setting.length == 1:
         return Instance(partial(mixer.step, z[:, 0], mixer.zero_state(1)), lambda dtype: exact(dtype)[:, 0], route)
-    return Instance(partial(mixer, z), exact, route, setting.baselines(hyena_baselines.block, mixer, z))
+    others = setting.baselines(hyena_baselines.block, mixer, z)
+    if setting.with_baselines and setting.taps == 7:
+        others |= cudnn_baselines.offered(z, cudnn_baselines.block, mixer, z)
+    return Instance(partial(mixer, z), exact, route, others)
+
+
+def _fft_route(call: FftCall) -> str:
+    return "portable" if why_no_kernels(call.u.device) else (route_of_convolution(call) or fft.route_of(call)).name
 
 
 def _fft(setting: Setting, device: torch.device) -> Instance:
@@ -136,8 +144,18 @@ def _fft(setting: Setting, device: torch.device) -> Instance:
     return Instance(
         partial(api.fft_conv, u, h, skip, gate=gate),
         lambda dtype: setting.in_chunks(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0), (skip, 0), (gate, 1)),
-        "portable" if why_no_kernels(device) else fft.route_of(FftCall(u, h, skip, gate)).name,
+        _fft_route(FftCall(u, h, skip, gate)),
         setting.baselines(hyena_baselines.fft_conv, u, h, skip, gate),
+    )
+
+
+def _ungated_fft(setting: Setting, device: torch.device) -> Instance:
+    u, h, *_ = setting.fft_inputs(device)
+    return Instance(
+        partial(api.fft_conv, u, h),
+        lambda dtype: setting.in_chunks(partial(reference.fft_conv, dtype=dtype), (u, 1), (h, 0)),
+        _fft_route(FftCall(u, h)),
+        cudnn_baselines.offered(u, cudnn_baselines.fft_conv, u, h),
     )
 
 
@@ -164,11 +182,13 @@ def _step_case(setting: Setting) -> Case:
     return setting.case(f"step, {setting.label}", _block, 4 * setting.activation_bytes + 2 * setting.channels * size)
 
 
-def _fft_case(setting: Setting) -> Case:
+def _fft_case(setting: Setting, gated: bool = True) -> Case:
     name = "fft_conv, full length" if setting.taps is None else f"fft_conv, {setting.label}"
-    return setting.case(
-        name, _fft, 3 * setting.activation_bytes + 4 * setting.groups * (setting.taps or setting.length)
-    )
+    moved = 2 * setting.activation_bytes + 4 * setting.groups * (setting.taps or setting.length)
+    if gated:
+        return setting.case(name, _fft, moved + setting.activation_bytes)
+    target = _FULL_FFT_TARGET if setting.taps is None else None
+    return replace(setting.case(f"{name}, no gate", _ungated_fft, moved), baseline_target=target)
 
 
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
@@ -197,3 +217,5 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         yield from (make(replace(s, **changes)) for make in (_filter_case, _block_case) for s in settings)
     yield from (_filter_case(replace(s, channel_last=True)) for s in settings)
     yield _fft_case(replace(settings[1], channel_last=True))
+    for taps, length in ((7, _LONG), (128, _LONG), (None, _SHORT)) if on_gpu else ():
+        yield _fft_case(Setting(taps, channels, length), gated=False)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline.bench import baselines, mamba_baselines
+from ridgeline.bench import baselines, cudnn_baselines, mamba_baselines
 from ridgeline.bench.case import Case, Instance, for_reference
 from ridgeline.ops.mamba import api, operations, reference
 from ridgeline.ops.mamba.calls import ConvBackwardCall, ConvCall, ScanBackwardCall, ScanCall, TrainingScanCall
@@ -124,7 +124,7 @@ def _conv(passes: str, setting: Setting, device: torch.device) -> Instance:
         run if passes == "forward" else partial(operations.CONV_BACKWARD, call, unchecked),
         partial(_in_chunks, partial(reference.causal_conv1d, activation="silu"), inputs, CONV_AXES, dy, 1),
         _route(conv, call),
-        mamba_baselines.conv(inputs, dy),
+        mamba_baselines.conv(inputs, dy) | cudnn_baselines.offered(x, cudnn_baselines.conv, *inputs, True, dy),
     )
 
 

@@ -21,6 +21,7 @@ from ridgeline.distributed.ranks import Ranks
 from ridgeline.runtime.dispatch import unchecked
 
 _BACKWARD_TARGET, _VORTEX_TARGET, _PACKED_TARGET, _SHARD_TARGET = 3.0, 8.0, 1.2, 1.6
+_CUDNN_TARGET, _CUDNN_LENGTH = 1.25, 8192
 _SEQUENCES, _MANY_SEQUENCES = 16, 64
 _RANKS = 3
 _FEW_GROUPS = 4  # enough to check sequences, though not the weights' gradients
@@ -91,6 +92,11 @@ def _against_vortex(problem: Problem) -> Instance:
     vortex = {"vtx autograd": problem.vortex} if baselines.vortex() else {}
     run = _passes(problem, True, problem.function)
     return _instance(problem, run, problem.definition, range(len(problem.inputs)), **vortex)
+
+
+def _against_cudnn(problem: Problem) -> Instance:
+    run = _passes(problem, True, problem.function)
+    return _instance(problem, run, problem.definition, range(len(problem.inputs)), **problem.cudnn)
 
 
 def _packed(count: int, both: bool, problem: Problem) -> Instance:
@@ -172,6 +178,9 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if quick:
         return
 
+    if on_gpu:
+        short_block = replace(base, kind="block", length=_CUDNN_LENGTH)
+        yield _case(short_block, "both passes", _against_cudnn, [0, 1], baseline_target=_CUDNN_TARGET)
     for both, name in ((False, "forward"), (True, "both passes")):
         passes = [0, 1] if both else [0]
         for setting in (*hyena, *mamba):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ridgeline import distributed
-from ridgeline.bench import hyena, hyena_baselines, mamba
+from ridgeline.bench import cudnn_baselines, hyena, hyena_baselines, mamba
+from ridgeline.bench.case import Baselines
 from ridgeline.distributed.api import block as sharded_block
 from ridgeline.ops.hyena import api, calls, checks, operations, reference
 from ridgeline.ops.hyena.calls import BlockCall, FilterCall
@@ -81,6 +82,7 @@ class Problem:
     backward: Any = None  # returns that pass's operation, and its call
     on_shard: Any = None
     vortex: Any = None  # prepares both passes on vortex's PyTorch path
+    cudnn: Baselines = field(default_factory=dict)  # likewise
     checked_groups: int = _CHECKED_CHANNELS  # at each end
 
     @property
@@ -128,7 +130,7 @@ def _block(setting: Setting, device: torch.device) -> Problem:
 
     def filled(*given: Tensor) -> list[Any]:
         values = iter(given)
-        return [None if field is None else next(values) for field in fields]
+        return [None if each is None else next(values) for each in fields]
 
     def call(*given: Tensor, **options: Any) -> BlockCall:
         return BlockCall._make([*filled(*given), setting.channels, True, *BlockCall._field_defaults.values()])._replace(
@@ -144,10 +146,11 @@ def _block(setting: Setting, device: torch.device) -> Problem:
         *(inputs, [2, *[0] * (len(inputs) - 1)], mixer.groups, dy, 2),
         lambda *given, **options: operations.BLOCK(call(*given, **options), checks.block_sequence)[0],
         lambda *given, dtype: partial(reference.block, dtype=dtype)(*filled(*given)),
-        _route(call(*inputs)),
+        _route(calls.BlockBackwardCall(*call(*inputs), dy)),
         backward=gradients,
         on_shard=lambda *given, group: sharded_block(call(*given), group)[0],
         vortex=partial(hyena_baselines.training, mixer, dy, z),
+        cudnn=cudnn_baselines.offered(z, cudnn_baselines.block, mixer, z, dy),
         checked_groups=setting.checked_groups,
     )
 

@@ -77,6 +77,22 @@ def test_accuracy_of_the_block(device, kind, dtype):
     check_mixer(mixer, torch.randn(2, 700, 3 * channels).to(device, dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@given(
+    sizes=st.tuples(st.integers(1, 3), st.integers(64, 600), st.sampled_from([64, 128])),
+    taps=st.integers(1, 7),
+    skip=st.booleans(),
+    offset=st.sampled_from([0, 1, 8]),
+)
+def test_the_short_block(kernel_device, monkeypatch, dtype, sizes, taps, skip, offset):
+    torch.manual_seed(0)
+    monkeypatch.delattr(backward_routes, "choose", raising=False)  # the general kernel's
+    batch, length, channels = sizes
+    mixer = make_mixer(f"fir{taps}", channels, kernel_device, dtype, groups=channels // 2, skip=skip)
+    padded = torch.full((batch, length + 1, 3 * channels + 8), math.nan, device=kernel_device, dtype=dtype)
+    check_mixer(mixer, padded[:, 1:, offset : offset + 3 * channels].normal_())
+
+
 @pytest.mark.parametrize("kind", ["fir1", "fir17", "fir129", "fir257", "fir300", "modal1", "modal17", "modal64"])
 def test_filter_sizes(kernel_device, kind):
     inner = Filter.make(kind, 4, 2, kernel_device)

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import ridgeline
 from ridgeline.compat import vortex
-from ridgeline.ops.hyena import backward_routes, fft_routes, portable, reference
+from ridgeline.ops.hyena import fft_routes, portable, reference, routes
 from ridgeline.ops.hyena.fft_routes import FftRoute
+from ridgeline.runtime import device as devices
 from tests.common import (
     DTYPES,
     GPUS,
@@ -49,10 +50,19 @@ def test_accuracy(device, layout, dtype, length, taps):
     check((2, 3 * groups, length), groups, taps, device, dtype, layout)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@given(sizes=st.tuples(*(st.integers(n // 400 + 1, n) for n in (40, 5, 700))), taps=st.integers(1, 16))
+def test_short_filters_take_no_transform(kernel_device, monkeypatch, layout, sizes, taps):
+    torch.manual_seed(0)
+    monkeypatch.delattr(fft_routes, "choose", raising=False)
+    batch, groups, length = sizes
+    check((batch, 2 * groups, length), groups, taps, kernel_device, layout=layout)
+
+
 @pytest.fixture
 def force(monkeypatch):
     """Make the FFT kernels take a route of one's choice, in chunks of so many rows."""
-    monkeypatch.setattr(backward_routes, "choose", lambda *_: None)  # so that short filters take the transforms too
+    monkeypatch.setattr(routes, "blocks_for", lambda *_: None)  # so that short filters take the transforms too
     monkeypatch.setattr(portable, "_CPU_CHUNK", 1024)
 
     def set_route(route, rows):
@@ -78,8 +88,12 @@ def test_any_shape_across_chunks(device, force, radix, layout, sizes, taps, rows
     check((batch, groups * channels_per_group, length), groups, taps, device, layout=layout)
 
 
-@pytest.mark.parametrize("route", [FftRoute(1024), FftRoute(4096), FftRoute(512, 6), FftRoute(512, 3, 1)], ids=repr)
+@pytest.mark.parametrize(
+    "route", [FftRoute(1024), FftRoute(4096), FftRoute(8192), FftRoute(512, 6), FftRoute(512, 3, 1)], ids=repr
+)
 def test_routes(kernel_device, force, guard_bands, route):
+    if route.points not in fft_routes.fused_points(devices.gpu(kernel_device), backward=True):
+        pytest.skip("this GPU does not take that route")
     force(route, 4)
     for length, taps in ((route.size // 2 + 1, route.size // 2), (route.size + 5, route.size // 4)):
         check((1, 2, length), 1, taps, kernel_device)

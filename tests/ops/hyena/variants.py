@@ -5,7 +5,7 @@ from itertools import product
 import torch
 
 from ridgeline.ops.hyena import backward_routes, fft_routes, routes
-from ridgeline.ops.hyena.kernels import backward, batched_step, fft, modal_filter
+from ridgeline.ops.hyena.kernels import backward, batched_step, fft, modal_filter, short_block
 from ridgeline.ops.hyena.kernels.filters import kernel_for
 from ridgeline.ops.hyena.routes import Features
 from tests.common import ELEMENTS
@@ -13,7 +13,7 @@ from tests.common import ELEMENTS
 EVO2 = {"short_taps": 3, "triples": True}
 EVERY_OPTION = {"short_taps": 4, "short_bias": True, "masked": True, "masks_input": True, "flipped": True}
 SHIFTED = EVO2 | {"shifted": True}
-OPTIONS = ({}, EVO2, EVERY_OPTION, SHIFTED, {"shifted": True})
+OPTIONS = ({}, EVO2, EVERY_OPTION, SHIFTED, {"shifted": True}, {"valued": False})
 
 
 SIZES = [
@@ -70,6 +70,13 @@ def small_kernels():
     yield from (batched_step.kernel_for(torch.bfloat16, size == 16, size) for size in (7, 16, 128))
 
 
+def short_block_kernels(gpu, exhaustive):
+    for element in ("bf16", "f16") if exhaustive else ("bf16",):
+        shape = backward_routes.Shape(1, 4096, 8192, 7)
+        route = backward_routes.choose_short_block(gpu, Features(element, False, **EVO2), shape)
+        yield short_block.kernel_for(element, False, route.stages, route.blocks_per_sm)
+
+
 def fft_kernels(gpu, exhaustive):
     """By default those that need the most registers."""
     ways = (False, True) if exhaustive else (True,)
@@ -77,6 +84,9 @@ def fft_kernels(gpu, exhaustive):
     elements = [None, *((e, h) for e in ELEMENTS for h in ELEMENTS)] if exhaustive else [None, ("bf16", "f32")]
     for points in fft_routes.CORE_POINTS[0 if exhaustive else -1 :]:
         yield from (fft.core_kernel(gpu, points, way, pair) for pair in elements for way in ways)
+    for way in (False, True):
+        if fft_routes.WIDE_POINTS in fft_routes.fused_points(gpu, way):
+            yield from (fft.core_kernel(gpu, fft_routes.WIDE_POINTS, way, pair) for pair in elements[1:])
     edges = (
         product(fft_routes.EDGE_RADICES, ELEMENTS, (False, True))
         if exhaustive

@@ -124,6 +124,9 @@ def modal_filter(residues: Tensor, log_poles: Tensor, length: int) -> Tensor:
 def fft_conv(u: Tensor, h: Tensor, skip: Tensor | None = None, *, gate: Tensor | None = None) -> Tensor:
     """Return `(causal convolution of u with h + skip * u) * gate`, through fp32 FFTs.
 
+    A filter of up to 257 taps, or 129 in float32, takes the faster kernels of `hyena_fir` instead. For bfloat16 input
+    those round the taps to bfloat16.
+
     Args:
         u: `(batch, channels, length)`.
         h: `(groups, K)` of any length, lag 0 first.

@@ -19,6 +19,13 @@ _LIGHT_BLOCKS, _LONGEST_SHARED_RANGE = 3, 4096
 # By element and whether it is modal: the most blocks with which 16 warps do not spill.
 _WIDE_BLOCKS = {("bf16", False): 9, ("bf16", True): 1, ("f16", False): 3}
 
+# As in short_block_backward.cu.
+SHORT_BLOCK_CHANNELS, SHORT_BLOCK_STAGE_BYTES = 64, 4096
+_SHORT_BLOCK_TAPS, _SHORT_BLOCK_LAG = 7, 8
+_SHORT_BLOCK_WARPS, _SHORT_BLOCK_STAGES = 8, 3  # the first is what an SM's registers hold
+_SHORTEST_SEGMENT = 64  # each runs 16 steps more, and has partial sums as large as 12 rows
+_RESERVED_BYTES = 1024  # of shared memory, that CUDA keeps for each block
+
 
 class Shape(NamedTuple):
     batch: int
@@ -30,7 +37,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class BackwardRoute:
-    name: str  # "time_contiguous" or "channel_last"
+    name: str  # "time_contiguous", "channel_last" or "short_block"
     blocks: int  # of 16 lags or modes
     warps: int = 1  # and channels, of a thread block
     stages: int = 2
@@ -121,3 +128,21 @@ def choose(gpu: Gpu, features: Features, channel_last: bool, shape: Shape) -> Ba
             counts = {max(count, shape.batch * shape.length // _LONGEST_SHARED_RANGE) for count in counts}
         candidates += [divided(route, features.modal, shape, count) for count in sorted(counts)]
     return min(candidates, key=lambda route: _cost(route, gpu, shape))
+
+
+def choose_short_block(gpu: Gpu, features: Features, shape: Shape) -> BackwardRoute | None:
+    """Return the route of Evo 2's block of 7 taps, or None for any other."""
+    is_usual = features.short_taps == 3 and features.triples and features.element != "f32"
+    is_usual &= not (features.modal or features.short_bias or features.masked or shape.packed)
+    fits = shape.size <= _SHORT_BLOCK_TAPS and shape.channels % SHORT_BLOCK_CHANNELS == 0
+    if not (is_usual and fits) or shape.length < _SHORTEST_SEGMENT:
+        return None
+    stages = min(
+        (gpu.shared_bytes // _SHORT_BLOCK_WARPS - _RESERVED_BYTES) // SHORT_BLOCK_STAGE_BYTES, _SHORT_BLOCK_STAGES
+    )
+    tiles, span = shape.batch * shape.channels // SHORT_BLOCK_CHANNELS, shape.length + _SHORT_BLOCK_LAG
+    wave_size, most = gpu.sm_count * _SHORT_BLOCK_WARPS, span // _SHORTEST_SEGMENT
+    counts = [min(max(waves * wave_size // tiles, 1), most) for waves in (1, 2, 3, 4)]
+    count = min(counts, key=lambda count: ceil_div(count * tiles, wave_size) * (span / count + _SHORTEST_SEGMENT))
+    steps = _SHORT_BLOCK_LAG * ceil_div(span, _SHORT_BLOCK_LAG * count)
+    return BackwardRoute("short_block", 1, 1, stages, _SHORT_BLOCK_WARPS, shape.batch * ceil_div(span, steps), steps)

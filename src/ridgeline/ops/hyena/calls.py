@@ -81,6 +81,10 @@ FftBackwardCall = autograd.backward_call(FftCall, "dy")
 ModalFilterBackwardCall = autograd.backward_call(ModalFilterCall, "dy")
 
 
+def as_filter(call: FftCall) -> FilterCall:
+    return FilterCall(call.u, call.gate, None, call.h, skip=call.skip)
+
+
 def empty_state(x: Tensor, sequences: int, channels: int, weights: Tensor, log_poles: Tensor | None) -> Tensor:
     if log_poles is None:
         return x.new_empty((sequences, channels, weights.shape[1] - 1))

@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ridgeline.runtime.device import Gpu
+from ridgeline.runtime.device import HOPPER, Gpu
 from ridgeline.runtime.launch import ceil_div
 
 THREAD_POINTS = 16  # as in block_fft.cuh
 CORE_POINTS = (512, 1024, 2048, 4096)
+WIDE_POINTS = 8192  # of a fused kernel that fills an SM
 EDGE_RADICES = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 MIDDLE_RADIX = 16
 MAX_TAPS = 2**29  # steps within a window are counted in 32 bits
 THREADS_PER_SM = 512  # of the core kernel, on an SM
 
+_STORED = 6  # as in fft_core.cu
 _MAX_MIDDLE_PASSES = 4
 _ALIGNMENT = 64  # of windows, in steps
-_FUSED_COST = {512: 0.86, 1024: 0.89, 2048: 0.93, 4096: 1.0}  # of a transform, for each step
+_FUSED_COST = {512: 0.86, 1024: 0.89, 2048: 0.93, 4096: 1.0, WIDE_POINTS: 1.4}  # of a transform, for each step
 _SPLIT_COST, _MIDDLE_COST = 2.4, 1.7
 _MIN_SCRATCH = 2**27  # bytes; smaller chunks leave the GPU idle between launches
 _SCRATCH_SHARE = (0.25, 0.75)  # of the output's size, forward and backward
@@ -69,8 +71,27 @@ class FftRoute:
         return 2 * self.points * self.segments
 
 
-def _transforms(dense: bool) -> Iterator[FftRoute]:
-    yield from (FftRoute(points) if dense else FftRoute(points, EDGE_RADICES[0]) for points in CORE_POINTS)
+def shared_bytes(points: int, backward: bool) -> int:
+    """Return the size of `Shared` in fft_core.cu."""
+    threads = points // THREAD_POINTS
+    pair_roots, stored = threads if points == WIDE_POINTS else 2, _STORED * threads if backward else 0
+    return 8 * (2 * points + threads + pair_roots + stored) + 64 * (threads + THREAD_POINTS + 1)
+
+
+def needs_more_registers(gpu: Gpu) -> bool:
+    return gpu.architecture > HOPPER
+
+
+def fused_points(gpu: Gpu, backward: bool) -> tuple[int, ...]:
+    has_room = shared_bytes(WIDE_POINTS, backward) <= gpu.shared_bytes and not (backward and needs_more_registers(gpu))
+    return (*CORE_POINTS, WIDE_POINTS) if has_room else CORE_POINTS
+
+
+def _transforms(gpu: Gpu, shape: Shape) -> Iterator[FftRoute]:
+    if shape.dense:
+        yield from map(FftRoute, fused_points(gpu, shape.backward))
+    else:
+        yield from (FftRoute(points, EDGE_RADICES[0]) for points in CORE_POINTS)
     for passes in range(_MAX_MIDDLE_PASSES + 1):
         yield from (FftRoute(CORE_POINTS[-1], radix, passes) for radix in EDGE_RADICES)
 
@@ -122,7 +143,7 @@ def in_chunks(route: FftRoute, gpu: Gpu, shape: Shape, scratch_bytes: int) -> Ff
 
 
 def choose(gpu: Gpu, shape: Shape) -> FftRoute:
-    candidates = [windowed(route, shape) for route in _transforms(shape.dense)]
+    candidates = [windowed(route, shape) for route in _transforms(gpu, shape)]
     route = min((route for route in candidates if route.hop > 0), key=lambda route: _cost(route, shape))
     output_bytes = shape.batch * shape.channels * shape.length * shape.itemsize
     return in_chunks(route, gpu, shape, max(_MIN_SCRATCH, int(output_bytes * _SCRATCH_SHARE[shape.backward])))

@@ -183,11 +183,17 @@ def _why_no_transform(call: Any) -> str | None:
     return f"the kernels take up to {fft_routes.MAX_TAPS} taps, got {taps}" if taps > fft_routes.MAX_TAPS else None
 
 
+def _plan_fft(call: Any, _: Any) -> Implementation:
+    if filters.route_of_convolution(call) is None:
+        return fft.plan(call)
+    return map_arguments(call, calls.as_filter, partial(filters.plan, updates=()))
+
+
 def _plan_fft_backward(call: Any, _: Any) -> Implementation:
     def as_filter(call: Any) -> Any:
-        return calls.FilterBackwardCall(*FilterCall(call.u, call.gate, None, call.h, skip=call.skip), dy=call.dy)
+        return calls.FilterBackwardCall(*calls.as_filter(call), dy=call.dy)
 
-    direct = backward.plan(as_filter(call))  # a short filter needs no transform
+    direct = backward.plan(as_filter(call))
     if direct is None:
         return fft.plan(call)
 
@@ -209,7 +215,7 @@ FFT_BACKWARD = Operation(
 FFT_CONV = Operation(
     "fft_conv",
     FftCall,
-    plan=lambda call, _: fft.plan(call),
+    plan=_plan_fft,
     portable=portable.fft_conv,
     allocate=calls.fft_results,
     why_no_kernel=_why_no_transform,

@@ -50,7 +50,7 @@ class Features(NamedTuple):
     triples: bool = False
     flipped: bool = False
     masks_input: bool = False
-    valued: bool = True  # only the backward kernel takes a gate without v
+    valued: bool = True  # `fft_conv` has a gate without v
     shifted: bool = False  # the width or the pitch of channel-last rows is no whole number of vectors
 
 

@@ -1,4 +1,4 @@
-"""Plan launches of backward.cu."""
+"""Plan launches of backward.cu, or of the short block's own kernel, and the sums that follow."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from ridgeline.ops.hyena import backward_routes, calls
 from ridgeline.ops.hyena.backward_routes import BackwardRoute
 from ridgeline.ops.hyena.calls import CHECKPOINT_STEPS
-from ridgeline.ops.hyena.kernels import arguments, filters
+from ridgeline.ops.hyena.kernels import arguments, filters, short_block
 from ridgeline.ops.hyena.routes import TILE, Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
 from ridgeline.runtime.launch import WARP, Kernel, Planner, integers, kernel_name
 from ridgeline.runtime.layouts import is_channel_last
-from ridgeline.runtime.operands import map_arguments
+from ridgeline.runtime.operands import ensure_layout, map_arguments
 from ridgeline.runtime.plans import Implementation
 
 _ALIASES = {"y": "dy", "new_state": "dfinal", "new_short_state": "dshort_final", "carries": "state_gradients"}
@@ -57,7 +57,9 @@ def route_of(call: Any) -> BackwardRoute | None:
     channels, length = calls.extents(call)
     shape = backward_routes.Shape(len(call[0]), channels, length, call.weights.shape[1], call.cu_seqlens is not None)
     gpu = devices.gpu(call[0].device)
-    return backward_routes.choose(gpu, arguments.features_of(call), arguments.takes_channel_last(call), shape)
+    return short_block.route_of(call, shape) or backward_routes.choose(
+        gpu, arguments.features_of(call), arguments.takes_channel_last(call), shape
+    )
 
 
 def _floats(call: Any, *shape: int) -> Tensor:
@@ -75,6 +77,8 @@ def _fills_one_tile(call: Any) -> bool:
 
 
 def _launch(planner: Planner, call: Any, route: BackwardRoute, states_only: bool) -> None:
+    if route.name == "short_block":
+        return short_block.launch(planner, call, route)
     names = ("dx2", "dx1", "dv", "dstate", "dshort_state", *(f"{name}_partials" for name in _WEIGHTS))
     own = [
         *(arguments.array(planner, call, name) for name in names),
@@ -108,7 +112,12 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
         planner = Planner(call, {"dstate": calls.aggregate(call)[0]}, _state_gradients(call, route))
         _launch(planner, call, route, states_only)
         return planner.plan()
+    if route.name == "short_block":
+        return ensure_layout(call, short_block.REQUIREMENTS, partial(_plan_gradients, route))
+    return _plan_gradients(route, call)
 
+
+def _plan_gradients(route: BackwardRoute, call: Any) -> Implementation:
     (channels, length), scratch = calls.extents(call), _state_gradients(call, route)
     # Each weight as (rows, columns). All CTAs of all the channels that share a row have a part in it.
     weights = {
@@ -131,7 +140,7 @@ def plan(call: Any, states_only: bool = False) -> Implementation | None:
     planner = Planner(call, calls.gradients(call), scratch)
     if forward is not None:
         filters.launch(planner, call, forward, {}, states_only=True, saves_checkpoints=True)
-    _launch(planner, call, route, states_only)
+    _launch(planner, call, route, states_only=False)
     jobs = []
     for name, weight in weights.items():
         target = planner.array(f"d{name}", lambda w: w.view(len(w), 1, -1), reverse=name == "weights" and call.reverse)

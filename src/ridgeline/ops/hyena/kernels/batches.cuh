@@ -101,7 +101,7 @@ struct BatchMainloop {
   DEVICE void fetch(Cursor& at, u32 end, Staged& staged) const {
     if (at.sequence < end) {
       fetch(p.x1, at, staged.x1);
-      if (GATED) fetch(p.v, at, staged.v);
+      if (VALUED) fetch(p.v, at, staged.v);
       if (GATED && !SAVES_CHECKPOINTS) fetch(p.x2, at, staged.gate);
     }
     cp_async_commit();
@@ -115,7 +115,7 @@ struct BatchMainloop {
   DEVICE void load_shifted_input(float (&u)[HELD], const Staged& staged, Cursor at, u32 dropped) const {
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const float product = held(p.x1, at, staged.x1, i) * (GATED ? held(p.v, at, staged.v, i) : 1.f);
+      const float product = held(p.x1, at, staged.x1, i) * (VALUED ? held(p.v, at, staged.v, i) : 1.f);
       u[i] = dropped >> i & 1 ? 0.f : product;
     }
   }

@@ -95,7 +95,7 @@ struct Mainloop {
 #pragma unroll
       for (int local_channel = 0; local_channel < 2; ++local_channel) {
         const auto stream = [&](int slot) { return short_filter.apply(window + step, slot, local_channel); };
-        u[local_channel][step] = dropped ? 0.f : GATED ? stream(KEY_SLOT) * stream(VALUE_SLOT) : stream(KEY_SLOT);
+        u[local_channel][step] = dropped ? 0.f : VALUED ? stream(KEY_SLOT) * stream(VALUE_SLOT) : stream(KEY_SLOT);
         gate[local_channel] = GATED ? stream(GATE_SLOT) : 1.f;
       }
       gates[step] = to_vector<Exchanged, 2>(gate);

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ridgeline.ops.hyena import calls, fft_routes
-from ridgeline.ops.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute
+from ridgeline.ops.hyena.fft_routes import MIDDLE_RADIX, THREAD_POINTS, FftRoute, needs_more_registers
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import reduction
 from ridgeline.runtime.device import Gpu
@@ -32,7 +32,6 @@ from ridgeline.runtime.plans import Implementation
 _FOLDER = Path(__file__).parent
 _THREADS = 256
 _TILE_CHANNELS = 32  # as in fft_edge.cu
-_STORED = 6  # as in fft_core.cu
 _CORE_FIELDS = ("filter", "u", "y", "g", "du", "own_u", "dh")
 _RESULTS = ("y", "du", "dh")
 
@@ -50,10 +49,6 @@ MIDDLE = [
 ]
 
 
-def _needs_more_registers(gpu: Gpu) -> bool:
-    return gpu.architecture > devices.HOPPER
-
-
 @cache
 def core_kernel(gpu: Gpu, points: int, backward: bool, elements: tuple[str, str] | None) -> Kernel:
     """With the `elements` of the sequences and of the filter, it is the fused kernel."""
@@ -61,10 +56,10 @@ def core_kernel(gpu: Gpu, points: int, backward: bool, elements: tuple[str, str]
     return Kernel(
         _FOLDER / "fft_core.cu",
         threads,
-        8 * (2 * points + threads + (_STORED * threads if backward else 0)) + 64 * (threads + THREAD_POINTS + 1),
+        fft_routes.shared_bytes(points, backward),
         name=kernel_name("fft_conv_core", str(points), element, fused=elements is not None, backward=backward),
         THREADS=threads,
-        BLOCKS_PER_SM=fft_routes.THREADS_PER_SM // threads // (2 if backward and _needs_more_registers(gpu) else 1),
+        BLOCKS_PER_SM=fft_routes.THREADS_PER_SM // threads // (2 if backward and needs_more_registers(gpu) else 1),
         BACKWARD=backward,
         FUSED=elements is not None,
         ELEMENT=element,
@@ -77,7 +72,7 @@ def core_kernel(gpu: Gpu, points: int, backward: bool, elements: tuple[str, str]
 def edge_kernel(
     gpu: Gpu, radix: int, element: str, channel_last: bool, inverse: bool, points: int, half: bool
 ) -> Kernel:
-    is_light = half and points and not channel_last and not _needs_more_registers(gpu)
+    is_light = half and points and not channel_last and not needs_more_registers(gpu)
     return Kernel(
         _FOLDER / "fft_edge.cu",
         _THREADS,

@@ -38,6 +38,7 @@ def kernel_for(route: Route, features: Features, states_only: bool = False, save
         "ELEMENT": features.element,
         "MODAL": features.modal,
         "GATED": features.gated,
+        "VALUED": features.valued,
         "BLOCKS": route.blocks,
         "WARPS": route.warps,
         "WARP_CHANNELS": route.warp_channels,
@@ -80,6 +81,11 @@ def route_of(call: Any) -> Route | None:
     if route is None or not _is_stateless(call):
         return route
     return routes.batched(route, devices.gpu(call[0].device), arguments.shape_of(call))
+
+
+def route_of_convolution(call: calls.FftCall) -> Route | None:
+    """Return the route of an `fft_conv` whose filter is short enough to need no transform. A step has no such route."""
+    return route_of(calls.as_filter(call)) if call.u.shape[2] > 1 else None
 
 
 def _is_stateless(call: Any) -> bool:

@@ -21,7 +21,7 @@ struct Shared {
 
 DEVICE void load_input(float (&u)[HELD], const Staged& staged) {
   load_held(u, staged.x1);
-  if (!GATED) return;
+  if (!VALUED) return;
   float v[HELD];
   load_held(v, staged.v);
 #pragma unroll

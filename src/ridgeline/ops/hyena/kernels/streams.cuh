@@ -8,6 +8,8 @@ constexpr int HALO = SHORT_TAPS ? SHORT_TAPS - 1 : 0;
 constexpr int STREAMS = 3;
 constexpr int GATE_SLOT = FLIPPED ? 1 : 0, KEY_SLOT = 1 - GATE_SLOT, VALUE_SLOT = 2;
 
+DEVICE constexpr bool has_stream(int slot) { return slot == GATE_SLOT ? GATED : slot != VALUE_SLOT || VALUED; }
+
 // One step of a channel tile holds TRIPLES (x2, x1, v of a channel together), or the channel tile of each stream in
 // turn.
 DEVICE int slot_at(int position) { return TRIPLES ? position % STREAMS : position / TILE_CHANNELS; }

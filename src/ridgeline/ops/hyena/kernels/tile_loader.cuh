@@ -38,7 +38,7 @@ struct TileLoader {
   }
 
   DEVICE void fetch(const Params& p, const WorkRange& work, i64 first_channel, int tile, Shared& shared) const {
-    if (tile >= work.tiles || first_row() >= COPY_ROWS || (!GATED && group() != KEY_SLOT)) return;
+    if (tile >= work.tiles || first_row() >= COPY_ROWS || !has_stream(group())) return;
     if (STATES_ONLY && !TRIPLES && group() == GATE_SLOT) return;
     const TileBounds bounds = work.bounds(tile);
     const i64 stride = p.stream(SHORT_TAPS ? 0 : group()).stride[2];

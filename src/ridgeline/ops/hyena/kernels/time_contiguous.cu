@@ -32,7 +32,7 @@ struct Mainloop {
     const bool runs_on = !PLAIN && work.offset + optimization_barrier(work.length) + VECTOR <= p.length;
     Staged& staged = shared.ring[u32(tile) % RING];
     x1.fetch<PLAIN>(p.x1, tile, bounds, runs_on, staged.x1);
-    if (GATED) v.fetch<PLAIN>(p.v, tile, bounds, runs_on, staged.v);
+    if (VALUED) v.fetch<PLAIN>(p.v, tile, bounds, runs_on, staged.v);
     if (GATED && !bounds.warm_up && !STATES_ONLY) x2.fetch<PLAIN>(p.x2, tile, bounds, runs_on, staged.gate);
   }
 

@@ -11,7 +11,8 @@ import torch
 from ridgeline.runtime import nvrtc
 
 OLDEST_ARCHITECTURE = 80
-ADA, HOPPER = 89, 90
+ADA, HOPPER, BLACKWELL = 89, 90, 100
+RESERVED_BYTES = 1024  # of shared memory, that CUDA adds to each block's
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "ALLOC_FAILED")
 
 
@@ -22,6 +23,10 @@ class Gpu:
     architecture: int
     sm_count: int
     shared_bytes: int  # the most that one block can have
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """Return how many blocks of so much shared memory an SM holds."""
+        return (self.shared_bytes + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
 
 
 @cache

@@ -22,9 +22,8 @@ _WIDE_BLOCKS = {("bf16", False): 9, ("bf16", True): 1, ("f16", False): 3}
 # As in short_block_backward.cu.
 SHORT_BLOCK_CHANNELS, SHORT_BLOCK_STAGE_BYTES = 64, 4096
 _SHORT_BLOCK_TAPS, _SHORT_BLOCK_LAG = 7, 8
-_SHORT_BLOCK_WARPS, _SHORT_BLOCK_STAGES = 8, 3  # the first is what an SM's registers hold
+_SHORT_BLOCK_WARPS, _SHORT_BLOCK_STAGES = 8, 2  # what an SM's registers hold; more stages gain nothing
 _SHORTEST_SEGMENT = 64  # each runs 16 steps more, and has partial sums as large as 12 rows
-_RESERVED_BYTES = 1024  # of shared memory, that CUDA keeps for each block
 
 
 class Shape(NamedTuple):
@@ -78,10 +77,10 @@ def kernel_routes(gpu: Gpu, features: Features, blocks: int, channel_last: bool)
         for route in (BackwardRoute("channel_last", blocks, warps, stages) for stages in (3, 2)):
             if channel_last and shared_bytes(route, features) <= gpu.shared_bytes:
                 found.setdefault(warps, route)
-    stages = 3 if features.element == "f32" or features.modal else 4
-    blocks_per_sm = 16 if tuned and not channel_last else 8
+    deep = BackwardRoute("time_contiguous", blocks, stages=4, blocks_per_sm=16 if tuned and not channel_last else 8)
+    is_starved = gpu.blocks_that_fit(shared_bytes(deep, features)) < 8
     return list(found.values()) or [
-        BackwardRoute("time_contiguous", blocks, stages=stages, blocks_per_sm=blocks_per_sm)
+        replace(deep, stages=3) if features.element == "f32" or features.modal or is_starved else deep
     ]
 
 
@@ -137,12 +136,11 @@ def choose_short_block(gpu: Gpu, features: Features, shape: Shape) -> BackwardRo
     fits = shape.size <= _SHORT_BLOCK_TAPS and shape.channels % SHORT_BLOCK_CHANNELS == 0
     if not (is_usual and fits) or shape.length < _SHORTEST_SEGMENT:
         return None
-    stages = min(
-        (gpu.shared_bytes // _SHORT_BLOCK_WARPS - _RESERVED_BYTES) // SHORT_BLOCK_STAGE_BYTES, _SHORT_BLOCK_STAGES
-    )
     tiles, span = shape.batch * shape.channels // SHORT_BLOCK_CHANNELS, shape.length + _SHORT_BLOCK_LAG
     wave_size, most = gpu.sm_count * _SHORT_BLOCK_WARPS, span // _SHORTEST_SEGMENT
     counts = [min(max(waves * wave_size // tiles, 1), most) for waves in (1, 2, 3, 4)]
     count = min(counts, key=lambda count: ceil_div(count * tiles, wave_size) * (span / count + _SHORTEST_SEGMENT))
     steps = _SHORT_BLOCK_LAG * ceil_div(span, _SHORT_BLOCK_LAG * count)
-    return BackwardRoute("short_block", 1, 1, stages, _SHORT_BLOCK_WARPS, shape.batch * ceil_div(span, steps), steps)
+    return BackwardRoute(
+        "short_block", 1, 1, _SHORT_BLOCK_STAGES, _SHORT_BLOCK_WARPS, shape.batch * ceil_div(span, steps), steps
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ridgeline.runtime.device import Gpu
+from ridgeline.runtime.device import BLACKWELL, Gpu
 from ridgeline.runtime.launch import VECTOR_BYTES, WARP, ceil_div
 
 # These mirror tile.cuh and channel_tile.cuh.
@@ -30,7 +30,6 @@ BATCHED_STEP_THREADS = 64
 _BATCHED_STEP_MODES, _BATCHED_STEP_TAPS, _BATCHED_STEP_CHANNELS = (4, 8, 16), 128, 1024
 _BATCHES = (8, 32)
 _VARLEN_MODAL_BLOCKS = 2
-_BLACKWELL = 100
 _BLACKWELL_VARLEN_REGISTERS, _SHIFTED_VARLEN_REGISTERS = 100, 90  # for taps behind a short filter; more spill
 _STARVED_ROWS = 3  # with fewer on an SM, a modal filter gains from reading its input twice
 _MIN_SEGMENT_TILES = 4
@@ -198,7 +197,9 @@ def varlen(route: Route, gpu: Gpu, features: Features) -> Route | None:
         return None
     most = _SHIFTED_VARLEN_REGISTERS if features.shifted else _BLACKWELL_VARLEN_REGISTERS
     is_heavy = _registers(features, route.blocks, route.warp_channels) > most
-    if (gpu.architecture >= _BLACKWELL or features.shifted) and is_heavy and features.short_taps and not features.modal:
+    if (gpu.architecture >= BLACKWELL or features.shifted) and is_heavy and features.short_taps and not features.modal:
+        return None
+    if features.gated and not features.valued:  # `fft_conv`, which has no packed sequences and would spill
         return None
     if features.modal and route.segments > 1:  # their aggregates know no boundaries
         return None

@@ -26,9 +26,10 @@ _MOST_TUNED_STATES = 64
 _LANES_PER_CHANNEL = 8  # of the general route and of every backward one
 _SHORT_STEPS, _LONG_STEPS = 8, 16
 _FULL_WARPS = 12  # what an SM's registers hold
+_ENOUGH_WARPS = 8  # two for each scheduler
 _MAX_SEGMENTS = 128  # each block adds up the aggregates before its own
-_BOOKKEEPING_BYTES = 160  # `Work` in scan_work.cuh
-_RESERVED_BYTES = 1024  # of shared memory, that CUDA keeps for each block
+_BOOKKEEPING_BYTES = 160  # `WorkRange` in scan_work.cuh
+_MBARRIER_BYTES = 16
 
 _LATENCY_SHARE = 0.4  # of a chunk's time, which running fewer warps does not save
 _START_CHUNKS = 0.6  # what starting a block costs
@@ -81,7 +82,8 @@ class Tiling:
     steps: int
     warps: int
     blocks_per_sm: int = 1
-    batch: int = 1  # backward, the states between two barriers
+    flush_lag: int = 1  # backward, the states between writing a warp's sums of dB and dC and adding them up
+    stages: int = 2  # backward, the chunks of activations in shared memory
 
     @property
     def chunk(self) -> int:
@@ -130,10 +132,10 @@ def shared_bytes(kernel: str, tiling: Tiling, features: ScanFeatures) -> int:
         return common + activations(f.u_last, f.delta_last, f.z_last) + matrix(f.B)
     if kernel == "reverse_aggregate":
         return common + activations(f.y_last, f.delta_last, f.z_last) + matrix(f.C)
-    rows = 4 * 2 * tiling.batch * tiling.warps * tiling.chunk
+    rows = 4 * 2 * tiling.flush_lag * tiling.warps * tiling.chunk
     matrices = sum(matrix(kind) + (table if kind.layout == "CONSTANT" else rows) for kind in (f.B, f.C))
-    stages = 2 * activations(f.u_last, f.delta_last, f.z_last, f.y_last)
-    return common + 2 * table + stages + matrices + 4 * 4 * tiling.channels
+    stages = tiling.stages * activations(f.u_last, f.delta_last, f.z_last, f.y_last)
+    return common + 2 * table + stages + matrices + 4 * 4 * tiling.channels + 2 * tiling.flush_lag * _MBARRIER_BYTES
 
 
 class _Candidate(NamedTuple):
@@ -143,13 +145,20 @@ class _Candidate(NamedTuple):
 
 
 def _general(gpu: Gpu, features: ScanFeatures, shape: ScanShape, kernel: str, steps: int) -> Tiling:
-    """Return the largest block of up to four warps that the GPU holds and the groups of channels fill."""
-    widest = min(next_power_of_two(ceil_div(shape.channels_per_group, QUAD)), 4)
-    for warps in (w for w in (4, 2, 1) if w <= widest):
-        tiling = Tiling(_LANES_PER_CHANNEL, steps, warps)
-        if fit := gpu.shared_bytes // (shared_bytes(kernel, tiling, features) + _RESERVED_BYTES):
-            return replace(tiling, blocks_per_sm=min(fit, _FULL_WARPS // warps))
-    raise ValueError(f"a block of the scan needs more than the GPU's {gpu.shared_bytes} bytes of shared memory")
+    """Return the largest block of up to four warps that the GPU holds and the groups of channels fill.
+
+    Where too few of those fit on an SM, the backward pass gives up a stage for a larger block.
+    """
+    widest = next_power_of_two(ceil_div(shape.channels_per_group, QUAD))
+    fitting = []
+    for warps, stages in ((4, 2), *([(_ENOUGH_WARPS, 1), (4, 1)] if kernel == "backward" else []), (2, 2), (1, 2)):
+        tiling = Tiling(_LANES_PER_CHANNEL, steps, warps, stages=stages)
+        fit = gpu.blocks_that_fit(shared_bytes(kernel, tiling, features))
+        if fit and warps <= widest:
+            fitting.append(replace(tiling, blocks_per_sm=min(fit, _FULL_WARPS // warps)))
+    if not fitting:
+        raise ValueError(f"a block of the scan needs more than the GPU's {gpu.shared_bytes} bytes of shared memory")
+    return max(fitting, key=lambda tiling: min(tiling.warps * tiling.blocks_per_sm, _ENOUGH_WARPS))
 
 
 def aggregate_tiling(gpu: Gpu, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:
@@ -183,7 +192,7 @@ def _fastest(
     estimates: dict[ScanRoute, float] = {}
     for candidate in candidates if is_measured and features.max_states <= _MOST_TUNED_STATES else candidates[-1:]:
         tiling = candidate.tiling
-        if shared_bytes(kernel, tiling, features) * tiling.blocks_per_sm > gpu.shared_bytes:
+        if gpu.blocks_that_fit(shared_bytes(kernel, tiling, features)) < tiling.blocks_per_sm:
             continue
         windows, partial_bytes = _windows(features, shape, tiling) if backward else (1, 0)
         extra_us = partial_bytes / _REDUCTION_BYTES_A_MICROSECOND + windows * _LAUNCH_US
@@ -222,12 +231,12 @@ def backward_candidates(gpu: Gpu, features: ScanFeatures, shape: ScanShape) -> l
     steps = (
         INTERVAL_BYTES // ELEMENT_BYTES[features.element] // _LANES_PER_CHANNEL
     )  # a chunk is the checkpoints' interval
-    scale, batch = (1.0, 2) if steps == _LONG_STEPS else (0.62, 4)
-    short = _Candidate("short", Tiling(_LANES_PER_CHANNEL, _SHORT_STEPS, _FULL_WARPS, batch=4), 13)
+    scale, lag = (1.0, 2) if steps == _LONG_STEPS else (0.62, 4)
+    short = _Candidate("short", Tiling(_LANES_PER_CHANNEL, _SHORT_STEPS, _FULL_WARPS, flush_lag=4), 13)
     return [
         *([short] if shape.length <= short.tiling.chunk else []),
-        _Candidate("staged", Tiling(_LANES_PER_CHANNEL, steps, _FULL_WARPS, batch=batch), 21 * scale),
-        _Candidate("staged", Tiling(_LANES_PER_CHANNEL, steps, 8, batch=batch), 17.3 * scale),
+        _Candidate("staged", Tiling(_LANES_PER_CHANNEL, steps, _FULL_WARPS, flush_lag=lag), 21 * scale),
+        _Candidate("staged", Tiling(_LANES_PER_CHANNEL, steps, 8, flush_lag=lag), 17.3 * scale),
         _Candidate("general", _general(gpu, features, shape, "backward", steps), 24 * scale),
     ]
 

@@ -54,7 +54,9 @@ def ssd(call: SsdCall) -> list[Tensor]:
     ]
     if call.cu_seqlens is None:
         count = max(math.ceil(length / size), 1)
-        parts = [pad(each, (0, 0) * (each.dim() - 2) + (0, count * size - length)) for each in parts]
+        parts = [
+            torch.cat([each, each.new_zeros(len(each), count * size - length, *each.shape[2:])], 1) for each in parts
+        ]
     else:  # each sequence moves to a chunk of its own, and the steps between them do nothing
         packing = Packing(call.cu_seqlens, length)
         count, firsts = (

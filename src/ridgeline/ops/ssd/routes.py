@@ -40,9 +40,14 @@ class Route(NamedTuple):
     stages: int  # of that kernel
     share: int  # slices of heads that such a CTA takes
 
-    def scan_bytes(self, outputs: bool) -> int:
+    def scan_bytes(self, outputs: bool, stages: int) -> int:
         stage = (2 if outputs else 1) * (1 + self.states // CHUNK)
-        return _shared_bytes(2 * stage + (1 if outputs and self.uses_wgmma else 0), 2)
+        return _shared_bytes(stages * stage + (1 if outputs and self.uses_wgmma else 0), stages)
+
+    def scan_stages(self, gpu: Gpu, outputs: bool) -> int:
+        """Off Hopper, a second CTA on the SM is worth more than a second stage."""
+        one, two = (min(gpu.blocks_that_fit(self.scan_bytes(outputs, stages)), 2) for stages in (1, 2))
+        return 1 if one > two and not self.uses_wgmma else 2
 
     @property
     def gradients_bytes(self) -> int:
@@ -64,5 +69,4 @@ def choose(gpu: Gpu, shape: Shape, itemsize: int) -> Route | None:
     route = Route(
         states, is_hopper, segments if segments >= _FEWEST_SEGMENTS else 1, width, 3, ceil_div(members, shares)
     )
-    route = route if route.gradients_bytes <= gpu.shared_bytes else route._replace(stages=2)
-    return route if route.scan_bytes(outputs=True) <= gpu.shared_bytes else None
+    return route if route.gradients_bytes <= gpu.shared_bytes else route._replace(stages=2)

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int WARP = 32;
+constexpr int WARP = 32, WARP_SCHEDULERS = 4;
 constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr int VECTOR_BYTES = 16;
 constexpr u32 LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;  // selectors of __byte_perm

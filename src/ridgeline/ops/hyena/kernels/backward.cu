@@ -13,8 +13,6 @@
 #include "fir_backward.cuh"
 #endif
 
-constexpr int WARP_SCHEDULERS = 4;
-
 struct Shared {
   TileLoadStore::Scratch load_store;
   TileInfoRing infos;

@@ -27,11 +27,12 @@ class BlockFft {
   using Split = Splitter<OWN>;
   static constexpr int TEAM = THREADS / OWN;  // threads that share a remainder after the first split, all of one warp
   static constexpr bool HAS_PAIRS = TEAM > OWN;
-  static constexpr int DONE = HAS_PAIRS ? 0 : BITS<OWN> - BITS<TEAM>;  // levels of the last split that the second has made
+  static constexpr int DONE =
+      HAS_PAIRS ? 0 : BITS<OWN> - BITS<TEAM>;                   // levels of the last split that the second has made
   static constexpr int SECOND = THREADS, FIRST = SECOND + OWN;  // slots of the roots
 
   Shelves<Split::ROOTS, FIRST + 1> roots;
-  Complex cells[POINTS + THREADS];  // a spare one after every 16 avoids bank conflicts
+  Complex cells[POINTS + THREADS];              // a spare one after every 16 avoids bank conflicts
   Complex pair_roots[HAS_PAIRS ? THREADS : 2];  // 1 in the even lane
 
   // x becomes the sum of the pair's values in the even lane, and their difference in the odd one.

@@ -213,9 +213,14 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
     else mainloop.form_input<false>(tile, bounds);
     __syncthreads();
 
-    loader.fetch(p, work, first_channel, tile + STAGES, shared);
-    cp_async_commit();
+    // Half of the warps fetch last, so that the others have work while the copies queue.
+    constexpr bool HAS_REGISTERS = WARPS > 8 && BLOCKS <= 2 && !VARLEN && !SHIFTED;
+    const bool fetches_last = HAS_REGISTERS && mainloop.own >= TILE_CHANNELS / 2;
+    if (!fetches_last) loader.fetch(p, work, first_channel, tile + STAGES, shared);
+    if (!HAS_REGISTERS) cp_async_commit();
     mainloop.filter_channels(tile, bounds, is_cut);
+    if (fetches_last) loader.fetch(p, work, first_channel, tile + STAGES, shared);
+    if (HAS_REGISTERS) cp_async_commit();
     cp_async_wait<STAGES - 1>();
     __syncthreads();
 

@@ -87,7 +87,11 @@ struct Filter {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int lag = d * CHUNK + matrix_output(i / 2) - fragment_start() - i % 2 * 2;
-          toeplitz[d].half[i / 2].pair[term][i % 2] = scratch.pairs[term][CHUNK + lag];
+          // Two of the four are equal. Left to itself, the compiler holds one, and copies it before each MMA.
+          u32& pair = toeplitz[d].half[i / 2].pair[term][i % 2];
+          pair = scratch.pairs[term][CHUNK + lag];
+          if constexpr (DATA_TERMS == 1 && BLOCKS <= 9 && !VARLEN)
+            if (i == 3) pair = static_cast<const volatile u32*>(scratch.pairs[term])[CHUNK + lag];
         }
   }
 

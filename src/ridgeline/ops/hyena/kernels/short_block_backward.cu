@@ -19,8 +19,8 @@ constexpr int TILE_CHANNELS = 2 * WARP;
 constexpr int VECTOR = VECTOR_BYTES / sizeof(T), Z_LANES = STREAMS * TILE_CHANNELS / VECTOR;
 
 struct Params {
-  Array z, dy, dz;                                               // (batch, column, time), with adjacent columns
-  Array short_weight, weights, skip;                             // as in params.cuh
+  Array z, dy, dz;                                              // (batch, column, time), with adjacent columns
+  Array short_weight, weights, skip;                            // as in params.cuh
   Array short_weight_partials, weight_partials, skip_partials;  // (column or channel, and CTA; -; tap)
   i64 channels, length, group_size, taps;
   i64 ctas;      // of each channel tile, over the whole batch

@@ -11,12 +11,15 @@ struct Table {
   float values[MAX_STATES][CHANNELS];
   DEVICE float& operator[](int state) { return values[state][own_row()]; }
 
+  // A warp takes its own channels.
   template <class Visit>
   static DEVICE void for_each(Visit visit) {
+    const int first_row = threadIdx.x / WARP * WARP_CHANNELS;
 #pragma unroll 2
-    for (u32 done = 0; done < MAX_STATES * CHANNELS; done += THREADS) {
-      const u32 i = done + threadIdx.x;
-      if (MAX_STATES >= LANES_PER_CHANNEL || i < MAX_STATES * CHANNELS) visit(int(i / MAX_STATES), int(i % MAX_STATES));
+    for (u32 done = 0; done < MAX_STATES * WARP_CHANNELS; done += WARP) {
+      const u32 i = done + lane_id();
+      if (MAX_STATES >= LANES_PER_CHANNEL || i < MAX_STATES * WARP_CHANNELS)
+        visit(first_row + int(i / MAX_STATES), int(i % MAX_STATES));
     }
   }
 
@@ -94,8 +97,8 @@ DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
-// The compiler, short of registers, would add the steps up again for every state. It cannot repeat a shuffle.
-DEVICE float elapsed_time(const Run& dt) { return __shfl_sync(ALL_LANES, sum(dt), lane_id()); }
+// The compiler, short of registers, would work a value out again for every state. It cannot repeat a shuffle.
+DEVICE float pinned(float value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
 
 // Each lane maps x to decay * x + value. Returns the composition of its channel's lanes up to this one, applied to
 // zero.
@@ -128,11 +131,13 @@ struct Matrix {
 
   DEVICE void start(const Params&, const WorkRange&) {}
 
-  DEVICE void fetch(const Params& p, const WorkRange& work, int chunk, int first_state) {
-    tile.fetch(TileView(p, work, STREAM, chunk, first_state));
+  template <class At>
+  DEVICE void fetch(const At& at, int chunk, int first_state) {
+    tile.fetch(at(STREAM, chunk, first_state));
   }
 
-  DEVICE void prepare(const Params& p, const WorkRange& work, int chunk, int first_state) {
+  template <class At>
+  DEVICE void prepare(const At& at, int chunk, int first_state) {
     // B and C start from opposite ends of a large block.
     const u32 thread = STREAM == C && THREADS > GROUP * LANES_PER_CHANNEL ? THREADS - 1 - threadIdx.x : threadIdx.x;
 #pragma unroll
@@ -142,7 +147,7 @@ struct Matrix {
       const u32 i = done + thread, row = i / NEAR % GROUP, time_lane = i % NEAR + i / (NEAR * GROUP) * NEAR;
       if (done + THREADS > GROUP * LANES_PER_CHANNEL && i >= GROUP * LANES_PER_CHANNEL) return;
       Run values;
-      tile.read(values, TileView(p, work, STREAM, chunk, first_state), row, time_lane);
+      tile.read(values, at(STREAM, chunk, first_state), row, time_lane);
 #pragma unroll
       for (int k = 0; k < STEPS / QUAD; ++k) wide[row][k][time_lane] = to_vector<float, QUAD>(values + k * QUAD);
     }
@@ -163,8 +168,10 @@ struct Matrix<STREAM, T, CONSTANT> {
     table.fill(p, work, [&](i64 channel, int state) { return p.streams[STREAM].load(channel, state); });
   }
 
-  DEVICE void fetch(const Params&, const WorkRange&, int, int) {}
-  DEVICE void prepare(const Params&, const WorkRange&, int, int) {}
+  template <class At>
+  DEVICE void fetch(const At&, int, int) {}
+  template <class At>
+  DEVICE void prepare(const At&, int, int) {}
 
   DEVICE void read(Run& values, int first_state, int state_in_group) {
 #pragma unroll
@@ -181,12 +188,14 @@ struct Matrices {
 
   DEVICE void start(const Params& p, const WorkRange& work) { b.start(p, work), c.start(p, work); }
 
-  DEVICE void fetch(const Params& p, const WorkRange& work, int chunk, int first_state) {
-    b.fetch(p, work, chunk, first_state), c.fetch(p, work, chunk, first_state);
+  template <class At>
+  DEVICE void fetch(const At& at, int chunk, int first_state) {
+    b.fetch(at, chunk, first_state), c.fetch(at, chunk, first_state);
   }
 
-  DEVICE void prepare(const Params& p, const WorkRange& work, int chunk, int first_state) {
-    b.prepare(p, work, chunk, first_state), c.prepare(p, work, chunk, first_state);
+  template <class At>
+  DEVICE void prepare(const At& at, int chunk, int first_state) {
+    b.prepare(at, chunk, first_state), c.prepare(at, chunk, first_state);
   }
 };
 
@@ -201,15 +210,15 @@ DEVICE void await_tiles() {
 
 // Calls `scan(first, count)` on each group of states once its B and C are ready. `release` is called as soon as
 // every thread has done with the activations' tiles. `next_chunk` is -1 after the last.
-template <class Staged, class Release, class Scan>
-DEVICE void for_each_group(const Params& p, const WorkRange& work, Staged& matrices, int chunk, int next_chunk,
-                           Release release, Scan scan) {
+template <class At, class Staged, class Release, class Scan>
+DEVICE void for_each_group(const At& at, Staged& matrices, int chunk, int next_chunk, Release release, Scan scan) {
+  const Params& p = at.p;
   for (int first = 0;; first += GROUP) {
     const bool is_last = MAX_STATES == GROUP || first + GROUP >= int(p.states);
-    matrices.prepare(p, work, chunk, first);
+    matrices.prepare(at, chunk, first);
     __syncthreads();
     if (first == 0) release();
-    if (!is_last || next_chunk >= 0) matrices.fetch(p, work, is_last ? next_chunk : chunk, is_last ? 0 : first + GROUP);
+    if (!is_last || next_chunk >= 0) matrices.fetch(at, is_last ? next_chunk : chunk, is_last ? 0 : first + GROUP);
     scan(first, is_last ? int(p.states) - first : GROUP);
     if (is_last) return;
     await_tiles();

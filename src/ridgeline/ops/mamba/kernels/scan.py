@@ -55,7 +55,8 @@ def kernel_for(kind: str, tiling: Tiling, features: ScanFeatures) -> Kernel:
         STEPS=tiling.steps,
         WARPS=tiling.warps,
         BLOCKS_PER_SM=tiling.blocks_per_sm,
-        BATCH=tiling.batch,
+        FLUSH_LAG=tiling.flush_lag,
+        STAGES=tiling.stages,
         INTERVAL_BYTES=calls.INTERVAL_BYTES,
         REVERSE=kind in ("backward", "reverse_aggregate"),
     )

@@ -23,16 +23,17 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   shared.work.find(p);
   if (!p.goes_on && work.segment == (REVERSE ? 0 : p.segments - 1)) return;  // it has no neighbour on that side
 
+  const Views<false> at{p, work};
   const int chunks = work.end_chunk - work.first_chunk;
   const auto chunk_at = [&](int i) {
     return i == chunks ? -1 : REVERSE ? work.end_chunk - 1 - i : work.first_chunk + i;
   };
   const auto fetch = [&](int chunk) {
-    shared.source.fetch(TileView(p, work, SOURCE, chunk));
-    shared.delta.fetch(TileView(p, work, DELTA, chunk));
-    if (GATED && REVERSE) shared.z.fetch(TileView(p, work, Z, chunk));
+    shared.source.fetch(at(SOURCE, chunk));
+    shared.delta.fetch(at(DELTA, chunk));
+    if (GATED && REVERSE) shared.z.fetch(at(Z, chunk));
   };
-  if (chunks > 0) fetch(chunk_at(0)), shared.matrix.fetch(p, work, chunk_at(0), 0);
+  if (chunks > 0) fetch(chunk_at(0)), shared.matrix.fetch(at, chunk_at(0), 0);
   const float bias = own_value(p, p.bias, work);
   shared.matrix.start(p, work);
   load_rates(p, work, shared.rates);
@@ -43,10 +44,10 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
     await_tiles();
     const int chunk = chunk_at(done), next = chunk_at(done + 1);
     Run time, weight, gate;
-    shared.delta.read(time, TileView(p, work, DELTA, chunk));
-    to_steps(time, p, TileView(p, work, DELTA, chunk), bias);
-    shared.source.read(weight, TileView(p, work, SOURCE, chunk));
-    if (GATED && REVERSE) shared.z.read(gate, TileView(p, work, Z, chunk));
+    shared.delta.read(time, at(DELTA, chunk));
+    to_steps(time, p, at(DELTA, chunk), bias);
+    shared.source.read(weight, at(SOURCE, chunk));
+    if (GATED && REVERSE) shared.z.read(gate, at(Z, chunk));
 
     // The time from each step to the chunk's edge. An input does not decay in its own step, but a gradient does.
     constexpr int FROM_EDGE = REVERSE ? 1 : -1;
@@ -77,7 +78,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
         if (own_time_lane() == 0) shared.sums[state] = fmaf(fast_exp2(rate * elapsed), shared.sums[state], value);
       }
     };
-    for_each_group(p, work, shared.matrix, chunk, next, [&] { next >= 0 ? fetch(next) : void(); }, add);
+    for_each_group(at, shared.matrix, chunk, next, [&] { next >= 0 ? fetch(next) : void(); }, add);
   }
   __syncthreads();
   shared.sums.store(p, work, p.aggregates, work.partial(p));

@@ -5,6 +5,10 @@
 // and C are sums over channels: they are reduced over a warp's four channels in registers, then over the warps in
 // shared memory, and leave as one partial sum for the channel tile. reduction.cu adds those, so every sum has a fixed
 // order.
+//
+// The warps take turns to add up a state's rows, FLUSH_LAG states after they were written. They meet at mbarriers, so
+// none waits for the others unless it is that far ahead.
+#include "mbarrier.cuh"
 #include "scan.cuh"
 
 static_assert(WARP_CHANNELS == QUAD, "reduce_channels trades between four lanes");
@@ -23,45 +27,42 @@ DEVICE void reduce_channels(float (&share)[SHARE], const Run& a, const Run& b) {
   }
 }
 
-// The gradient of B or C, for BATCH states at a time. Two buffers let one barrier serve each batch.
+constexpr u32 SLOTS = 2 * FLUSH_LAG;  // states whose rows are in shared memory
+
+// The gradient of B or C.
 template <MatrixLayout LAYOUT>
 struct MatrixGradient {
-  alignas(VECTOR_BYTES) float rows[2 * BATCH][WARPS][CHUNK];
+  alignas(VECTOR_BYTES) float rows[SLOTS][WARPS][CHUNK];
 
   DEVICE void start() {}
   DEVICE void finish(const Params&, const WorkRange&, const Array&) {}
 
-  DEVICE void add(int state, const Run& a, const Run& b) {
+  DEVICE void add(int, u32 slot, const Run& a, const Run& b) {
     float share[SHARE];
     reduce_channels(share, a, b);
-    store_vector<SHARE>(&rows[u32(state) % (2 * BATCH)][threadIdx.x / WARP][lane_id() * SHARE], share);
+    store_vector<SHARE>(&rows[slot][threadIdx.x / WARP][lane_id() * SHARE], share);
   }
 
-  // `thread` numbers the block's threads from any of them, so that B and C can fall to different ones.
-  DEVICE void flush(const Params& p, const WorkRange& work, const Array& partials, int chunk, int first_state,
-                    u32 thread) {
-    constexpr u32 QUADS = CHUNK / QUAD;
-#pragma unroll 1
-    for (u32 i = thread; i < BATCH * QUADS; i += THREADS) {
-      const int state = first_state + i / QUADS, step = i % QUADS * QUAD;
-      if (state >= int(p.states)) return;
-      float total[QUAD] = {}, term[QUAD];
+  // One warp calls this.
+  template <class At>
+  DEVICE void flush(const At& at, const Array& partials, int chunk, int state, u32 slot) {
+    const int step = optimization_barrier(lane_id()) * SHARE;
+    float total[SHARE], term[SHARE];
 #pragma unroll
-      for (int warp = 0; warp < WARPS; ++warp) {
-        load_vector<QUAD>(term, &rows[u32(state) % (2 * BATCH)][warp][step]);
+    for (int warp = 0; warp < WARPS; ++warp) {
+      load_vector<SHARE>(term, &rows[slot][warp][step]);
 #pragma unroll
-        for (int k = 0; k < QUAD; ++k) total[k] = warp ? total[k] + term[k] : term[k];
-      }
-      const TileBounds bounds = work.bounds(chunk);
-      float* target = partials.at<float>(work.batch * work.channel_tiles + work.channel_tile, state) +
-                      (i64(chunk) * CHUNK - p.window_start + step);
-      if (step >= bounds.low && step + QUAD <= bounds.high) {
-        store_vector<QUAD>(target, total);
-      } else {
+      for (int k = 0; k < SHARE; ++k) total[k] = warp ? total[k] + term[k] : term[k];
+    }
+    const TileBounds bounds = at.work.bounds(chunk);
+    float* target = partials.at<float>(at.work.batch * at.work.channel_tiles + at.work.channel_tile, state) +
+                    (i64(chunk) * CHUNK - at.p.window_start + step);
+    if (At::ARE_PLAIN || (step >= bounds.low && step + SHARE <= bounds.high)) {
+      store_words<SHARE>(target, to_vector<f32, SHARE>(total).word);
+    } else {
 #pragma unroll
-        for (int k = 0; k < QUAD; ++k)
-          if (step + k >= bounds.low && step + k < bounds.high) target[k] = total[k];
-      }
+      for (int k = 0; k < SHARE; ++k)
+        if (step + k >= bounds.low && step + k < bounds.high) target[k] = total[k];
     }
   }
 };
@@ -78,14 +79,15 @@ struct MatrixGradient<CONSTANT> {
     if (own_time_lane() == 0) sums[state] += value;
   }
 
-  DEVICE void add(int state, const Run& a, const Run& b) {
+  DEVICE void add(int state, u32, const Run& a, const Run& b) {
     float value = 0.f;
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) value = fmaf(a[i], b[i], value);
     add(state, value);
   }
 
-  DEVICE void flush(const Params&, const WorkRange&, const Array&, int, int, u32) {}
+  template <class At>
+  DEVICE void flush(const At&, const Array&, int, int, u32) {}
 
   DEVICE void finish(const Params& p, const WorkRange& work, const Array& partials) {
     sums.store(p, work, partials, work.partial(p), p.adds_to_partials);
@@ -98,11 +100,34 @@ struct Stage {
   Activations<DELTA_LAST> delta;
   Activations<Z_LAST> z;
   Activations<Y_LAST> dy;
+
+  template <class At, class Visit>
+  DEVICE void for_each_input(const At& at, int chunk, Visit visit) {
+    visit(u, at(U, chunk)), visit(delta, at(DELTA, chunk)), visit(dy, at(Y, chunk));
+    if (GATED) visit(z, at(Z, chunk));
+  }
+
+  template <class At>
+  DEVICE void fetch(const At& at, int chunk) {
+    for_each_input(at, chunk, [](auto& tile, const TileView& view) { tile.fetch(view); });
+  }
+
+  template <class At>
+  DEVICE void prefetch(const At& at, int chunk) {
+    for_each_input(at, chunk, [](auto& tile, const TileView& view) { tile.prefetch(view); });
+  }
+
+  template <class At>
+  DEVICE void store(const At& at, int chunk) {
+    u.store(at(DU, chunk)), delta.store(at(DDELTA, chunk));
+    if (GATED) z.store(at(DZ, chunk));
+  }
 };
 
 struct Shared {
   WorkRange work;
-  Stage stages[2];
+  Mbarrier written[SLOTS];  // by all warps
+  Stage stages[STAGES];
   Matrices matrices;
   MatrixGradient<B_LAYOUT> dB;
   MatrixGradient<C_LAYOUT> dC;
@@ -119,7 +144,7 @@ struct Runs {
   float elapsed;
 };
 
-DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int state_in_group) {
+DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int state_in_group, u32 slot) {
   const int state = first_state + state_in_group;
   const float rate = shared.rates[state], entering = shared.entering[state], carried = shared.gradients[state];
   const bool is_first = own_time_lane() == 0, is_last = own_time_lane() == LANES_PER_CHANNEL - 1;
@@ -146,7 +171,7 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
 
 #pragma unroll
   for (int i = 0; i < STEPS; ++i) h[i] = fmaf(decay[i], i ? h[i - 1] : before, h[i]);
-  shared.dC.add(state, h, runs.dy);
+  shared.dC.add(state, slot, h, runs.dy);
 
   // Long runs read B and C again rather than hold them in registers.
   shared.matrices.b.read(b, first_state, state_in_group);
@@ -163,42 +188,45 @@ DEVICE void differentiate_state(Shared& shared, Runs& runs, int first_state, int
     runs.drate[i] = fmaf(dexponent, rate, runs.drate[i]);
     dA = fmaf(dexponent, runs.dt[i], dA);
   }
-  shared.dB.add(state, dh, runs.drive);
   shared.dA.add(state, dA);
+  shared.dB.add(state, slot, dh, runs.drive);
 }
 
-DEVICE void start_runs(const Params& p, Shared& shared, Stage& stage, Runs& runs, int chunk) {
-  const WorkRange& work = shared.work;
+template <class At>
+DEVICE void start_runs(const At& at, Shared& shared, Stage& stage, Runs& runs, int chunk) {
+  const Params& p = at.p;
   Run gate;
-  stage.delta.read(runs.dt, TileView(p, work, DELTA, chunk));
-  to_steps(runs.dt, p, TileView(p, work, DELTA, chunk), shared.bias[own_row()]);
-  runs.elapsed = elapsed_time(runs.dt);
-  stage.u.read(runs.drive, TileView(p, work, U, chunk));
-  stage.dy.read(runs.dy, TileView(p, work, Y, chunk));
-  if (GATED) stage.z.read(gate, TileView(p, work, Z, chunk));
+  stage.delta.read(runs.dt, at(DELTA, chunk));
+  to_steps(runs.dt, p, at(DELTA, chunk), shared.bias[own_row()]);
+  runs.elapsed = pinned(sum(runs.dt));
+  stage.u.read(runs.drive, at(U, chunk));
+  stage.dy.read(runs.dy, at(Y, chunk));
+  if (GATED) stage.z.read(gate, at(Z, chunk));
 #pragma unroll
   for (int i = 0; i < STEPS; ++i) {
     if (GATED) runs.dy[i] *= silu(gate[i]);
     runs.y[i] = shared.skip[own_row()] * runs.drive[i];
     runs.drive[i] *= runs.dt[i];
+    if (At::ARE_PLAIN) runs.drive[i] = pinned(runs.drive[i]);
     runs.ddrive[i] = runs.drate[i] = 0.f;
   }
 }
 
 // A result's misalignment may differ from its input's, hence the warp's barrier between reading and writing a tile.
-DEVICE void finish_runs(const Params& p, Shared& shared, Stage& stage, Runs& runs, int chunk) {
-  const WorkRange& work = shared.work;
+template <class At>
+DEVICE void finish_runs(const At& at, Shared& shared, Stage& stage, Runs& runs, int chunk) {
+  const Params& p = at.p;
   Run input, result;
   if (GATED) {
-    stage.z.read(input, TileView(p, work, Z, chunk));
-    stage.dy.read(result, TileView(p, work, Y, chunk));
+    stage.z.read(input, at(Z, chunk));
+    stage.dy.read(result, at(Y, chunk));
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) result[i] *= runs.y[i] * silu_slope(input[i], sigmoid(input[i]));
     __syncwarp();
-    stage.z.write(result, TileView(p, work, DZ, chunk));
+    stage.z.write(result, at(DZ, chunk));
   }
 
-  stage.u.read(input, TileView(p, work, U, chunk));
+  stage.u.read(input, at(U, chunk));
   float dskip = 0.f;
   Run& ddelta = runs.drate;
 #pragma unroll
@@ -208,14 +236,14 @@ DEVICE void finish_runs(const Params& p, Shared& shared, Stage& stage, Runs& run
     dskip = fmaf(runs.dy[i], input[i], dskip);
   }
   __syncwarp();
-  stage.u.write(result, TileView(p, work, DU, chunk));
+  stage.u.write(result, at(DU, chunk));
 
   if (p.softplus) {
-    stage.delta.read(input, TileView(p, work, DELTA, chunk));
+    stage.delta.read(input, at(DELTA, chunk));
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) ddelta[i] *= sigmoid(input[i] + shared.bias[own_row()]);
   }
-  const TileView view(p, work, DDELTA, chunk);
+  const TileView view = at(DDELTA, chunk);
   if (!view.is_plain) view.bounds().zero_outside(ddelta, own_row(), own_time_lane());
   __syncwarp();
   stage.delta.write(ddelta, view);
@@ -236,21 +264,64 @@ DEVICE void fetch_entering(const Params& p, const WorkRange& work, Table& enteri
   });
 }
 
+// Adds up the rows of the block's turn-th state, counted through all its chunks.
+template <class At>
+DEVICE void flush(const At& at, Shared& shared, u32 turn) {
+  const u32 place = (turn + threadIdx.x / WARP) % WARPS, states = at.p.states;
+  if (place != 0 && place != WARPS / 2) return;
+  const int chunk = at.work.end_chunk - 1 - turn / states, state = turn % states;
+  if (place == 0) shared.dB.flush(at, at.p.dB, chunk, state, turn % SLOTS);
+  if (place == WARPS / 2) shared.dC.flush(at, at.p.dC, chunk, state, turn % SLOTS);
+}
+
+template <class At>
+DEVICE void mainloop(const At& at, Shared& shared) {
+  const WorkRange& work = shared.work;
+  const auto stage = [&](int chunk) -> Stage& { return shared.stages[u32(chunk) % STAGES]; };
+  u32 turn = 0;
+  for (int chunk = work.end_chunk - 1;; --chunk) {
+    await_tiles();
+    if (chunk + 1 < work.end_chunk) stage(chunk + 1).store(at, chunk + 1);
+    if (chunk < work.first_chunk) break;
+    if (STAGES == 1 && chunk + 1 < work.end_chunk) __syncthreads(), stage(chunk).fetch(at, chunk), await_tiles();
+
+    Runs runs;
+    start_runs(at, shared, stage(chunk), runs, chunk);
+    const int next = chunk > work.first_chunk ? chunk - 1 : -1;
+    const auto release = [&] {
+      if (next >= 0) STAGES == 1 ? stage(next).prefetch(at, next) : stage(next).fetch(at, next);
+    };
+    const auto differentiate = [&](int first_state, int count) {
+#pragma unroll 1
+      for (int state_in_group = 0; state_in_group < count; ++state_in_group, ++turn) {
+        // A warp flushes before it arrives, so this also tells that the slot for these rows is free.
+        const int earlier = turn - FLUSH_LAG;
+        if (earlier >= 0) shared.written[u32(earlier) % SLOTS].wait(u32(earlier) / SLOTS), flush(at, shared, earlier);
+        differentiate_state(shared, runs, first_state, state_in_group, turn % SLOTS);
+        __syncwarp();
+        if (lane_id() == 0) shared.written[turn % SLOTS].arrive();
+      }
+    };
+    for_each_group(at, shared.matrices, chunk, next, release, differentiate);
+    if (next >= 0) fetch_entering(at.p, work, shared.entering, next);
+    finish_runs(at, shared, stage(chunk), runs, chunk);
+  }
+#pragma unroll 1
+  for (u32 left = min(turn, u32(FLUSH_LAG)); left > 0; --left) flush(at, shared, turn - left);
+}
+
 // A chunk is the interval between checkpoints, or else the whole row.
 KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
   const WorkRange& work = shared.work;
+  if (threadIdx.x < SLOTS) shared.written[threadIdx.x].init(WARPS);
   shared.work.find(p);
 
-  const auto fetch = [&](int chunk) {
-    Stage& stage = shared.stages[chunk & 1];
-    stage.u.fetch(TileView(p, work, U, chunk));
-    stage.delta.fetch(TileView(p, work, DELTA, chunk));
-    stage.dy.fetch(TileView(p, work, Y, chunk));
-    if (GATED) stage.z.fetch(TileView(p, work, Z, chunk));
-  };
-  if (const int last = work.end_chunk - 1; last >= work.first_chunk)
-    fetch(last), shared.matrices.fetch(p, work, last, 0), fetch_entering(p, work, shared.entering, last);
+  const Views<false> at{p, work};
+  if (const int last = work.end_chunk - 1; last >= work.first_chunk) {
+    shared.stages[u32(last) % STAGES].fetch(at, last);
+    shared.matrices.fetch(at, last, 0), fetch_entering(p, work, shared.entering, last);
+  }
   const float skip = own_value(p, p.D, work), bias = own_value(p, p.bias, work);
   load_rates(p, work, shared.rates);
   if (own_time_lane() == 0) {
@@ -261,35 +332,8 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   shared.matrices.start(p, work);
   shared.dA.start(), shared.dB.start(), shared.dC.start();
 
-  for (int chunk = work.end_chunk - 1;; --chunk) {
-    await_tiles();
-    if (chunk + 1 < work.end_chunk) {
-      Stage& done = shared.stages[(chunk + 1) & 1];
-      done.u.store(TileView(p, work, DU, chunk + 1));
-      done.delta.store(TileView(p, work, DDELTA, chunk + 1));
-      if (GATED) done.z.store(TileView(p, work, DZ, chunk + 1));
-    }
-    if (chunk < work.first_chunk) break;
-
-    Runs runs;
-    start_runs(p, shared, shared.stages[chunk & 1], runs, chunk);
-    const auto differentiate = [&](int first_state, int count) {
-#pragma unroll 1
-      for (int state_in_group = 0; state_in_group < count; ++state_in_group) {
-        differentiate_state(shared, runs, first_state, state_in_group);
-        if (u32(state_in_group + 1) % BATCH && state_in_group + 1 < count) continue;
-        __syncthreads();
-        const u32 thread = optimization_barrier(int(threadIdx.x));
-        shared.dB.flush(p, work, p.dB, chunk, first_state + (state_in_group & -BATCH), thread);
-        shared.dC.flush(p, work, p.dC, chunk, first_state + (state_in_group & -BATCH),
-                        (thread + THREADS / 2) % THREADS);
-      }
-    };
-    const int next = chunk > work.first_chunk ? chunk - 1 : -1;
-    for_each_group(p, work, shared.matrices, chunk, next, [&] { next >= 0 ? fetch(next) : void(); }, differentiate);
-    if (next >= 0) fetch_entering(p, work, shared.entering, next);
-    finish_runs(p, shared, shared.stages[chunk & 1], runs, chunk);
-  }
+  if (work.is_plain()) mainloop(Views<true>{p, work}, shared);
+  else mainloop(at, shared);
 
   if (p.outgoing && work.segment == 0) shared.gradients.store(p, work, p.outgoing, work.sequence);
   shared.dA.finish(p, work, p.dA), shared.dB.finish(p, work, p.dB), shared.dC.finish(p, work, p.dC);

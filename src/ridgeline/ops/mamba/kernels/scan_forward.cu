@@ -58,13 +58,15 @@ struct Pass {
   }
 };
 
-// An odd count is made up with a state whose A, B and C are zero.
-DEVICE void scan_group(Shared& shared, Runs& runs, int first_state, int count) {
+// An odd count is made up with a state whose A, B and C are zero. `between` hears every other state but the last.
+template <class Between>
+DEVICE void scan_group(Shared& shared, Runs& runs, int first_state, int count, Between between) {
   Pass even, odd;
   even.begin(shared, runs, first_state, 0);
   int state_in_group = 0;
 #pragma unroll 1
   for (; state_in_group + 2 < count; state_in_group += 2) {
+    between(first_state + state_in_group);
     odd.begin(shared, runs, first_state, state_in_group + 1), even.end(shared, runs, first_state, state_in_group);
     even.begin(shared, runs, first_state, state_in_group + 2), odd.end(shared, runs, first_state, state_in_group + 1);
   }
@@ -81,19 +83,15 @@ DEVICE float* checkpoint_of_run(const Params& p, const WorkRange& work, int chun
   return p.checkpoints.at<float>(work.batch, time / INTERVAL) + (work.channel + own_row()) * p.states;
 }
 
-KERNEL(THREADS, BLOCKS_PER_SM, Params) {
-  Shared& shared = shared_memory<Shared>();
+template <class At>
+DEVICE void fetch(const At& at, Shared& shared, int chunk) {
+  shared.u.fetch(at(U, chunk)), shared.delta.fetch(at(DELTA, chunk));
+}
+
+template <class At>
+DEVICE void mainloop(const At& at, Shared& shared, float skip, float bias) {
+  const Params& p = at.p;
   const WorkRange& work = shared.work;
-  shared.work.find(p);
-
-  const auto at = [&](Stream stream, int chunk) { return TileView(p, work, stream, chunk); };
-  const auto fetch = [&](int chunk) { shared.u.fetch(at(U, chunk)), shared.delta.fetch(at(DELTA, chunk)); };
-  if (work.first_chunk < work.end_chunk) fetch(work.first_chunk), shared.matrices.fetch(p, work, work.first_chunk, 0);
-  const float skip = own_value(p, p.D, work), bias = own_value(p, p.bias, work);
-  load_rates(p, work, shared.rates);
-  load_carried(p, work, shared.states, 1);
-  shared.matrices.start(p, work);
-
   // The gate arrives while its chunk is scanned, and is applied at the start of the next turn.
   Runs runs;
   for (int chunk = work.first_chunk;; ++chunk) {
@@ -112,19 +110,42 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
     to_steps(runs.dt, p, at(DELTA, chunk), bias);
 #pragma unroll
     for (int i = 0; i < STEPS; ++i) runs.y[i] = skip * runs.drive[i], runs.drive[i] *= runs.dt[i];
-    runs.elapsed = elapsed_time(runs.dt);
+    runs.elapsed = pinned(sum(runs.dt));
     runs.checkpoint = checkpoint_of_run(p, work, chunk);
 
     const int next = chunk + 1 < work.end_chunk ? chunk + 1 : -1;
-    const auto release = [&] {
+    const auto move = [&] {
       if (GATED) shared.z.fetch(at(Z, chunk));
-      if (next >= 0) fetch(next);
+      if (next >= 0) fetch(at, shared, next);
       if (chunk > work.first_chunk) shared.y.store(at(Y, chunk - 1));
     };
-    const auto scan = [&](int first_state, int count) { scan_group(shared, runs, first_state, count); };
-    for_each_group(p, work, shared.matrices, chunk, next, release, scan);
+    // Moving tiles is all latency. So a scheduler's warps do it at different states, while the others scan.
+    constexpr bool STAGGERS = At::ARE_PLAIN && WARPS > WARP_SCHEDULERS;
+    const int moving_state = threadIdx.x / (WARP_SCHEDULERS * WARP) * (GROUP / 4);
+    const auto scan = [&](int first_state, int count) {
+      scan_group(shared, runs, first_state, count,
+                 [&](int state) { STAGGERS&& state == moving_state ? move() : void(); });
+    };
+    for_each_group(at, shared.matrices, chunk, next, [&] { STAGGERS ? void() : move(); }, scan);
   }
   __syncthreads();
   if (work.first_chunk < work.end_chunk) shared.y.store(at(Y, work.end_chunk - 1));
+}
+
+KERNEL(THREADS, BLOCKS_PER_SM, Params) {
+  Shared& shared = shared_memory<Shared>();
+  const WorkRange& work = shared.work;
+  shared.work.find(p);
+
+  const Views<false> at{p, work};
+  if (work.first_chunk < work.end_chunk)
+    fetch(at, shared, work.first_chunk), shared.matrices.fetch(at, work.first_chunk, 0);
+  const float skip = own_value(p, p.D, work), bias = own_value(p, p.bias, work);
+  load_rates(p, work, shared.rates);
+  load_carried(p, work, shared.states, 1);
+  shared.matrices.start(p, work);
+
+  if (work.is_plain()) mainloop(Views<true>{p, work}, shared, skip, bias);
+  else mainloop(at, shared, skip, bias);
   if (p.outgoing && work.segment == p.segments - 1) shared.states.store(p, work, p.outgoing, work.sequence);
 }

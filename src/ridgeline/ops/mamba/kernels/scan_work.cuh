@@ -65,6 +65,10 @@ struct WorkRange {
     __syncthreads();
   }
 
+  DEVICE bool is_plain() const {
+    return first_chunk >= first_whole && end_chunk - first_whole <= int(min(plain_chunks[0], plain_chunks[1]));
+  }
+
   DEVICE i64 partial(const Params& p) const { return sequence * p.segments + segment; }
 
   DEVICE TileBounds bounds(int chunk) const {
@@ -141,5 +145,20 @@ struct TileView {
     TileBounds bounds = work.bounds(optimization_barrier(chunk));
     if (stream >= B) bounds.rows = min(int(p.states) - first_state, GROUP);
     return bounds;
+  }
+};
+
+// Makes a block's views. Most blocks have only PLAIN tiles, and their mainloop is compiled without the checks, whose
+// branches would keep each tile's loads from overlapping the next one's.
+template <bool PLAIN>
+struct Views {
+  static constexpr bool ARE_PLAIN = PLAIN;
+  const Params& p;
+  const WorkRange& work;
+
+  DEVICE TileView operator()(Stream stream, int chunk, int first_state = 0) const {
+    TileView view(p, work, stream, chunk, first_state);
+    view.is_plain = PLAIN || view.is_plain;
+    return view;
   }
 };

@@ -69,6 +69,13 @@ struct Tile {
         });
   }
 
+  // Starts to bring a plain tile into L2.
+  template <class TileView>
+  DEVICE void prefetch(const TileView& view) const {
+    const int row = CHANNEL_LAST ? 0 : own_row(), step = CHANNEL_LAST ? threadIdx.x % CHUNK : own_time_lane() * STEPS;
+    if (view.is_plain) prefetch_l2(view.template origin<T>() + view.array.offset(0, row, view.chunk * CHUNK + step));
+  }
+
   template <class TileView>
   DEVICE void store(const TileView& view) {
     constexpr bool HAS_REGISTERS = REVERSE || DELTA_LAST;
@@ -157,9 +164,9 @@ struct Tile {
   DEVICE void for_each_fragment(const TileView& view, Whole whole, Part partly) {
     const i64 across = view.array.stride[CHANNEL_LAST ? 2 : 1], along = view.array.stride[CHANNEL_LAST ? 1 : 2];
     if (view.is_plain) {
-      constexpr int PASS = THREADS / FRAGMENTS;  // matrix rows
-      const u32 first_row = threadIdx.x / FRAGMENTS, first = threadIdx.x % FRAGMENTS * FRAGMENT,
-                time = view.chunk * CHUNK;
+      constexpr int PASS = THREADS / FRAGMENTS;                   // matrix rows
+      const u32 thread = optimization_barrier(int(threadIdx.x));  // or each address would hold a register
+      const u32 first_row = thread / FRAGMENTS, first = thread % FRAGMENTS * FRAGMENT, time = view.chunk * CHUNK;
       T* global = view.template origin<T>() + (CHANNEL_LAST ? first : time + first);
 #pragma unroll
       for (int done = 0; done < MATRIX_ROWS; done += PASS) {

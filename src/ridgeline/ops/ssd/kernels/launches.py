@@ -15,6 +15,7 @@ from ridgeline.ops.ssd import calls, routes
 from ridgeline.ops.ssd.routes import BOX_BYTES, CHUNK, STEPS_BYTES, Route, Shape
 from ridgeline.runtime import autograd
 from ridgeline.runtime import device as devices
+from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import (
     ELEMENT_NAMES,
     VECTOR_BYTES,
@@ -59,13 +60,16 @@ def prepare_kernel(element: str, states: int, transpose_too: bool) -> Kernel:
 
 
 @cache
-def scan_kernel(element: str, states: int, wgmma: bool, reverse: bool, outputs: bool, saves: bool) -> Kernel:
-    shared_bytes = Route(states, wgmma, 1, 0, 0, 0).scan_bytes(outputs)
+def scan_kernel(gpu: Gpu, element: str, states: int, wgmma: bool, reverse: bool, outputs: bool, saves: bool) -> Kernel:
+    route = Route(states, wgmma, 1, 0, 0, 0)
+    stages = route.scan_stages(gpu, outputs)
     blocks = 3 if wgmma and not outputs and states <= 128 else 2
     name = kernel_name("ssd_scan", element, reverse=reverse, states=not outputs, saving=saves)
-    macros = {"STATES": states, "REVERSE": reverse, "OUTPUTS": outputs, "SAVES": saves}
+    macros = {"STATES": states, "REVERSE": reverse, "OUTPUTS": outputs, "SAVES": saves, "STAGES": stages}
     macros["SAVES_REGISTERS"] = not wgmma or states > 128
-    return _kernel("scan", _WARPGROUP, shared_bytes, name, element, wgmma, **macros, BLOCKS_PER_SM=blocks)
+    return _kernel(
+        "scan", _WARPGROUP, route.scan_bytes(outputs, stages), name, element, wgmma, **macros, BLOCKS_PER_SM=blocks
+    )
 
 
 @cache
@@ -153,7 +157,9 @@ class _Passes:
         fields += [planner.array(name, lambda state: state.flatten(0, 1)) for name in states]
         fields += [_rows(planner, saved), planner.array("aggregates"), integers(shape.channels, shape.states)]
         fields += map(divisor, (shape.slices, shape.heads, route.segments, shape.heads // shape.groups))
-        kernel = partial(scan_kernel, self.element, route.states, route.uses_wgmma, reverse)
+        kernel = partial(
+            scan_kernel, devices.gpu(self.call.x.device), self.element, route.states, route.uses_wgmma, reverse
+        )
         ctas = shape.sequences * route.segments * shape.heads * shape.slices
         if route.segments > 1:
             planner.launch(kernel(False, False), ctas, *fields, integers(True))

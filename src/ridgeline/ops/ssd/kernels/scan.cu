@@ -12,7 +12,7 @@
 // A sequence may be cut into segments. A first launch finds each one's own state and decay, and each CTA of the second
 // starts by combining those before it.
 //
-// Parameters: those of chunks.cuh, STATES (64, 128 or 256), REVERSE, OUTPUTS, SAVES, BLOCKS_PER_SM.
+// Parameters: those of chunks.cuh, STATES (64, 128 or 256), REVERSE, OUTPUTS, SAVES, STAGES, BLOCKS_PER_SM.
 #include "chunks.cuh"
 
 constexpr int BOXES = STATES / BOX_COLUMNS, WIDTH = STATES == 128 ? 128 : 64;  // the states of one MMA
@@ -50,12 +50,12 @@ struct Work {
 };
 
 struct Shared {
-  Stage stages[2];
+  Stage stages[STAGES];
 #if OUTPUTS && USES_WGMMA
   Box outputs;
 #endif
-  Steps steps[2];
-  Copies<WARPGROUP> inputs[2];
+  Steps steps[STAGES];
+  Copies<WARPGROUP> inputs[STAGES];
   Work work;                 // where there are no registers for it
   float *final, *aggregate;  // the CTA's own. Only a last segment has the first.
   float skips[CHUNK];
@@ -182,18 +182,18 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   if (threadIdx.x == 0) {
     shared.work = own_work, shared.aggregate = aggregate_of(segment);
     shared.final = p.final && segment == segments - 1 ? p.final.at<float>(state_row, first_channel) : nullptr;
-    for (int i = 0; i < 2; ++i) shared.inputs[i].init(OUTPUTS ? 5 : 3);
+    for (int i = 0; i < STAGES; ++i) shared.inputs[i].init(OUTPUTS ? 5 : 3);
   }
   __syncthreads();
   const Work& work = SAVES_REGISTERS ? shared.work : own_work;
   const auto load = [&](int turn) {
     if (turn < work.turns) {
       const int chunk = work.chunk_at(turn), row = work.first_row + chunk * CHUNK, rows = work.rows_in(chunk);
-      Stage& stage = shared.stages[turn & 1];
-      Copies<WARPGROUP>& copies = shared.inputs[turn & 1];
+      Stage& stage = shared.stages[turn & (STAGES - 1)];
+      Copies<WARPGROUP>& copies = shared.inputs[turn & (STAGES - 1)];
       if (issues_copies(0)) {
         copies.load(stage.x, p.x, {row, work.x_column, rows, work.channels});
-        copies.load(shared.steps[turn & 1], work.tables[chunk]);
+        copies.load(shared.steps[turn & (STAGES - 1)], work.tables[chunk]);
       }
       if (issues_copies(1)) copies.load(stage.B, p.B, {row, work.side_column, rows, states});
 #if OUTPUTS
@@ -204,11 +204,13 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
   const auto end_loads = [&](int turn) {
 #if OUTPUTS
     if (turn < work.turns && issues_copies(0))
-      shared.inputs[turn & 1].load(shared.stages[turn & 1].scores, work.scores[work.chunk_at(turn)]);
+      shared.inputs[turn & (STAGES - 1)].load(shared.stages[turn & (STAGES - 1)].scores,
+                                              work.scores[work.chunk_at(turn)]);
 #endif
     end_copies();
   };
-  load(0), end_loads(0), load(1), end_loads(1);
+  load(0), end_loads(0);
+  if (STAGES == 2) load(1), end_loads(1);
 
   float state[STATE_SUMS] = {}, total_log = 0.f;
   // Visits each pair of accumulators that the state has, with its place in the CTA's rows of one.
@@ -246,10 +248,10 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
 
 #pragma unroll 1
   for (int turn = 0; turn < work.turns; ++turn) {
-    Stage& stage = shared.stages[turn & 1];
-    const Steps& steps = shared.steps[turn & 1];
+    Stage& stage = shared.stages[turn & (STAGES - 1)];
+    const Steps& steps = shared.steps[turn & (STAGES - 1)];
     const int chunk = work.chunk_at(turn), rows = work.rows_in(chunk);
-    shared.inputs[turn & 1].wait<1>(turn / 2);
+    shared.inputs[turn & (STAGES - 1)].wait<STAGES - 1>(turn / STAGES);
     if (USES_WGMMA && (min(rows, work.channels) < CHUNK || states < STATES)) {
       trim<WARPGROUP>(stage.x, rows, work.channels), trim<WARPGROUP>(stage.B, rows, states);
 #if OUTPUTS
@@ -326,7 +328,7 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
 #pragma unroll
     for (int k = 0; k < K_STEPS; ++k) multiply<CHUNK, false>(y, x + 4 * k, &stage.scores, k);
     commit_mmas();
-    load(turn + 2);
+    load(turn + STAGES);
     await_mmas(y);
     store_outputs(y, p, shared, work, chunk);
 #else
@@ -338,9 +340,9 @@ KERNEL(WARPGROUP, BLOCKS_PER_SM, Params) {
     commit_mmas();
     await_mmas(state);
     __syncthreads();
-    load(turn + 2);
+    load(turn + STAGES);
 #endif
-    end_loads(turn + 2);
+    end_loads(turn + STAGES);
   }
   griddepcontrol_launch_dependents();
   if constexpr (OUTPUTS && USES_WGMMA) tma_store_wait<true>();

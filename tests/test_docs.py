@@ -60,14 +60,14 @@ def paste_beside_its_kernel(page, request):
 
 def paste_with_evo2_installed(page, request):
     """The `evo2` package needs a download, so a stand-in loads a small checkpoint with vortex as it would."""
-    pytest.importorskip("triton", reason="vtx imports Triton")
+    request.getfixturevalue("vortex")
     settings = vortex_models.settings("tiny") | {"use_flash_attn": False}
     settings |= {f"use_{kind}_kernel": False for kind in ("hcs", "hcm", "hcl")}
     package = SimpleNamespace(
         Evo2=lambda _name: SimpleNamespace(model=vortex_models.load(Path("weights.pt"), settings))
     )
     request.getfixturevalue("monkeypatch").setitem(sys.modules, "evo2", package)
-    with vortex_on(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+    with vortex_on(torch.device("cuda" if torch.cuda.is_available() else "cpu")), torch.enable_grad():
         torch.save(vortex_models.random(settings).state_dict(), "weights.pt")
         model = paste(page)["model"]
     assert all(weight.grad.isfinite().all() for name, weight in model.named_parameters() if ".filter." in name)

@@ -264,8 +264,7 @@ def test_humming_computes_the_same_product():
 
 
 @pytest.mark.parametrize("real_device", ["portable"], indirect=True)
-def test_the_baseline_computes_the_same_thing(small_cases, real_device):
-    pytest.importorskip("triton", reason="vtx imports Triton")
+def test_the_baseline_computes_the_same_thing(small_cases, real_device, vortex):
     for case in small_cases:
         instance = case.build(real_device)
         exact = instance.reference(torch.float64)

@@ -7,7 +7,6 @@ import torch
 
 import ridgeline
 from ridgeline import cli, nvfp4
-from ridgeline.bench import baselines
 from tests.common import DATA
 from tests.released import samples
 from tests.released.samples import MODULES, TOKENS, output
@@ -76,9 +75,7 @@ def test_pickled_models(release, real_device):
         assert_same(output(model.cpu(), TOKENS), logits)
 
 
-def test_a_pickled_layer_of_vortex(release):
-    pytest.importorskip("triton", reason="vtx imports Triton")
-    assert baselines.vortex()
+def test_a_pickled_layer_of_vortex(release, vortex):
     cascade, z, y = unpickle(release / "vortex_cascade.pt")
     assert_same(output(cascade, z)[0], y)
     assert ridgeline.restore(cascade).restored

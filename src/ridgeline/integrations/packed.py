@@ -64,9 +64,10 @@ def find(keywords: Mapping[str, Any], tokens: Tensor, mask: Any, has_cache: bool
 
     Padding ends a text, so that the mixers and attention need no mask beside the boundaries.
     """
-    name, (batch, length) = next((name for name in _KEYWORDS if keywords.get(name) is not None), None), tokens.shape[:2]
-    if name is None or length <= 1:
+    given, (batch, length) = [name for name in _KEYWORDS if keywords.get(name) is not None], tokens.shape[:2]
+    if not given or length <= 1:
         return None
+    name = given[0]
     value = checks.require_tensor(name, keywords[name]).to(tokens.device)
     is_padded = isinstance(mask, Tensor) and mask.dim() == 2
     if name.startswith("cu_") and not is_padded:  # nothing has to be read back
@@ -135,9 +136,9 @@ class ModelForward:
         named = kwargs
         if args:
             names = ["input_ids"] if len(args) == 1 else list(self.__signature__.parameters)
-            named = dict(zip(names, args, strict=False)) | kwargs
+            named = {**dict(zip(names, args, strict=False)), **kwargs}  # PyTorch 2.7 cannot compile a dict's |
         if changes := self._changes(named):
-            args, kwargs = (), named | changes
+            args, kwargs = (), {**named, **changes}
         if self.inner is not None:
             return self.inner(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -160,5 +161,5 @@ class ModelForward:
         if asks_for_cache:
             raise ValueError(NO_CACHE)
         if model.config.model_type in ("mamba", "falcon_mamba", "mamba2"):
-            return _carrying(model, boundaries) | {"use_cache": False}
-        return _for_hybrid(model, boundaries, tokens, mask) | {"use_cache": False}
+            return {**_carrying(model, boundaries), "use_cache": False}
+        return {**_for_hybrid(model, boundaries, tokens, mask), "use_cache": False}

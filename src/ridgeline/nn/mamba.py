@@ -160,8 +160,9 @@ class MambaMixer(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Set Mamba's own start: A = -1, -2, ..., D = 1 and log-uniform steps. The other layers keep PyTorch's."""
-        # Made from the parameter, so that it is sharded alike.
-        self.A_log.copy_(torch.ones_like(self.A_log, dtype=working_dtype(self.A_log)).cumsum(1).log())
+        # Made from a parameter, so that it is sharded alike.
+        ones = torch.ones_like(self.D, dtype=working_dtype(self.A_log))
+        self.A_log.copy_(torch.stack([ones + state for state in range(self.A_log.shape[1])], 1).log())
         self.D.fill_(1)
         draw_steps(self.dt_proj.bias, self.dt_min, self.dt_max)
 

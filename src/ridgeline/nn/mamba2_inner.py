@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from ridgeline.ops.norm.api import gated_rms_norm
 from ridgeline.ops.ssd.api import ssd, ssd_step
 
 
-class GatedNorm(NamedTuple):
+@dataclass
+class GatedNorm:
     weight: Tensor
     eps: float
     group_size: int | None
@@ -41,19 +43,18 @@ class Inner(NamedTuple):
     norm: Callable[[Tensor, Tensor], Tensor] | None  # without one, the output is only gated
     activation: str | None = "silu"
 
-    @property
-    def width(self) -> int:
+    def width(self) -> int:  # PyTorch 2.7 cannot compile a named tuple's property
         return self.A.shape[0] * self.head_size
 
     def split(self, projected: Tensor) -> list[Tensor]:
         """Return the MLP's part, z, the convolution's input and dt."""
-        sizes = [self.width, self.conv_weight.shape[0], self.A.shape[0]]
+        sizes = [self.width(), self.conv_weight.shape[0], self.A.shape[0]]
         return list(projected.split([projected.shape[-1] - sum(sizes), *sizes], -1))
 
     def scan_inputs(self, convolved: Tensor) -> list[Tensor]:
         """Return x, B and C."""
-        side = (convolved.shape[-1] - self.width) // 2
-        x, *sides = convolved.split([self.width, side, side], -1)
+        side = (convolved.shape[-1] - self.width()) // 2
+        x, *sides = convolved.split([self.width(), side, side], -1)
         return [self.by_heads(x), *(each.unflatten(-1, (self.groups, side // self.groups)) for each in sides)]
 
     def by_heads(self, x: Tensor) -> Tensor:

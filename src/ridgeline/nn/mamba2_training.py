@@ -7,6 +7,7 @@ keeps only the projection and the scan's output, and its kernels write each grad
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ _WEIGHTS = 5  # the first fields of an `Inner`
 
 def _inner(sizes: Inner, weights: Sequence[Any]) -> Inner:
     norm: Any = sizes.norm
-    return Inner(*weights[:_WEIGHTS], *sizes[_WEIGHTS:])._replace(norm=norm._replace(weight=weights[_WEIGHTS]))  # type: ignore[arg-type]
+    return Inner(*weights[:_WEIGHTS], *sizes[_WEIGHTS:])._replace(norm=replace(norm, weight=weights[_WEIGHTS]))  # type: ignore[arg-type]
 
 
 def _convolved(inner: Inner, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:

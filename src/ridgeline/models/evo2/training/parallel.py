@@ -50,6 +50,12 @@ class Team:
             for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(total.view_as(tensor))
 
+    def mean_of_ones(self) -> float:
+        """Return what FSDP's mean over the ranks makes of ones. In PyTorch 2.7, gloo gives their sum."""
+        mean, ones = torch.empty(1, device=self.device), torch.ones(self.size, device=self.device)
+        dist.reduce_scatter_tensor(mean, ones, dist.ReduceOp.AVG)
+        return round(float(mean))
+
     def least(self, value: int) -> int:
         tensor = torch.tensor(value, device=self.device)
         if self.size > 1:

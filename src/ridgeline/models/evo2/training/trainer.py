@@ -103,6 +103,9 @@ class Trainer:
         self._is_sharded = team.size > 1 and options.method == "full"
         if self._is_sharded:
             self._shard()
+        self._loss_scale = (
+            team.size / team.mean_of_ones() if self._is_sharded else 1
+        )  # FSDP takes the mean over the ranks
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         blocks = len(model.blocks)
         self._loss.recomputed = self._by_memory() if checkpointing is None else blocks if checkpointing else 0
@@ -174,8 +177,8 @@ class Trainer:
         total = torch.zeros((), device=self._team.device)
         for own in self._passes(windows):
             share = self._loss(*self._inputs(own)) / weight
-            if share.requires_grad:  # FSDP takes the mean over the ranks
-                (share * (self._team.size if self._is_sharded else 1)).backward()
+            if share.requires_grad:
+                (share * self._loss_scale).backward()
             total += share.detach()
         self._team.add_up([total])
         return total

@@ -64,7 +64,7 @@ def _apply(call: ExpertsCall, expand: Expand, experts: Tensor, x: Tensor, weight
 
 
 def _padded(rows: Tensor) -> Tensor:
-    return torch.nn.functional.pad(rows, (0, 0, 0, 1))
+    return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
 
 
 def _of_tokens(of_pairs: Tensor, call: ExpertsCall) -> Tensor:

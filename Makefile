@@ -15,8 +15,9 @@ bench: $(SETUP)
 test: $(SETUP)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not cross_compile and not gpu"
 
+# With ARCH=80, 86, 89, 100 or 120, a Hopper GPU plays that one.
 test-gpu: $(SETUP)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m gpu $(if $(ARCH),--arch $(ARCH))
 
 # Without PyTorch's caching allocator, each tensor's own end is what the sanitizer sees.
 memcheck racecheck: $(SETUP)
@@ -31,7 +32,7 @@ lint: $(SETUP)
 	$(BIN)/python -m mypy
 
 cross-compile: $(SETUP)
-	$(BIN)/python -m pytest -q -n auto tests/ops/test_cross_compile.py
+	$(BIN)/python -m pytest -q -n auto -m cross_compile tests/ops/test_cross_compile.py tests/ops/nvfp4/test_fp4_hardware.py
 
 docs: $(SETUP)
 	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build

@@ -11,7 +11,7 @@ import torch
 
 from ridgeline.bench import accuracy
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import dispatch
+from ridgeline.runtime import dispatch, driver, launch
 from ridgeline.runtime.device import Gpu
 
 DATA = Path(__file__).parent / "data"
@@ -26,6 +26,7 @@ GPUS = [
     Gpu(100, 148, 227 * KIB),
     Gpu(120, 170, 99 * KIB),
 ]
+ALL_GPUS = [*GPUS, Gpu(86, 82, 99 * KIB)]  # which has Ampere's code and Ada's limits
 
 
 def forget_plans():
@@ -116,3 +117,13 @@ def torchrun(*arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def launched_sources(monkeypatch, gpu):
+    """Plan CPU tensors for `gpu`, and launch nothing. Return the set that collects each launch's source."""
+    launched = set()
+    monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
+    monkeypatch.setattr(devices, "gpu", lambda device: gpu)
+    monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
+    monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: lambda *_: launched.add(kernel.variant.source))
+    return launched

@@ -15,8 +15,8 @@ from ridgeline.bench import baselines
 from ridgeline.io import checkpoints
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver
-from tests import emulator
-from tests.common import forget_plans
+from tests import emulator, other_gpus
+from tests.common import ALL_GPUS, forget_plans
 
 settings.register_profile(
     "ridgeline",
@@ -45,6 +45,21 @@ if hidden := [name for name in ("mamba_ssm", "causal_conv1d") if importlib.util.
 
 GUARD, SENTINEL = 4096, 123  # which every dtype holds
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_addoption(parser):
+    choices = sorted(gpu.architecture for gpu in ALL_GPUS)
+    parser.addoption("--arch", type=int, choices=choices, help="make the GPU play this architecture; see other_gpus.py")
+
+
+def pytest_configure(config):
+    if architecture := config.getoption("arch"):
+        other_gpus.play(architecture)
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if architecture := config.getoption("arch"):
+        terminalreporter.line(f"The GPU played sm_{architecture}. That checks its routes' values, not their speed.")
 
 
 def pytest_collection_finish():
@@ -153,6 +168,7 @@ def prose():
 
 @pytest.fixture
 def vortex():
-    pytest.importorskip("triton", reason="vtx imports Triton")
+    if baselines.vortex() is None and not os.environ.get("CI"):
+        pytest.skip("vtx does not import; without a GPU it needs Triton 3.6")
     with torch.no_grad():
         yield baselines.vortex()

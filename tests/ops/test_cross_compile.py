@@ -1,4 +1,4 @@
-"""Compile every kernel and route for every architecture, without a GPU. Spills fail.
+"""Compile every kernel and route for every architecture, without a GPU. Spills and starved SMs fail.
 
 RIDGELINE_TEST_ALL_VARIANTS=1 adds every filter size, dtype and set of options, which takes far longer.
 """
@@ -9,7 +9,8 @@ import re
 import pytest
 
 from ridgeline.runtime import nvrtc
-from tests.common import ELEMENTS, GPUS
+from ridgeline.runtime.launch import ceil_div
+from tests.common import ELEMENTS, GPUS, KIB
 from tests.ops.attention import variants as attention_variants
 from tests.ops.hadamard import variants as hadamard_variants
 from tests.ops.hyena import variants
@@ -20,10 +21,10 @@ from tests.ops.nvfp4 import variants as nvfp4_variants
 from tests.ops.ssd import variants as ssd_variants
 
 pytestmark = pytest.mark.cross_compile
+EXHAUSTIVE = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
 
 
-def kernels(gpu):
-    exhaustive = os.environ.get("RIDGELINE_TEST_ALL_VARIANTS") == "1"
+def kernels(gpu, exhaustive=EXHAUSTIVE):
     yield from attention_variants.kernels(exhaustive)
     yield from attention_variants.decode_kernels(gpu, exhaustive)
     yield from mlp_variants.gemv_kernels(gpu, exhaustive)
@@ -62,6 +63,21 @@ def cases():
             yield pytest.param(gpu, kernel, id=f"sm_{gpu.architecture}-{kernel.variant.source.stem}-{values}")
 
 
+def resident_warps(gpu, kernel, registers):
+    """Each of an SM's four schedulers has 512 registers a lane, in units of 8. No GPU holds fewer than 16 blocks."""
+    warps, room = kernel.threads // 32, 4 * (512 // (ceil_div(registers, 8) * 8))
+    return warps * min(room // warps, gpu.blocks_that_fit(kernel.shared_bytes), 16)
+
+
+def fewest_warps(gpu, kernel):
+    """Two for each scheduler, but for the kernels that docs/internals/kernels.md excuses."""
+    parameters, source = dict(kernel.variant.parameters), kernel.variant.source.name
+    if source == "scan.cu" and parameters["OUTPUTS"] and (parameters["STATES"] > 128 or gpu.shared_bytes < 100 * KIB):
+        return 4
+    is_hyena_in_fp32 = "hyena" in kernel.variant.name and parameters.get("ELEMENT") == "f32"
+    return 1 if EXHAUSTIVE else 4 if is_hyena_in_fp32 or source == "persistent_gemm.cu" else 8
+
+
 @pytest.mark.parametrize(("gpu", "kernel"), list(cases()))
 def test_compiles_without_spills(gpu, kernel):
     assert nvrtc.why_unavailable(gpu.architecture) is None
@@ -69,4 +85,4 @@ def test_compiles_without_spills(gpu, kernel):
     assert re.findall(r"(\d+) bytes stack frame", log) == ["0"], log
     assert "warning" not in log, log
     assert "serialized" not in log, log
-    assert kernel.shared_bytes <= gpu.shared_bytes
+    assert resident_warps(gpu, kernel, int(re.search(r"Used (\d+) registers", log)[1])) >= fewest_warps(gpu, kernel)

@@ -31,8 +31,7 @@ from ridgeline.ops.mlp.routes import Mode
 from ridgeline.ops.norm import api as norm
 from ridgeline.ops.nvfp4 import routes as nvfp4_routes
 from ridgeline.runtime import device as devices
-from ridgeline.runtime import driver, launch
-from tests.common import GPUS, LAYOUTS, forget_plans, sequence
+from tests.common import GPUS, LAYOUTS, forget_plans, launched_sources, sequence
 from tests.ops.attention.test_decode import make as decode_call
 from tests.ops.hyena.common import Filter, make_mixer, streams
 from tests.ops.mamba.common import conv_inputs, force, scan_inputs, without
@@ -340,11 +339,7 @@ def test_results_are_written_whole(monkeypatch, nan_filled, call):
 
 
 def test_the_calls_reach_every_kernel(monkeypatch):
-    launched = set()
-    monkeypatch.setattr(devices, "why_no_kernels", lambda device: None)
-    monkeypatch.setattr(devices, "gpu", lambda device: HOPPER)
-    monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
-    monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: lambda *_: launched.add(kernel.variant.source))
+    launched = launched_sources(monkeypatch, HOPPER)
     for call in CALLS:
         with monkeypatch.context() as patch:
             call.values[0](patch, torch.device("cpu"))

@@ -23,7 +23,7 @@ _ROOFLINE_TARGETS, _BASELINE_TARGETS = {1: 2.5, 8: 1.6}, {4096: 1 / 1.3}
 _FEWEST_BASELINE_TOKENS = 64  # below which there are many sets of inputs, each with 1.2 GB of dense weights
 
 
-class _Sizes(NamedTuple):
+class Sizes(NamedTuple):
     experts: int
     top_k: int
     hidden: int
@@ -35,7 +35,7 @@ class _Sizes(NamedTuple):
         return torch.rand(tokens, self.experts, generator=torch.Generator().manual_seed(0)).topk(self.top_k).indices
 
 
-_QWEN, _TINY = _Sizes(128, 8, 2048, 768, torch.bfloat16), _Sizes(8, 2, 64, 64, torch.float32)
+_QWEN, _TINY = Sizes(128, 8, 2048, 768, torch.bfloat16), Sizes(8, 2, 64, 64, torch.float32)
 
 
 def _grouped_mm(
@@ -61,7 +61,7 @@ def _grouped_mm(
     return (lambda: (product(rows, gate_up.mT, ends), product(intermediate, down.mT, ends))) if is_bare else whole
 
 
-def _build(sizes: _Sizes, tokens: int, device: torch.device) -> Instance:
+def instance(sizes: Sizes, tokens: int, device: torch.device) -> Instance:
     def matrix(outputs: int, inputs: int) -> NVFP4Tensor:
         return quantize(torch.randn(sizes.experts, outputs, inputs, device=device, dtype=sizes.dtype) / inputs**0.5)
 
@@ -95,7 +95,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case | Job]:
             sizes.dtype,
             {name: getattr(sizes, name) for name in ("experts", "hidden", "intermediate")},
             values // BLOCK * (BLOCK_BYTES + 1),
-            partial(_build, sizes, tokens),
+            partial(instance, sizes, tokens),
             _ROOFLINE_TARGETS.get(tokens) if on_gpu else None,
             interleaved=True,
             baseline_target=_BASELINE_TARGETS.get(tokens),

@@ -50,7 +50,7 @@ def _baselines(x: Tensor) -> Baselines:
     return {"fast-hadamard-transform": lambda: partial(getattr(package, name), x, size**-0.5)}
 
 
-def _transform(
+def transform_instance(
     setting: Setting,
     device: torch.device,
     *,
@@ -75,7 +75,7 @@ def _transform(
     )
 
 
-def _quantize(setting: Setting, device: torch.device, *, rotation: int, has_scale: bool) -> Instance:
+def rotated_instance(setting: Setting, device: torch.device, *, rotation: int, has_scale: bool) -> Instance:
     """Near a tie either neighbour is right, so the error is that against the values before rounding."""
     w = setting.input(_WIDTH, device)
     given = torch.tensor(ACTIVATION_SCALE, device=device) if has_scale else None
@@ -101,20 +101,22 @@ def _target(size: int) -> float | None:
 
 
 def size_case(setting: Setting, size: int, target: float | None) -> Case:
-    return setting.case(f"n = {size:,}", size, partial(_transform, width=size), target=target)
+    return setting.case(f"n = {size:,}", size, partial(transform_instance, width=size), target=target)
 
 
 def _option_cases(setting: Setting) -> Iterator[Case]:
     for size in (128, 4096, 14336):
-        yield setting.case(f"n = {size:,}, signs", size, partial(_transform, width=size, signed=True))
-        inverse = partial(_transform, width=size, signed=True, inverse=True)
+        yield setting.case(f"n = {size:,}, signs", size, partial(transform_instance, width=size, signed=True))
+        inverse = partial(transform_instance, width=size, signed=True, inverse=True)
         yield setting.case(f"n = {size:,}, signs, inverse", size, inverse)
-    yield setting.case("n = 4,096, rows apart", 4096, partial(_transform, width=4096, gap=2048))
-    yield setting.case("13,696 by 128, signs", 13696, partial(_transform, width=13696, block_size=128, signed=True))
+    yield setting.case("n = 4,096, rows apart", 4096, partial(transform_instance, width=4096, gap=2048))
+    yield setting.case(
+        "13,696 by 128, signs", 13696, partial(transform_instance, width=13696, block_size=128, signed=True)
+    )
 
 
 def _quantize_case(setting: Setting, rotation: int, has_scale: bool) -> Case:
-    build = partial(_quantize, rotation=rotation, has_scale=has_scale)
+    build = partial(rotated_instance, rotation=rotation, has_scale=has_scale)
     name = f"quantize, rotation {rotation}" + (", scale given" if has_scale else "")
     return setting.case(name, _WIDTH, build, packs=True, interleaved=True)
 

@@ -169,20 +169,20 @@ def _modal_filter(setting: Setting, device: torch.device) -> Instance:
     )
 
 
-def _filter_case(setting: Setting, target: float | None = None) -> Case:
+def filter_case(setting: Setting, target: float | None = None) -> Case:
     return setting.case(setting.label, _filter, 4 * setting.activation_bytes, target)
 
 
-def _block_case(setting: Setting, target: float | None = None) -> Case:
+def block_case(setting: Setting, target: float | None = None) -> Case:
     return setting.case(f"block, {setting.label}", _block, 4 * setting.activation_bytes, target)
 
 
-def _step_case(setting: Setting) -> Case:
+def step_case(setting: Setting) -> Case:
     size = 4 * _MODES if setting.taps is None else 2 * (setting.taps - 1)
     return setting.case(f"step, {setting.label}", _block, 4 * setting.activation_bytes + 2 * setting.channels * size)
 
 
-def _fft_case(setting: Setting, gated: bool = True) -> Case:
+def fft_case(setting: Setting, gated: bool = True) -> Case:
     name = "fft_conv, full length" if setting.taps is None else f"fft_conv, {setting.label}"
     moved = 2 * setting.activation_bytes + 4 * setting.groups * (setting.taps or setting.length)
     if gated:
@@ -191,17 +191,21 @@ def _fft_case(setting: Setting, gated: bool = True) -> Case:
     return replace(setting.case(f"{name}, no gate", _ungated_fft, moved), baseline_target=target)
 
 
+def modal_filter_case(setting: Setting) -> Case:
+    setting = replace(setting, dtype=torch.float32)
+    return setting.case("modal_filter", _modal_filter, setting.activation_bytes)
+
+
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     channels, lengths = (4096, [_SHORT, _LONG]) if on_gpu else (256, [4096, 16384])
     for length in lengths[:1] if quick else lengths:
         settings = [Setting(taps, channels, length, with_baselines=True) for taps in _TARGETS]
-        yield from (_filter_case(s, _TARGETS[s.taps][length] if on_gpu else None) for s in settings)
-        yield from (_block_case(s, _BLOCK_TARGETS[length] if on_gpu else None) for s in settings)
-        yield from map(_fft_case, settings[1:])
-        modal = replace(settings[2], dtype=torch.float32)
-        yield modal.case("modal_filter", _modal_filter, modal.activation_bytes)
-    yield from (_step_case(Setting(taps, channels, 1)) for taps in _TARGETS)
+        yield from (filter_case(s, _TARGETS[s.taps][length] if on_gpu else None) for s in settings)
+        yield from (block_case(s, _BLOCK_TARGETS[length] if on_gpu else None) for s in settings)
+        yield from map(fft_case, settings[1:])
+        yield modal_filter_case(settings[2])
+    yield from (step_case(Setting(taps, channels, 1)) for taps in _TARGETS)
     if quick:
         return
 
@@ -214,8 +218,8 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         {"dtype": torch.float32},
     ]
     for changes in neighbours:
-        yield from (make(replace(s, **changes)) for make in (_filter_case, _block_case) for s in settings)
-    yield from (_filter_case(replace(s, channel_last=True)) for s in settings)
-    yield _fft_case(replace(settings[1], channel_last=True))
+        yield from (make(replace(s, **changes)) for make in (filter_case, block_case) for s in settings)
+    yield from (filter_case(replace(s, channel_last=True)) for s in settings)
+    yield fft_case(replace(settings[1], channel_last=True))
     for taps, length in ((7, _LONG), (128, _LONG), (None, _SHORT)) if on_gpu else ():
-        yield _fft_case(Setting(taps, channels, length), gated=False)
+        yield fft_case(Setting(taps, channels, length), gated=False)

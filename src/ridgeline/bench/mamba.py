@@ -150,18 +150,18 @@ def _conv_step(setting: Setting, device: torch.device) -> Instance:
     )
 
 
-def _scan_case(setting: Setting, passes: str) -> Case:
+def scan_case(setting: Setting, passes: str) -> Case:
     activations, sweeps = {"forward": (4, 1), "backward": (7, 1), "both passes": (11, 2)}[passes]
     exponentials = sweeps * setting.batch * setting.channels * setting.length * setting.states
     return setting.case(f"scan {passes}", partial(_scan, passes), activations, exponentials=exponentials)
 
 
-def _conv_case(setting: Setting, passes: str, has_target: bool = False) -> Case:
+def conv_case(setting: Setting, passes: str, has_target: bool = False) -> Case:
     target = _CONV_TARGETS[passes] if has_target else None
     return setting.case(f"conv {passes}", partial(_conv, passes), 2 if passes == "forward" else 3, target=target)
 
 
-def _step_cases(setting: Setting) -> Iterator[Case]:
+def step_cases(setting: Setting) -> Iterator[Case]:
     yield setting.case("scan step", _scan_step, 4 + 2 * 4 * setting.states // setting.dtype.itemsize)
     yield setting.case("conv step", _conv_step, 2 * _TAPS)
 
@@ -191,20 +191,20 @@ _LEAST_CONV_ELEMENTS = 2**24  # below this, the launch takes longer than the roo
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
         for setting in _OFF_GPU[:1] if quick else _OFF_GPU:
-            yield from (_scan_case(setting, passes) for passes in ("forward", "both passes"))
-            yield from (_conv_case(setting, passes) for passes in _CONV_TARGETS)
-        yield from _step_cases(Setting(1, 768, 1, dtype=torch.float32))
+            yield from (scan_case(setting, passes) for passes in ("forward", "both passes"))
+            yield from (conv_case(setting, passes) for passes in _CONV_TARGETS)
+        yield from step_cases(Setting(1, 768, 1, dtype=torch.float32))
         return
 
     for setting in [_MAIN[1], _MAIN[3]] if quick else _MAIN:
-        yield from (_scan_case(setting, passes) for passes in ("forward", "backward", "both passes"))
+        yield from (scan_case(setting, passes) for passes in ("forward", "backward", "both passes"))
         is_large = setting.batch * setting.channels * setting.length >= _LEAST_CONV_ELEMENTS
         for each in (setting, replace(setting, channel_last=True)):
-            yield from (_conv_case(each, passes, is_large) for passes in _CONV_TARGETS)
+            yield from (conv_case(each, passes, is_large) for passes in _CONV_TARGETS)
     for batch in (1, 64):
-        yield from _step_cases(Setting(batch, 4096, 1))
+        yield from step_cases(Setting(batch, 4096, 1))
     for setting in [] if quick else _NEIGHBOURS:
         for passes in _CONV_TARGETS:
-            case = _scan_case(setting, passes)
+            case = scan_case(setting, passes)
             yield replace(case, name=case.name if setting.channel_last else f"{case.name}, neighbour")
-    yield from [] if quick else (_conv_case(_NEIGHBOURS[2], passes) for passes in _CONV_TARGETS)
+    yield from [] if quick else (conv_case(_NEIGHBOURS[2], passes) for passes in _CONV_TARGETS)

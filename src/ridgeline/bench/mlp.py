@@ -113,11 +113,11 @@ def inference_case(setting: Setting, name: str = "inference", apart: bool = Fals
     return setting.case(name, partial(_inference, apart), target=_DECODE_TARGET if has_target else None)
 
 
-def _packed_case(setting: Setting) -> Case:
+def packed_case(setting: Setting) -> Case:
     return setting.case("inference, NVFP4", _packed, weight_bytes=(BLOCK_BYTES + 1) / BLOCK)
 
 
-def _training_case(setting: Setting, recompute: bool = False) -> Case:
+def training_case(setting: Setting, recompute: bool = False) -> Case:
     return setting.case("training, recompute" if recompute else "training", partial(_training, recompute), passes=3)
 
 
@@ -143,19 +143,19 @@ _NEIGHBOURS = [
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
         setting = Setting(256, 576, 1536, torch.float32)
-        yield from (inference_case(setting._replace(rows=1)), inference_case(setting), _training_case(setting))
+        yield from (inference_case(setting._replace(rows=1)), inference_case(setting), training_case(setting))
         return
     if quick:
         few, many = (_MAIN[i]._replace(slow_baselines=False) for i in (0, 3))
-        yield from (inference_case(few), _packed_case(few), inference_case(many), _training_case(many))
+        yield from (inference_case(few), packed_case(few), inference_case(many), training_case(many))
         return
 
     for setting in _MAIN:
         yield from (inference_case(setting), inference_case(setting, "inference, weights apart", apart=True))
         if setting.rows <= _DECODE_ROWS:
-            yield _packed_case(setting)
+            yield packed_case(setting)
         else:
-            yield from (_training_case(setting, recompute) for recompute in (False, True))
+            yield from (training_case(setting, recompute) for recompute in (False, True))
     yield from (
         inference_case(setting._replace(slow_baselines=False), "inference, neighbour") for setting in _NEIGHBOURS
     )

@@ -78,15 +78,19 @@ def _rotary(setting: Setting, device: torch.device) -> Instance:
     return Instance(partial(rotary, *inputs), exact, _route(device), {"PyTorch": lambda: plain})
 
 
+def cases_of(setting: Setting) -> Iterator[Case]:
+    for name, activations, build in (
+        ("rms_norm", 2, partial(_forward, setting, False)),
+        ("rms_norm, with the residual", 4, partial(_forward, setting, True)),
+        ("rms_norm, backward", 4, partial(_backward, setting)),
+        ("rotary, q and k", 4, partial(_rotary, setting)),
+    ):
+        moved = activations * setting.tokens * setting.width * _DTYPE.itemsize
+        yield Case(name, _DTYPE, setting._asdict(), moved, build)
+
+
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     widths = (4096,) if quick else (1920, 4096, 8192)
     settings = [Setting(16384, width) for width in widths] if device.type == "cuda" else [Setting(256, 512)]
     for setting in settings:
-        for name, activations, build in (
-            ("rms_norm", 2, partial(_forward, setting, False)),
-            ("rms_norm, with the residual", 4, partial(_forward, setting, True)),
-            ("rms_norm, backward", 4, partial(_backward, setting)),
-            ("rotary, q and k", 4, partial(_rotary, setting)),
-        ):
-            moved = activations * setting.tokens * setting.width * _DTYPE.itemsize
-            yield Case(name, _DTYPE, setting._asdict(), moved, build)
+        yield from cases_of(setting)

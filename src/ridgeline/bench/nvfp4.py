@@ -110,12 +110,12 @@ def linear_case(setting: Setting, rows: int, suffix: str = "") -> Case:
     return setting.case(name, partial(_linear, rows), rows * (setting.inputs + setting.outputs), interleaved=True)
 
 
-def _gemv_case(setting: Setting, target: float | None = None) -> Case:
+def gemv_case(setting: Setting, target: float | None = None) -> Case:
     setting = setting._replace(dtype=torch.float16)
     return setting.case("gemv", _gemv, setting.outputs * setting.matrices, target=target)
 
 
-def _conversion_cases(setting: Setting, target: float | None = None) -> Iterator[Case]:
+def conversion_cases(setting: Setting, target: float | None = None) -> Iterator[Case]:
     yield setting.case("quantize", partial(_quantize, False), setting.values, target=target)
     yield setting.case("quantize, scale given", partial(_quantize, True), setting.values, target=target)
     yield setting.case("dequantize", _dequantize, setting.values, target=target)
@@ -137,13 +137,13 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     if device.type != "cuda":
         setting = Setting(1536, 576, dtype=torch.float32)
         yield from (linear_case(setting, rows) for rows in (1, 64))
-        yield from _conversion_cases(setting)
-        yield _gemv_case(setting)
+        yield from conversion_cases(setting)
+        yield gemv_case(setting)
         return
 
     for setting in _LINEAR[1:2] if quick else _LINEAR:
         yield from (linear_case(setting, rows) for rows in sorted(_ROWS if quick else _ROWS + _ROWS_BETWEEN))
-        yield from _conversion_cases(setting, _CONVERSION_TARGET)
-    yield from (_gemv_case(setting, _GEMV_TARGET) for setting in (_GEMV[:1] if quick else _GEMV))
+        yield from conversion_cases(setting, _CONVERSION_TARGET)
+    yield from (gemv_case(setting, _GEMV_TARGET) for setting in (_GEMV[:1] if quick else _GEMV))
     for setting in [] if quick else _NEIGHBOURS:
         yield from (linear_case(setting, rows, ", neighbour") for rows in (1, 16))

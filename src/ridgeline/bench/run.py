@@ -7,7 +7,7 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from typing import Any
 from unittest import mock
@@ -61,15 +61,24 @@ def _as_list(results: Results) -> Sequence[torch.Tensor]:
     return [results] if isinstance(results, torch.Tensor) else results
 
 
-def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
-    """Return the error of the result that comes closest to its limit, or passes it."""
+def errors(instance: Instance, dtype: torch.dtype) -> list[accuracy.Error]:
     results = map(
         _as_list, (instance.decode(instance.run()), instance.reference(torch.float64), instance.reference(dtype))
     )
-    errors = [
+    return [
         accuracy.measure(found.to(exact.device), exact, plain) for found, exact, plain in zip(*results, strict=True)
     ]
-    error = max(errors, key=lambda each: (not each.passes, each.rms / each.rms_limit))
+
+
+def strictly(device: torch.device) -> AbstractContextManager[Any]:
+    """Make it an error if a device that has kernels takes the PyTorch fallback."""
+    has_kernels = device.type == "mps" or why_no_kernels(device) is None
+    return mock.patch.dict(os.environ, {"RIDGELINE_STRICT": "1"} if has_kernels else {})
+
+
+def _check(instance: Instance, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the error of the result that comes closest to its limit, or passes it."""
+    error = max(errors(instance, dtype), key=lambda each: (not each.passes, each.rms / each.rms_limit))
     return {name: x if math.isfinite(x) else None for name, x in asdict(error).items()} | {"passes": error.passes}
 
 
@@ -163,8 +172,7 @@ def measure(
     measured = {key for key, row in rows.items() if "skipped" not in row}
     left = [(row, case) for row, case in described if results.identity(row) not in measured]
     found |= {"unreached": len(left), "resumed": found.get("resumed", 0) + (1 if rows and left else 0)}
-    strict = {} if why_no_kernels(device) else {"RIDGELINE_STRICT": "1"}
-    with torch.no_grad(), mock.patch.dict(os.environ, strict), _quick_collections():
+    with torch.no_grad(), strictly(device), _quick_collections():
         for row, case in left:
             progress(f"{row['family']}: {case.name}", len(cases) - found["unreached"], len(cases))
             rows[results.identity(row)] = row | _outcome(case, device)

@@ -80,7 +80,7 @@ def _route(device: torch.device) -> str:
     return "portable" if why_no_kernels(device) else "chunks"
 
 
-def _scan(setting: Setting, is_backward: bool, device: torch.device) -> Instance:
+def scan_instance(setting: Setting, is_backward: bool, device: torch.device) -> Instance:
     x, dt, A, B, C, D, bias = inputs = setting.inputs(device)
     dy, run = torch.randn_like(x) if is_backward else None, partial(ssd, x, dt, A, B, C, D, None, bias, True)
     if is_backward:
@@ -94,7 +94,7 @@ def _scan(setting: Setting, is_backward: bool, device: torch.device) -> Instance
     return Instance(run, partial(_exact, inputs, dy), _route(device), baselines, decode)
 
 
-def _norm(tokens: int, width: int, is_backward: bool, device: torch.device) -> Instance:
+def norm_instance(tokens: int, width: int, is_backward: bool, device: torch.device) -> Instance:
     x, z, dy = torch.randn(3, tokens, width, device=device, dtype=_DTYPE)
     weight = torch.randn(width, device=device)
 
@@ -157,11 +157,14 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case | Job]:
         rows, sides = setting.heads * (_CHANNELS + 1), 2 * setting.groups * _STATES
         for name, values in (("forward", 2 * rows + sides), ("backward", 3 * rows + 2 * sides)):
             moved = values * setting.batch * setting.length * _DTYPE.itemsize
-            build = partial(_scan, setting, name == "backward")
+            build = partial(scan_instance, setting, name == "backward")
             yield Case(f"ssd {name}", _DTYPE, setting._asdict(), moved, build, baseline_target=_BASELINE_TARGET)
     tokens, width = (16384, 4096) if on_gpu else (256, 512)
     for name, activations in (("forward", 3), ("backward", 5)):
-        moved, build = activations * tokens * width * _DTYPE.itemsize, partial(_norm, tokens, width, name == "backward")
+        moved, build = (
+            activations * tokens * width * _DTYPE.itemsize,
+            partial(norm_instance, tokens, width, name == "backward"),
+        )
         yield Case(f"gated_rms_norm {name}", _DTYPE, {"tokens": tokens, "width": width}, moved, build)
     if not quick:
         sizes, batch, length = (_LARGE, 8, 2048) if on_gpu else (_TINY, 2, 64)

@@ -155,6 +155,16 @@ def plain_case(setting: Setting, both: bool) -> Case:
     return _case(setting, "both passes" if both else "forward", partial(_plain, both), [0, 1] if both else [0])
 
 
+def backward_case(setting: Setting, target: float | None = None) -> Case:
+    return _case(setting, "backward", _backward, [1], target=target)
+
+
+def packed_case(setting: Setting, count: int, both: bool, target: float | None = None) -> Case:
+    name, passes = ("both passes", [0, 1]) if both else ("forward", [0])
+    build = partial(_packed, count, both)
+    return _case(setting, f"{count} packed, {name}", build, passes, interleaved=True, baseline_target=target)
+
+
 def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     on_gpu = device.type == "cuda"
     has_targets = on_gpu and not quick
@@ -171,7 +181,7 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         return value if has_targets else None
 
     for setting in (*hyena, *others, *([] if quick else [replace(base, kind="fft_conv", taps=None)])):
-        yield _case(setting, "backward", _backward, [1], target=target(_BACKWARD_TARGET))
+        yield backward_case(setting, target(_BACKWARD_TARGET))
     for setting in hyena:
         facts: dict[str, Any] = {"baseline_target": target(_VORTEX_TARGET), "rounds": _SLOW_ROUNDS}
         yield _case(setting, "both passes", _against_vortex, [0, 1], **facts)
@@ -184,20 +194,10 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
     for both, name in ((False, "forward"), (True, "both passes")):
         passes = [0, 1] if both else [0]
         for setting in (*hyena, *mamba):
-            packed, shard = partial(_packed, _SEQUENCES, both), partial(_shard, both)
-            facts = {"interleaved": True, "baseline_target": target(1 / _PACKED_TARGET)}
-            yield _case(setting, f"{_SEQUENCES} packed, {name}", packed, passes, **facts)
-            yield _case(
-                setting, f"a shard, {name}", shard, passes, **facts | {"baseline_target": target(1 / _SHARD_TARGET)}
-            )
-        for setting in hyena:
-            yield _case(
-                setting,
-                f"{_MANY_SEQUENCES} packed, {name}",
-                partial(_packed, _MANY_SEQUENCES, both),
-                passes,
-                interleaved=True,
-            )
+            yield packed_case(setting, _SEQUENCES, both, target(1 / _PACKED_TARGET))
+            facts = {"interleaved": True, "baseline_target": target(1 / _SHARD_TARGET)}
+            yield _case(setting, f"a shard, {name}", partial(_shard, both), passes, **facts)
+        yield from (packed_case(setting, _MANY_SEQUENCES, both) for setting in hyena)
 
     neighbours: list[dict[str, Any]] = [
         {"length": base.length // 8 - 1},
@@ -205,4 +205,4 @@ def cases(device: torch.device, quick: bool) -> Iterator[Case]:
         {"dtype": torch.float32},
     ]
     for changes in neighbours if on_gpu else []:
-        yield from (_case(replace(setting, **changes), "backward", _backward, [1]) for setting in hyena)
+        yield from (backward_case(replace(setting, **changes)) for setting in hyena)

@@ -18,6 +18,7 @@ from ridgeline.cli import (
     info,
     quantize,
     score,
+    selftest,
     show,
     variants,
     verify,
@@ -36,6 +37,7 @@ _COMMANDS = {
     "compare": compare,
     "quantize": quantize,
     "info": info,
+    "selftest": selftest,
     "bench": bench,
     "show": show,
 }

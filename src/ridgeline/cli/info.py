@@ -18,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """It has none."""
 
 
-def run(arguments: argparse.Namespace) -> int:
-    device = devices.best_device()
-    reason = devices.why_no_kernels(device)
+def facts(device: torch.device) -> dict[str, str]:
     lines = {"device": results.device_name(device)}
     if devices.is_nvidia(device):
         gpu = devices.gpu(device)
@@ -29,11 +27,21 @@ def run(arguments: argparse.Namespace) -> int:
     if torch.version.hip is not None:
         lines = {name: value for name, value in lines.items() if name not in ("cuda", "cuda-bindings")}
         lines["rocm"] = torch.version.hip
-    if reason is None:
+    if devices.why_no_kernels(device) is None:
         lines |= {"nvrtc": ".".join(map(str, nvrtc.version())), "kernel cache": str(nvrtc.cache_folder())}
-    for family in [name for name in FAMILIES if name != "neighbours"]:
-        lines[family] = f"PyTorch fallback ({reason})" if reason else "CUDA kernels"
+    return lines
+
+
+def print_lines(lines: dict[str, str]) -> None:
     width = max(map(len, lines))
     for name, value in lines.items():
         print(f"{name:<{width}}  {value}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = devices.best_device()
+    reason = devices.why_no_kernels(device)
+    paths = dict.fromkeys(FAMILIES, f"PyTorch fallback ({reason})" if reason else "CUDA kernels")
+    del paths["neighbours"]
+    print_lines(facts(device) | paths | ({"hadamard": "Metal kernel"} if device.type == "mps" else {}))
     return 0

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from ridgeline.runtime import device as devices
 from ridgeline.runtime import nvrtc
-from ridgeline.runtime.device import HOPPER, gpu
 from ridgeline.runtime.torch_private import current_stream
 
 Launch = Callable[[int, bytes], None]
@@ -90,7 +90,7 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
     from cuda.bindings import driver
 
     checked = partial(_checked, variant.source.name, device)
-    index, architecture, context = device.index, gpu(device).architecture, _context(device)
+    index, architecture, context = device.index, devices.gpu(device).architecture, _context(device)
     binary = nvrtc.cubin(variant, architecture)
     with _in_context(device):
         module = checked(*driver.cuModuleLoadData(binary))
@@ -101,7 +101,7 @@ def load(variant: nvrtc.Variant, threads: int, shared_bytes: int, device: torch.
     text, address, pointer_to = ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER
     launch_kernel = _function("cuLaunchKernelEx", text, address, pointer_to(text), address)
     get_context = _function("cuCtxGetCurrent", pointer_to(address))
-    uses_pdl = architecture >= HOPPER and ("PDL", 1) in variant.parameters
+    uses_pdl = architecture >= devices.HOPPER and ("PDL", 1) in variant.parameters
     attributes, handle, own_context = _pdl_attribute().getPtr(), int(function), int(context)
 
     def launch(blocks: int, parameters: bytes) -> None:

@@ -23,6 +23,7 @@ WARP = 32
 VECTOR_BYTES = 16
 FRAGMENT = 8  # values, as in fragments.cuh
 ELEMENT_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+ELEMENT_DTYPES = {name: dtype for dtype, name in ELEMENT_NAMES.items()}
 
 # These mirror `Dtype` and `Array` in arrays.cuh.
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate((*ELEMENT_NAMES, torch.bool, torch.int32, torch.int64))}

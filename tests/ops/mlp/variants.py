@@ -11,6 +11,7 @@ from ridgeline.ops.mlp.kernels import elementwise, fused_gemv, gemm
 from ridgeline.ops.mlp.routes import Mode, SkinnyGemm
 from ridgeline.ops.nvfp4.kernels import grouped
 from ridgeline.ops.nvfp4.routes import choose_grouped
+from ridgeline.runtime.device import BLACKWELL
 from tests.common import ELEMENTS
 
 ROWS = (1, 9, 17, 33, 65, 129, 256, 512, 1024, 1152, 2048, 8192)
@@ -58,5 +59,9 @@ def expert_kernels(gpu, exhaustive):
             if grain > 1:
                 yield grouped.kernel_for(choose_grouped(gpu), element, element, grain, matrices, 1)
             for up, down in (expert_routes.choose_gemvs(gpu, shape) for shape in shapes):
-                yield plans.gemv_kernel(up, element, grain, matrices, 1)
-                yield from [plans.gemv_kernel(down, element, grain)] if matrices == 2 else []
+                yield plans.gemv_kernel(up, element, grain, matrices, 1, gpu.architecture >= BLACKWELL)
+                yield from (
+                    [plans.gemv_kernel(down, element, grain, in_hardware=gpu.architecture >= BLACKWELL)]
+                    if matrices == 2
+                    else []
+                )

@@ -4,6 +4,7 @@ from itertools import product
 
 from ridgeline.ops.nvfp4 import routes
 from ridgeline.ops.nvfp4.kernels import conversions, gemm, grouped
+from ridgeline.runtime.device import BLACKWELL
 from tests.common import ELEMENTS
 
 
@@ -12,8 +13,22 @@ def routes_of(gpu, itemsize):
     return [*vectors, *(candidate.route for candidate in routes.candidates(gpu, itemsize))]
 
 
+def fp4_hardware_kernels(gpu, exhaustive):
+    if gpu.architecture < BLACKWELL:
+        return
+    for route, element in product(routes_of(gpu, 2)[0 if exhaustive else 2 : 3], ("bf16", "f16", "fp4")):
+        yield from (
+            gemm.kernel_for(route, element, grain, in_hardware=True) for grain in (16, 4, 1)[: 1 + 2 * exhaustive]
+        )
+    for options in (
+        product(ELEMENTS, (False, True), (False, True), (0, 16, 128)) if exhaustive else [("bf16", False, False)]
+    ):
+        yield conversions.quantize_kernel(*options, in_hardware=True)
+
+
 def kernels(gpu, exhaustive):
     yield grouped.ARRANGE
+    yield from fp4_hardware_kernels(gpu, exhaustive)
     for element in ELEMENTS if exhaustive else ["bf16"]:
         yield from (conversions.amax_kernel(element), conversions.dequantize_kernel(element))
         yield from (conversions.quantize_kernel(element, *options) for options in product((False, True), repeat=2))

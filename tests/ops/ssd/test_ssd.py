@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import ridgeline
 from ridgeline.ops.ssd import calls, operations, reference, routes
+from ridgeline.runtime import device as devices
 from ridgeline.runtime.dispatch import unchecked
 from tests.common import (
     DTYPES,
@@ -17,6 +18,7 @@ from tests.common import (
     assert_accurate,
     assert_follows_a_side_stream,
     assert_gradients,
+    is_emulated,
     skip_if_emulated,
 )
 from tests.ops.ssd.common import force, inputs
@@ -60,6 +62,11 @@ def test_both_passes(device, dtype):
 def test_segments_shares_slices_and_parts_of_the_states(kernel_device, monkeypatch, guard_bands, uses_wgmma):
     small = {} if uses_wgmma else {"uses_wgmma": False, "width": 64, "stages": 2}
     force(monkeypatch, segments=3, share=3, **small)
+    gpu = devices.gpu(kernel_device)
+    if uses_wgmma and gpu.architecture != devices.HOPPER:
+        pytest.skip("this GPU cannot run the route")
+    if not uses_wgmma and is_emulated(kernel_device):
+        monkeypatch.setattr(devices, "gpu", lambda device: GPUS[0])  # on which some scans have one stage, and some two
     check(inputs(kernel_device, length=200, heads=8, channels=72, states=72))
 
 
@@ -209,7 +216,7 @@ def test_more_than_2_to_the_31_elements(large_gpu):
 def test_routes_fit_and_cut_the_length_only_when_heads_are_few(gpu):
     few, many = (routes.choose(gpu, routes.Shape(1, 512, heads, 64, 1, 128), 2) for heads in (8, 128))
     assert few.segments > 8 and many.segments == 1
-    assert max(few.gradients_bytes, few.scan_bytes(True)) <= gpu.shared_bytes
+    assert max(few.gradients_bytes, few.scan_bytes(True, few.scan_stages(gpu, True))) <= gpu.shared_bytes
 
 
 @pytest.mark.parametrize(

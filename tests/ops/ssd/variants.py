@@ -15,7 +15,7 @@ def kernels(gpu, exhaustive):
         if route := routes.choose(gpu, routes.Shape(1, 1, 1, 64, 1, states), 2):
             is_whole = exhaustive or states == 128
             for each in PASSES if exhaustive else PASSES[:3] if is_whole else PASSES[1:2]:
-                yield launches.scan_kernel(element, states, route.uses_wgmma, *each)
+                yield launches.scan_kernel(gpu, element, states, route.uses_wgmma, *each)
             if is_whole:
                 yield launches.prepare_kernel(element, states, True)
                 yield launches.gradients_kernel(element, route.uses_wgmma, route.width, route.stages)

@@ -20,7 +20,6 @@ from ridgeline.runtime.layouts import flat_rows, with_leading_axes
 
 LARGEST = torch.finfo(E4M3).max
 _SMALLEST_NORMAL = torch.finfo(E4M3).tiny
-_HOPPER = 9
 GEMM_MULTIPLE = 16
 _STEP = 32  # products that a tensor core adds at once
 _FRACTION_BITS, _FLOAT32_FRACTION_BITS = 13, 23
@@ -123,7 +122,7 @@ class FP8Projection(nn.Module):
         """While all weights are trained, a parameter `master` stands for the codes."""
         x, master = autocast(x), self._parameters.get("master")
         weight = self.codes.view(E4M3) if master is None else to_e4m3(master.detach(), self.scales[1])
-        is_hopper = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == _HOPPER
+        is_hopper = devices.is_nvidia(x.device) and devices.gpu(x.device).architecture == devices.HOPPER
         is_fp8 = is_hopper and x.dtype != torch.float64 and x.shape[-1] % GEMM_MULTIPLE == 0
         product = partial(_scaled_product, weight, self.scales) if is_fp8 else None
         return straight_through(x, partial(_expanded, weight, self.scales), product, master)

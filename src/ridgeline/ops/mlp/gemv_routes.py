@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ridgeline.runtime.device import Gpu
+from ridgeline.runtime.device import RESERVED_BYTES, Gpu
 from ridgeline.runtime.launch import ceil_div
 
 TILE_ROWS, WARPS = 16, 8
 _GROUP = 16  # as in fused_gemv.cu
 _WIDEST_NORM = 8192  # values that a CTA holds in registers
-_RESERVED_BYTES = 1024  # that the driver adds to each CTA's
 _SPARE_BYTES = 4096  # of an SM, so that the small kernel that follows can start beside this one
 _FLOAT_BYTES, _HALF_BYTES, _ROW_PADDING_BYTES = 4, 2, 64
 _SMALL_WEIGHTS = 2**21  # values
@@ -53,7 +52,7 @@ def choose(gpu: Gpu, rows: int, inputs: int, format: str, normalises: bool) -> R
     x_bytes = ceil_div(inputs, kind.step) * kind.step * _HALF_BYTES + _ROW_PADDING_BYTES
     taken = rows * x_bytes + (_GROUP * TILE_ROWS + 2) * WARPS * _FLOAT_BYTES + kind.step * _HALF_BYTES
     for blocks in (2, 1):
-        shared = (gpu.shared_bytes + _RESERVED_BYTES - _SPARE_BYTES) // blocks - _RESERVED_BYTES
+        shared = (gpu.shared_bytes + RESERVED_BYTES - _SPARE_BYTES) // blocks - RESERVED_BYTES
         for stages in kind.stages:
             if taken + stages * WARPS * kind.stage_bytes <= shared:
                 return Route(stages, blocks, shared)

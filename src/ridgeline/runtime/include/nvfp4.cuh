@@ -4,6 +4,11 @@
 // give its value times a tiny power of two. That holds for 0.5 too, which is subnormal in both. So only bits move.
 #pragma once
 #include "arrays.cuh"
+#include "e2m1.cuh"
+
+#ifndef FP4_HARDWARE
+#define FP4_HARDWARE 0  // a kernel with this parameter uses e2m1.cuh instead
+#endif
 
 constexpr int BLOCK = 16, BLOCK_BYTES = 8;  // values that share a scale, and their codes
 constexpr int WORD_VALUES = 8, WORD_PAIRS = 4;

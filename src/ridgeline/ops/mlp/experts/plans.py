@@ -16,8 +16,8 @@ from ridgeline.ops.mlp.experts.calls import ExpertsCall
 from ridgeline.ops.mlp.experts.routes import Gemvs, Phase, Shape
 from ridgeline.ops.nvfp4 import kernels as nvfp4_kernels
 from ridgeline.ops.nvfp4.calls import BLOCK
-from ridgeline.ops.nvfp4.kernels import grouped
-from ridgeline.ops.nvfp4.kernels.gemm import code_alignment, grain_of
+from ridgeline.ops.nvfp4.kernels import fp4_hardware, grouped
+from ridgeline.ops.nvfp4.kernels.gemm import code_alignment, gemv_uses_hardware, grain_of
 from ridgeline.ops.nvfp4.routes import GroupedGemm
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import (
@@ -39,13 +39,15 @@ _SORT_WARPS = 32
 
 
 @cache
-def gemv_kernel(phase: Phase, element: str, grain: int, matrices: int = 1, activation: int | None = None) -> Kernel:
+def gemv_kernel(
+    phase: Phase, element: str, grain: int, matrices: int = 1, activation: int | None = None, in_hardware: bool = False
+) -> Kernel:
     route, activates = phase.gemv, activation is not None
     macros = {name.upper(): value for name, value in asdict(route).items()}
     macros |= {"INPUT": element, "GRAIN": grain, "MATRICES": matrices, "K_WARPS": phase.k_warps}
-    macros |= {"ACTIVATES": activates, "ACTIVATION": activation or 0}
+    macros |= {"ACTIVATES": activates, "ACTIVATION": activation or 0, **fp4_hardware.macros(in_hardware)}
     source = Path(nvfp4_kernels.__file__).with_name("expert_gemv.cu")
-    name = kernel_name("nvfp4_expert_gemv", element, up=activates, gate=matrices > 1)
+    name = kernel_name("nvfp4_expert_gemv", element, up=activates, gate=matrices > 1, cvt=in_hardware)
     return Kernel(source, route.threads, route.shared_bytes(2), name=name, **macros, PDL=1)
 
 
@@ -77,13 +79,13 @@ def _matrices(planner: Planner, call: ExpertsCall, *layers: str) -> Iterator[Fie
 
 def _plan_gemvs(route: Gemvs, call: ExpertsCall) -> Implementation:
     shape, element = shape_of(call), ELEMENT_NAMES[call.x.dtype]
-    pairs = shape.tokens * shape.top_k
+    pairs, in_hardware = shape.tokens * shape.top_k, gemv_uses_hardware(element, call.x.device)
     planner = Planner(call, calls.results(call), {"intermediate": call.x.new_empty((pairs, shape.intermediate))})
 
     def launch(phase: Phase, layers: tuple[str, ...], x: str, y: str, rows: int, activation: int | None) -> None:
         _, outputs, blocks = calls.matrix(call, layers[0]).scales.shape
         planner.launch(
-            gemv_kernel(phase, element, grain_of(blocks), len(layers), activation),
+            gemv_kernel(phase, element, grain_of(blocks), len(layers), activation, in_hardware),
             rows * ceil_div(outputs * len(layers), phase.gemv.outputs),
             *(planner.array(x), planner.array("absent"), *_matrices(planner, call, *layers), planner.array(y)),
             integers(rows, outputs, blocks) + divisor(rows),

@@ -10,8 +10,10 @@ import torch
 from ridgeline.ops.hadamard.kernels.transform import signs_requirement
 from ridgeline.ops.nvfp4 import calls
 from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES, DequantizeCall, QuantizeCall, RotateCall
+from ridgeline.ops.nvfp4.kernels import fp4_hardware
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import (
+    ELEMENT_DTYPES,
     ELEMENT_NAMES,
     VECTOR_BYTES,
     WARP,
@@ -59,7 +61,9 @@ def amax_kernel(element: str, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
 
 
 @cache
-def quantize_kernel(element: str, search: bool, per_row: bool, rotation: int = 0, sign_bytes: int = 0) -> Kernel:
+def quantize_kernel(
+    element: str, search: bool, per_row: bool, rotation: int = 0, sign_bytes: int = 0, in_hardware: bool = False
+) -> Kernel:
     blocks_per_sm, prefetches = _pace(element, search, rotation)
     sizes = {"THREADS": _THREADS, "BLOCKS_PER_SM": blocks_per_sm, "PREFETCHES": prefetches}
     options = {"SEARCH": search, "PER_ROW": per_row, "ROTATION": rotation, "SIGN_BYTES": sign_bytes, "PDL": 1}
@@ -67,10 +71,11 @@ def quantize_kernel(element: str, search: bool, per_row: bool, rotation: int = 0
         _HERE / "quantize.cu",
         _THREADS,
         _TABLE_BYTES,
-        name=kernel_name("nvfp4_quantize", element, search=search, rotated=rotation > 0),
+        name=kernel_name("nvfp4_quantize", element, search=search, rotated=rotation > 0, cvt=in_hardware),
         INPUT=element,
         **sizes,
         **options,
+        **fp4_hardware.macros(in_hardware),
     )
 
 
@@ -95,7 +100,7 @@ def _global_scale(planner: Planner, rows: int) -> Field:
     return planner.array("global_scale", partial(calls.scale_of_rows, rows=rows))
 
 
-def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
+def _plan_quantize(in_hardware: bool, call: QuantizeCall | RotateCall) -> Implementation:
     w, element = call.w, ELEMENT_NAMES[call.w.dtype]
     rotation, signs = (call.rotation, call.signs) if isinstance(call, RotateCall) else (0, None)
     sign_bytes, sm_count = 0 if signs is None else signs.element_size(), devices.gpu(w.device).sm_count
@@ -110,7 +115,7 @@ def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
     chunks, (blocks_per_sm, prefetches) = ceil_div(blocks, _CHUNK), _pace(element, call.search, rotation)
     grid = max(min(chunks, (1 if prefetches else _QUANTIZE_WAVES) * blocks_per_sm * sm_count), 1 if finds_scale else 0)
     planner.launch(
-        quantize_kernel(element, call.search, per_row, rotation, sign_bytes),
+        quantize_kernel(element, call.search, per_row, rotation, sign_bytes, in_hardware),
         grid,
         *sources,
         _global_scale(planner, w.shape[:-1].numel()),
@@ -120,12 +125,23 @@ def _plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
     return planner.plan()
 
 
+def _trial(element: str, device: torch.device, in_hardware: bool) -> list[torch.Tensor]:
+    """Each block has a 6, so its scale is 1, and the quarters beside it include every tie."""
+    w = torch.randint(-24, 25, (256, BLOCK), generator=torch.Generator().manual_seed(0), device="cpu") / 4
+    w[:, 0], w[128:] = 6, w[128:] / 7
+    call = QuantizeCall(
+        w.to(device, ELEMENT_DTYPES[element]), torch.ones((), device=device, dtype=torch.float32), False
+    )
+    return [each.view(torch.uint8) for each in _plan_quantize(in_hardware, call)(call)[:2]]
+
+
 def plan_quantize(call: QuantizeCall | RotateCall) -> Implementation:
+    in_hardware = fp4_hardware.is_trusted("nvfp4.quantize", _trial, ELEMENT_NAMES[call.w.dtype], call.w.device)
     requirements = {"w": Requirement(VECTOR_BYTES), "global_scale": _DENSE_SCALE}
     return ensure_layout(
         call,
         requirements | ({"signs": signs_requirement(call.signs)} if isinstance(call, RotateCall) else {}),
-        _plan_quantize,
+        partial(_plan_quantize, in_hardware),
     )
 
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ridgeline.ops.nvfp4 import calls, routes
-from ridgeline.ops.nvfp4.calls import BLOCK_BYTES, GatedCall, GemvCall, LinearCall
-from ridgeline.ops.nvfp4.kernels import grouped
+from ridgeline.ops.nvfp4.calls import BLOCK, BLOCK_BYTES, SCALE_DTYPE, GatedCall, GemvCall, LinearCall
+from ridgeline.ops.nvfp4.kernels import fp4_hardware, grouped
 from ridgeline.ops.nvfp4.routes import WARPGROUP_STEP, Gemv, GroupedGemm, Route, WgmmaGemm
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import (
+    ELEMENT_DTYPES,
     ELEMENT_NAMES,
     VECTOR_BYTES,
     Kernel,
@@ -34,7 +35,12 @@ _GRAINS = (16, 4, 1)
 
 @cache
 def kernel_for(
-    route: Route, element: str, grain: int, activation: int | None = None, launches_dependents: bool = True
+    route: Route,
+    element: str,
+    grain: int,
+    activation: int | None = None,
+    launches_dependents: bool = True,
+    in_hardware: bool = False,
 ) -> Kernel:
     """With an activation, the kernel takes two matrices."""
     sizes = {name.upper(): value for name, value in asdict(route).items()}
@@ -45,13 +51,14 @@ def kernel_for(
         "MATRICES": 1 if activation is None else 2,
         "ACTIVATION": activation or 0,
         "LAUNCHES_DEPENDENTS": launches_dependents,
+        **fp4_hardware.macros(in_hardware),
     }
     shared_bytes = route.shared_bytes(4 if element == "f32" else 2)
     return Kernel(
         _HERE / f"{route.name}.cu",
         route.threads,
         shared_bytes,
-        name=kernel_name("nvfp4", route.name, element, gate_up=activation is not None),
+        name=kernel_name("nvfp4", route.name, element, gate_up=activation is not None, cvt=in_hardware),
         INPUT=element,
         **sizes,
         **options,
@@ -84,7 +91,7 @@ def _planner(route: Route, call: LinearCall | GatedCall, rows: int) -> Planner:
     elif isinstance(route, GroupedGemm):
         scratch["arranged"] = grouped.arranged_like(call.x, rows, width)
         if route.share:
-            shape = (route.most_parts(width // calls.BLOCK), rows, len(call.codes))
+            shape = (route.most_parts(width // BLOCK), rows, len(call.codes))
             scratch["parts"] = call.x.new_empty(shape, dtype=torch.float32).permute(1, 2, 0)
     planner = Planner(call, results, scratch)
     if scratch:
@@ -114,7 +121,9 @@ def _prefixes(call: LinearCall | GatedCall) -> tuple[str, ...]:
     return ("", "up_") if isinstance(call, GatedCall) else ("",)
 
 
-def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_row: int, rows: int) -> None:
+def _launch(
+    planner: Planner, route: Route, call: LinearCall | GatedCall, first_row: int, rows: int, in_hardware: bool
+) -> None:
     def own_rows(tensor: Tensor) -> Tensor:
         return as_rows(tensor)[first_row:]
 
@@ -127,7 +136,7 @@ def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_
         devices.gpu(call.x.device), route, output_tiles * row_tiles
     )
     planner.launch(
-        kernel_for(route, ELEMENT_NAMES[call.x.dtype], grain_of(blocks), activation, launches_dependents),
+        kernel_for(route, ELEMENT_NAMES[call.x.dtype], grain_of(blocks), activation, launches_dependents, in_hardware),
         output_tiles * row_tiles,
         planner.array("arranged") if isinstance(route, WgmmaGemm) else planner.array("x", own_rows),
         planner.array("x_scales"),
@@ -138,14 +147,14 @@ def _launch(planner: Planner, route: Route, call: LinearCall | GatedCall, first_
     )
 
 
-def _plan_linear(parts: list[tuple[Route, int]], call: LinearCall | GatedCall) -> Implementation:
+def _plan_linear(parts: list[tuple[Route, int]], in_hardware: bool, call: LinearCall | GatedCall) -> Implementation:
     (route, rows), first_row = parts[0], 0
     planner = _planner(route, call, rows)
     for route, rows in parts:
         if isinstance(route, GroupedGemm):
             _launch_grouped(planner, route, call, rows)
         else:
-            _launch(planner, route, call, first_row, rows)
+            _launch(planner, route, call, first_row, rows, in_hardware and isinstance(route, Gemv))
         first_row += rows
     return planner.plan()
 
@@ -161,7 +170,9 @@ def plan_linear(call: LinearCall | GatedCall) -> Implementation | None:
             f"{prefix}codes": Requirement(code_alignment(grain), as_rows),
             f"{prefix}scales": Requirement(grain, as_rows),
         }
-    return ensure_layout(call, requirements, partial(_plan_linear, parts))
+    has_gemv = any(isinstance(route, Gemv) for route, _ in parts)
+    in_hardware = has_gemv and gemv_uses_hardware(ELEMENT_NAMES[call.x.dtype], call.x.device)
+    return ensure_layout(call, requirements, partial(_plan_linear, parts, in_hardware))
 
 
 def _by_matrix(tensor: Tensor) -> Tensor:
@@ -172,12 +183,12 @@ def _with_k_contiguous(tensor: Tensor) -> Tensor:
     return _by_matrix(tensor).clone(memory_format=torch.contiguous_format).permute(1, 2, 0)
 
 
-def _plan_gemv(in_place: bool, call: GemvCall) -> Implementation:
+def _plan_gemv(in_place: bool, in_hardware: bool, call: GemvCall) -> Implementation:
     planner, (outputs, blocks, matrices) = Planner(call, {} if in_place else calls.gemv_results(call)), call.sfa.shape
     route = routes.choose_gemv(devices.gpu(call.a.device), outputs * matrices, blocks)
     tiles = ceil_div(outputs, route.outputs)
     planner.launch(
-        kernel_for(route, "fp4", grain_of(blocks)),
+        kernel_for(route, "fp4", grain_of(blocks), in_hardware=in_hardware),
         tiles * matrices,
         *(planner.array(name, lambda vectors: vectors[0].T) for name in ("b", "sfb")),
         *map(planner.array, ("a", "sfa", "global_scale", "bias")),
@@ -194,4 +205,26 @@ def plan_gemv(call: GemvCall, updates: tuple[str, ...]) -> Implementation:
     requirements = {
         name: Requirement(alignment, _by_matrix, _with_k_contiguous) for name, alignment in alignments.items()
     }
-    return ensure_layout(call, requirements, partial(_plan_gemv, bool(updates)))
+    return ensure_layout(
+        call, requirements, partial(_plan_gemv, bool(updates), gemv_uses_hardware("fp4", call.a.device))
+    )
+
+
+def _trial(element: str, device: torch.device, in_hardware: bool) -> list[Tensor]:
+    """The values have so few bits that their sums are exact in any order."""
+    draw = partial(torch.randint, generator=torch.Generator().manual_seed(0), device="cpu")
+    outputs, blocks = 48, 64
+    codes = draw(256, (outputs + 1, blocks * BLOCK_BYTES)).to(device, torch.uint8)
+    scales = (draw(1, 4, (outputs + 1, blocks)).float() / 2).to(device, SCALE_DTYPE)
+    if element == "fp4":
+        packed = GemvCall(codes[1:, :, None], codes[:1, :, None], scales[1:, :, None], scales[:1, :, None], None)
+        return _plan_gemv(False, in_hardware, packed)(packed)
+    x = draw(-3, 4, (1, blocks * BLOCK))
+    x[:, x.shape[1] // 2 :] *= 4  # so that each warp has to scale its sums again
+    unit = torch.ones((), device=device, dtype=torch.float32)
+    call = LinearCall(x.to(device, ELEMENT_DTYPES[element]), codes[1:], scales[1:], unit, None, False)
+    return _plan_linear([(routes.choose_gemv(devices.gpu(device), outputs, 1), 1)], in_hardware, call)(call)
+
+
+def gemv_uses_hardware(element: str, device: torch.device) -> bool:
+    return fp4_hardware.is_trusted("The NVFP4 GEMV", _trial, element, device)

@@ -5,7 +5,11 @@
 // columns idle, so column j gets only the activations of fragment j, and zeros elsewhere. Each lane then receives the
 // sum over a block of its own, and the block's scale costs one multiply-add instead of eight multiplications.
 //
-// Parameters: INPUT (bf16, f16 or fp4), WARPS, PREFETCH_DISTANCE (steps in flight), and those of gemm.cuh.
+// With FP4_HARDWARE the weights become f16 by one instruction a pair. bf16 activations are then scaled into f16, which
+// is exact for all but those 2^32 times smaller than the largest.
+//
+// Parameters: INPUT (bf16, f16 or fp4), FP4_HARDWARE, WARPS, PREFETCH_DISTANCE (steps in flight), and those of
+// gemm.cuh.
 #pragma once
 #include "magnitudes.cuh"
 #include "gemm.cuh"
@@ -13,6 +17,7 @@
 struct fp4;
 constexpr bool PACKED = SAME<INPUT, fp4>;
 using Half = Choose<PACKED, f16, INPUT>::Type;
+using Operand = Choose<FP4_HARDWARE, f16, Half>::Type;  // of the MMA
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int FRAGMENTS = 8, STEP_BLOCKS = FRAGMENTS * FRAGMENT_BLOCKS;
@@ -58,31 +63,41 @@ struct Source {
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }
 
+DEVICE void unpack_weights(u32* pairs, u32 word) {
+  if constexpr (FP4_HARDWARE) e2m1_to_f16(pairs, word);
+  else spread<Half>(pairs, word);
+}
+
 // A lane's accumulators. It gets two columns for each output, and only one of them is its own.
 struct Accumulators {
   float column[LOADS][2] = {};
-  // bf16 weights are 2^-126 of their size, so the activations are multiplied by 2^boost, as much as they can bear.
+  // bf16 activations are multiplied by 2^boost, as much as `Operand` can bear. bf16 weights are 2^-126 of their size.
   int boost = 126;
 
+  DEVICE void lower_boost(const Word& x) {
+    constexpr int TOP_EXPONENT = FP4_HARDWARE ? 127 + 14 : 254;
+    const int bearable = TOP_EXPONENT - min(int(__reduce_max_sync(ALL_LANES, largest_magnitude(x)) >> 23), 254);
+    if (bearable >= boost) return;
+#pragma unroll
+    for (int i = 0; i < 2 * LOADS; ++i) column[i / 2][i % 2] *= power_of_two(max(bearable - boost, -127));
+    boost = bearable;
+  }
+
+  // Returns the activations as `Operand`, in the order of `unpack_weights`.
   DEVICE Word prepare(const Word& x) {
-    Word pairs;
-    u32 factor = 0;
-    if constexpr (PACKED) {
-      values_as_f16(pairs.word, x.word[0]);
-      factor = repeat_half<false>(scales_as_f16(x.word[1]));
-    } else interleave(pairs.word, x.word);
-    if constexpr (SAME<INPUT, bf16>) {
-      const int bearable = max(254 - int(__reduce_max_sync(ALL_LANES, largest_magnitude(x)) >> 23), 0);
-      if (bearable < boost) {
+    Word pairs = x;
+    if constexpr (SAME<INPUT, bf16>) lower_boost(x);
+    if constexpr (PACKED && FP4_HARDWARE) e2m1_to_f16(pairs.word, x.word[0]);
+    else if constexpr (PACKED) values_as_f16(pairs.word, x.word[0]);
+    else if constexpr (!FP4_HARDWARE) interleave(pairs.word, x.word);
+
+    const float factor = power_of_two(boost);
 #pragma unroll
-        for (int i = 0; i < 2 * LOADS; ++i) column[i / 2][i % 2] *= power_of_two(bearable - boost);
-        boost = bearable;
-      }
-      factor = repeat_half<true>(__float_as_uint(power_of_two(boost)));
-    }
-    if constexpr (!SAME<INPUT, f16>) {
-#pragma unroll
-      for (u32& pair : pairs.word) pair = multiply_pairs<Half>(pair, factor);
+    for (u32& pair : pairs.word) {
+      if constexpr (PACKED) pair = multiply_pairs<f16>(pair, repeat_half<false>(scales_as_f16(x.word[1])));
+      else if constexpr (!SAME<Operand, Half>) pair = pack_f16(low_bf16(pair) * factor, high_bf16(pair) * factor);
+      else if constexpr (SAME<Half, bf16>)
+        pair = multiply_pairs<bf16>(pair, repeat_half<true>(__float_as_uint(factor)));
     }
     return pairs;
   }
@@ -102,11 +117,11 @@ struct Accumulators {
 #pragma unroll
         for (int word = 0; word < 2; ++word) {
           u32 upper[WORD_PAIRS], lower[WORD_PAIRS];
-          spread<Half>(upper, step.fragments[i].codes[2 * block + word]);
-          spread<Half>(lower, step.fragments[i + 1].codes[2 * block + word]);
+          unpack_weights(upper, step.fragments[i].codes[2 * block + word]);
+          unpack_weights(lower, step.fragments[i + 1].codes[2 * block + word]);
 #pragma unroll
           for (int j = 0; j < WORD_PAIRS; j += 2)
-            mma<Half>(c, upper[j], lower[j], upper[j + 1], lower[j + 1], x[word].word[j], x[word].word[j + 1]);
+            mma<Operand>(c, upper[j], lower[j], upper[j + 1], lower[j + 1], x[word].word[j], x[word].word[j + 1]);
         }
 #pragma unroll
         for (int j = 0; j < 4; ++j)
@@ -119,7 +134,8 @@ struct Accumulators {
     float sum = lane_id() / 4 % 2 ? column[i][1] : column[i][0];
 #pragma unroll
     for (int distance = 1; distance < FRAGMENTS; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-    return sum * (SAME<INPUT, bf16> ? power_of_two(126 - boost) : SPREAD_UNIT<f16>);
+    if constexpr (FP4_HARDWARE) return SAME<INPUT, bf16> ? sum * power_of_two(-boost) : sum;
+    else return sum * (SAME<INPUT, bf16> ? power_of_two(126 - boost) : SPREAD_UNIT<f16>);
   }
 };
 

@@ -5,16 +5,16 @@
 // linear in it on [0, 2], [2, 4] and [4, 6], so three saturating multiply-adds into a number with no fraction bits
 // round it, ties to even, without a comparison. Where it can, thresholds.cuh gives the same codes in fewer
 // instructions. Rotated values are inexact anyway, so they are multiplied by reciprocals, which pays for most of the
-// rotation.
+// rotation. With FP4_HARDWARE one instruction rounds two quotients.
 //
-// Parameters: INPUT, THREADS, BLOCKS_PER_SM, PREFETCHES (a thread loads its next blocks first), SEARCH, PER_ROW (the
-// given scale), ROTATION (its size, or 0), SIGN_BYTES.
+// Parameters: INPUT, FP4_HARDWARE, THREADS, BLOCKS_PER_SM, PREFETCHES (a thread loads its next blocks first), SEARCH,
+// PER_ROW (the given scale), ROTATION (its size, or 0), SIGN_BYTES.
 #include "chunks.cuh"
 #include "thresholds.cuh"
 
 using Source = Choose<ROTATION != 0, f32, INPUT>::Type;
 using Values = Vector<Source, BLOCK>;
-constexpr bool TABULATES = sizeof(Source) == 2 && !PER_ROW;
+constexpr bool TABULATES = sizeof(Source) == 2 && !PER_ROW && !FP4_HARDWARE;
 using Table = Thresholds<Choose<TABULATES, Source, bf16>::Type>;
 
 constexpr float LARGEST_VALUE = 6, LARGEST_SCALE = 448, LEAST_SCALE = 0x1p-9f, LEAST_GLOBAL_SCALE = 0x1p-110f;
@@ -84,25 +84,33 @@ DEVICE u32 signs(const u32* words) {
 // The codes of a block's magnitudes.
 DEVICE Vector<f32, 2> encode(const Values& values, float unit) {
   const float divisor = 4 * unit, reciprocal = ROTATION ? fast_reciprocal(2 * unit) : 1 / divisor;
-  u32 quads[BLOCK / 4];
+  const float factor = ROTATION ? reciprocal : 2;
+  const auto size_of = [&](int i) {  // times `factor`, it is half of the magnitude
+    const float size = fabsf(values[i]), guess = __saturatef(size * reciprocal);
+    return ROTATION ? size : fmaf(fmaf(-guess, divisor, size), reciprocal, guess);
+  };
+  if constexpr (FP4_HARDWARE) {
+    float magnitudes[BLOCK];
 #pragma unroll
-  for (int quad = 0; quad < BLOCK / 4; ++quad) {
-    float codes = WHOLE;
+    for (int i = 0; i < BLOCK; ++i) magnitudes[i] = size_of(i) * (2 * factor);
+    return {pack_e2m1(magnitudes), pack_e2m1(magnitudes + WORD_VALUES)};
+  } else {
+    u32 quads[BLOCK / 4];
 #pragma unroll
-    for (int i = 3; i >= 0; --i) {
-      float size = fabsf(values[4 * quad + i]), factor = reciprocal;  // their product is half of the magnitude
-      if constexpr (!ROTATION) {
-        const float guess = __saturatef(size * reciprocal);
-        size = fmaf(fmaf(-guess, divisor, size), reciprocal, guess), factor = 2;
+    for (int quad = 0; quad < BLOCK / 4; ++quad) {
+      float codes = WHOLE;
+#pragma unroll
+      for (int i = 3; i >= 0; --i) {
+        const float size = size_of(4 * quad + i);
+        if (i < 3) codes = fmaf(codes, 16, -15 * WHOLE);
+        codes = fmaf(__saturatef(size * factor), 4, codes);
+        codes = fmaf(__saturatef(fmaf(size, factor, -1)), 2, codes);
+        codes += __saturatef(fmaf(size, factor, -2));
       }
-      if (i < 3) codes = fmaf(codes, 16, -15 * WHOLE);
-      codes = fmaf(__saturatef(size * factor), 4, codes);
-      codes = fmaf(__saturatef(fmaf(size, factor, -1)), 2, codes);
-      codes += __saturatef(fmaf(size, factor, -2));
+      quads[quad] = __float_as_uint(codes);
     }
-    quads[quad] = __float_as_uint(codes);
+    return {__byte_perm(quads[0], quads[1], LOW_HALVES), __byte_perm(quads[2], quads[3], LOW_HALVES)};
   }
-  return {__byte_perm(quads[0], quads[1], LOW_HALVES), __byte_perm(quads[2], quads[3], LOW_HALVES)};
 }
 
 DEVICE float choose_global_scale(const Params& p) {

@@ -13,6 +13,7 @@ from ridgeline.bench import accuracy
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch, driver, launch
 from ridgeline.runtime.device import Gpu
+from ridgeline.runtime.layouts import working_dtype
 
 DATA = Path(__file__).parent / "data"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -67,7 +68,8 @@ def assert_gradients(run, reference, leaves):
     """Compare the gradients of `run()` with those of `reference(dtype)`, and return them. Both give lists."""
     leaves = [leaf.requires_grad_() for leaf in leaves if leaf is not None]
     before, results = [leaf.detach().clone() for leaf in leaves], run()
-    given = [torch.randn_like(result) for result in results]
+    # Drawn in 16 bits, they would differ between PyTorch's releases.
+    given = [torch.randn_like(each, dtype=working_dtype(each)).to(each.dtype) for each in results]
 
     def gradients(results):
         loss = sum((result * weight.to(result.dtype)).sum() for result, weight in zip(results, given, strict=True))
@@ -127,3 +129,13 @@ def launched_sources(monkeypatch, gpu):
     monkeypatch.setattr(driver, "tensor_map", lambda *_: bytes(driver.TENSOR_MAP_BYTES))
     monkeypatch.setattr(launch.Kernel, "on", lambda kernel, _: lambda *_: launched.add(kernel.variant.source))
     return launched
+
+
+def is_hopper(device):
+    """Also if it is emulated."""
+    return not devices.why_no_kernels(device) and devices.gpu(device).architecture == devices.HOPPER
+
+
+def skip_without_fp8(device):
+    if not devices.why_no_kernels(device) and devices.gpu(device).architecture < devices.ADA:
+        pytest.skip("needs a GPU with FP8")

@@ -44,6 +44,7 @@ if hidden := [name for name in ("mamba_ssm", "causal_conv1d") if importlib.util.
             importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
 GUARD, SENTINEL = 4096, 123  # which every dtype holds
+SKIPPED = pytest.StashKey[bool]()
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
@@ -69,6 +70,11 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_runtest_makereport(item, call):
+    if call.excinfo and call.excinfo.errisinstance(pytest.skip.Exception):
+        item.stash[SKIPPED] = True
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +140,7 @@ def large_gpu():
 
 
 @pytest.fixture
-def guard_bands(monkeypatch):
+def guard_bands(monkeypatch, request):
     """Surround all that a plan allocates with sentinels, and check them afterwards."""
     buffers = []
 
@@ -144,7 +150,7 @@ def guard_bands(monkeypatch):
 
     monkeypatch.setattr(torch, "empty_strided", guarded)
     yield
-    assert buffers
+    assert buffers or request.node.stash.get(SKIPPED, False)
     for buffer in buffers:
         assert (torch.cat([buffer[:GUARD], buffer[-GUARD:]]) == SENTINEL).all()
 

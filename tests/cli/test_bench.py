@@ -35,7 +35,7 @@ from tests.common import DATA
 @pytest.fixture
 def small_cases(monkeypatch, real_device):
     settings = [hyena.Setting(taps, 32, 700, with_baselines=real_device.type == "cpu") for taps in (7, 128, None)]
-    cases = [make(s) for make in (hyena._filter_case, hyena._block_case, hyena._fft_case) for s in settings]
+    cases = [make(s) for make in (hyena.filter_case, hyena.block_case, hyena.fft_case) for s in settings]
     monkeypatch.setitem(run.FAMILIES, "hyena", lambda device, quick: cases)
     monkeypatch.setattr(devices, "best_device", lambda: real_device)
     monkeypatch.setattr(timing, "bandwidth", lambda device: 1e4)
@@ -176,9 +176,9 @@ def test_a_wrong_result_fails_the_command(small_cases, monkeypatch, capsys, tmp_
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_mamba_cases_check_every_gradient(small_cases, monkeypatch, capsys, wrong):
     setting = mamba.Setting(2, 8, 40)
-    cases = [mamba._scan_case(setting, passes) for passes in ("forward", "backward", "both passes")]
-    cases += [mamba._conv_case(setting, passes) for passes in ("forward", "backward")]
-    cases += mamba._step_cases(mamba.Setting(2, 8, 1))
+    cases = [mamba.scan_case(setting, passes) for passes in ("forward", "backward", "both passes")]
+    cases += [mamba.conv_case(setting, passes) for passes in ("forward", "backward")]
+    cases += mamba.step_cases(mamba.Setting(2, 8, 1))
     monkeypatch.setitem(run.FAMILIES, "mamba", lambda device, quick: cases)
     monkeypatch.setattr(mamba, "_REFERENCE_CHUNK", 3 * 2 * 40 * 16)
     if wrong:
@@ -212,8 +212,8 @@ def test_the_training_cases_check_their_results(small_cases, monkeypatch, capsys
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
     setting = nvfp4.Setting(256, 128, dtype=torch.float32)
-    cases = [nvfp4.linear_case(setting, 3), nvfp4._gemv_case(setting._replace(matrices=2))]
-    monkeypatch.setitem(run.FAMILIES, "nvfp4", lambda device, quick: [*cases, *nvfp4._conversion_cases(setting)])
+    cases = [nvfp4.linear_case(setting, 3), nvfp4.gemv_case(setting._replace(matrices=2))]
+    monkeypatch.setitem(run.FAMILIES, "nvfp4", lambda device, quick: [*cases, *nvfp4.conversion_cases(setting)])
     if wrong:
         right = nvfp4.reference.dequantize  # which every case's check goes through
         monkeypatch.setattr(nvfp4.reference, "dequantize", lambda *arguments: 1.01 * right(*arguments))
@@ -226,7 +226,7 @@ def test_the_nvfp4_cases_check_their_results(small_cases, monkeypatch, capsys, w
 @pytest.mark.parametrize("wrong", [False, True])
 def test_the_mlp_cases_check_their_results(small_cases, monkeypatch, capsys, wrong):
     setting = mlp.Setting(40, 128, 256, torch.float32, slow_baselines=False)
-    cases = [mlp.inference_case(setting), mlp._packed_case(setting), mlp._training_case(setting, recompute=True)]
+    cases = [mlp.inference_case(setting), mlp.packed_case(setting), mlp.training_case(setting, recompute=True)]
     monkeypatch.setitem(run.FAMILIES, "mlp", lambda device, quick: cases)
     if wrong:
         right = mlp.gated_mlp

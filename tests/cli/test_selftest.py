@@ -67,6 +67,9 @@ def test_a_fault_is_named_and_the_other_checks_go_on(monkeypatch, capsys, build,
 @pytest.mark.parametrize("gpu", [GPUS[0], GPUS[2]], ids=lambda gpu: f"sm_{gpu.architecture}")
 def test_the_checks_reach_every_kernel(monkeypatch, gpu):
     launched, cpu = launched_sources(monkeypatch, gpu), torch.device("cpu")
+    for name in ("mm", "addmm"):  # which are slow in bf16 on a CPU, and whose results do not matter here
+        monkeypatch.setattr(torch, name, lambda *_, out: out)
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda total, *_, **__: total)
     with torch.no_grad():
         for check in selftest_cases.checks(cpu):
             check.build(cpu).run()

@@ -8,7 +8,7 @@ from ridgeline.models.evo2 import compression, fp8, passes
 from ridgeline.nn.fp8 import gemm
 from ridgeline.ops.norm import reference
 from ridgeline.runtime import device as devices
-from tests.common import GPUS
+from tests.common import GPUS, skip_without_fp8
 from tests.models import arc
 from tests.models.test_model import tokens
 
@@ -16,6 +16,7 @@ from tests.models.test_model import tokens
 @pytest.fixture
 def load_all(file, real_device):
     def load_model(dtype=torch.float32, **changes):
+        skip_without_fp8(real_device)
         return Evo2.from_pretrained(file, config=arc.keys(**changes), device=real_device, dtype=dtype, fp8="all")
 
     return load_model

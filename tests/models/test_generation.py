@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ridgeline.models import Evo2
+from tests.common import skip_without_fp8
 from tests.models import arc
 from tests.models.test_jobs import FEWER
 from tests.models.test_model import assert_near
@@ -30,6 +31,8 @@ def test_log_probs_are_those_of_the_whole_sequence(load, stored, lengths, repeat
 @pytest.mark.parametrize("rows", [1, 3, 20])
 @pytest.mark.parametrize(("needs_fp8", "fp8"), [(False, "auto"), (True, "auto"), (False, "all")])
 def test_16_and_8_bits(file, stored, real_device, rows, needs_fp8, fp8):
+    if fp8 == "all":
+        skip_without_fp8(real_device)
     keys = arc.keys(use_fp8_input_projections=needs_fp8)
     model = Evo2.from_pretrained(file, config=keys, device=real_device, dtype=torch.bfloat16, fp8=fp8)
     prompts = [arc.dna(20, seed) for seed in range(rows)]

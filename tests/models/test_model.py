@@ -11,6 +11,7 @@ from ridgeline.bench.evo2_baselines import vortex_on
 from ridgeline.models import Evo2, Evo2Cache
 from ridgeline.models.evo2 import fp8
 from tests import vortex_models
+from tests.common import is_hopper
 from tests.models import arc
 
 
@@ -94,7 +95,6 @@ def test_what_is_refused(load, real_device):
 
 
 def test_fp8_projections(load, stored, real_device):
-    is_hopper = real_device.type == "cuda" and torch.cuda.get_device_capability()[0] == 9
     model, sequence = load(use_fp8_input_projections=True), arc.dna(60)
     table = model.blocks[0].projections.table.cpu().double()[list(sequence.encode())]
 
@@ -102,14 +102,16 @@ def test_fp8_projections(load, stored, real_device):
         return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() / scale
 
     def project(index, x, weight):
-        product = (rounded(x, 50 + index) if is_hopper or index == 0 else x) @ rounded(weight, 300 + index).T
+        product = (rounded(x, 50 + index) if is_hopper(real_device) or index == 0 else x) @ rounded(
+            weight, 300 + index
+        ).T
         if index == 0:  # whose norm is in bf16, which moves some inputs to the next E4M3 value
             assert (table - product).norm() < 0.03 * product.norm()
         return table if index == 0 else product
 
     found, expected = model(tokens(sequence, real_device))[0].cpu(), arc.outputs(stored, sequence, project)["logits"]
     dense = arc.outputs(stored, sequence)["logits"]
-    assert (found - expected).norm() < (0.3 if is_hopper else 1e-3) * (dense - expected).norm()
+    assert (found - expected).norm() < (0.3 if is_hopper(real_device) else 1e-3) * (dense - expected).norm()
 
 
 def test_hopper_s_accumulator_by_hand():
@@ -126,7 +128,7 @@ def test_hopper_s_accumulator_by_hand():
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1920, 4096])
 def test_the_emulated_accumulator_is_hopper_s_bit_for_bit(width):
-    if torch.cuda.get_device_capability()[0] != 9:
+    if not is_hopper(torch.device("cuda:0")):
         pytest.skip("needs Hopper")
     one = torch.ones((), device="cuda")
     a, b = (fp8.to_e4m3(torch.randn(rows, width, device="cuda") ** 3, 8 * one) for rows in (512, 3 * width))

@@ -30,8 +30,7 @@ from ridgeline.ops.mlp.experts import router
 from ridgeline.ops.mlp.routes import Mode
 from ridgeline.ops.norm import api as norm
 from ridgeline.ops.nvfp4 import routes as nvfp4_routes
-from ridgeline.runtime import device as devices
-from tests.common import GPUS, LAYOUTS, forget_plans, launched_sources, sequence
+from tests.common import GPUS, LAYOUTS, forget_plans, is_hopper, launched_sources, sequence
 from tests.ops.attention.test_decode import make as decode_call
 from tests.ops.hyena.common import Filter, make_mixer, streams
 from tests.ops.mamba.common import conv_inputs, force, scan_inputs, without
@@ -333,7 +332,7 @@ def decode_attention(patch, device, sizes, dtype):
 @pytest.mark.parametrize("call", CALLS)
 def test_results_are_written_whole(monkeypatch, nan_filled, call):
     device = torch.device("cuda:0")
-    if devices.gpu(device).architecture != HOPPER.architecture:
+    if not is_hopper(device):
         pytest.skip("these are Hopper's routes")
     assert all(result.isfinite().all() for result in tree_leaves(call(monkeypatch, device)))
 

@@ -17,7 +17,7 @@ from ridgeline.compat.evo2 import Tokenizer
 from ridgeline.integrations.patching import accelerate, generation_fallback, restore
 from ridgeline.quantization.quantizing import quantize_model
 
-_WARM_UP_TOKENS = 4
+_WARM_UP_TOKENS, _PREFILL_PROMPTS = 4, 16
 # Tokens that had nothing to do with the model would be 1.4 of the spread off, and about 4 behind the likeliest.
 _SPREAD_LIMIT, _GAP_LIMIT = 0.3, 0.5
 _LLAMA = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -123,6 +123,25 @@ def prepare_transformers(device: torch.device, sizes: _Sizes, kind: str, quantis
     return Prepared(Contender(own, weights), errors, others)
 
 
+def prepare_prefill(device: torch.device, length: int) -> Prepared:
+    """With many rows, 4-bit weights only add work. The baseline is the dense model, as transformers runs it."""
+    generation.release()
+    dense, model = random_model(device, "Llama"), random_model(device, "Llama")
+    quantize_model(model)
+    prompt = torch.randint(model.config.vocab_size, (1, length), device=device)
+
+    def last_logits(model: Any) -> Tensor:
+        return model(prompt, logits_to_keep=1).logits.float().flatten()
+
+    expected = last_logits(model)
+    accelerate(model)
+    return Prepared(
+        Contender(partial(last_logits, model), weight_bytes(model)),
+        lambda found: {"the last logits": (evo2.over_spread(found, expected), _SPREAD_LIMIT)},
+        {"transformers, dense": Contender(partial(last_logits, dense), weight_bytes(dense))},
+    )
+
+
 def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
     models, on_gpu = evo2.Models(device), device.type == "cuda"
     sizes = GPU_SIZES if on_gpu else CPU_SIZES
@@ -152,3 +171,11 @@ def jobs(device: torch.device, quick: bool) -> Iterator[Job]:
         yield Job(
             name, size if on_gpu else "tiny", prepare, {"tokens_s": rate} if on_gpu else {}, tokens=sizes.new_tokens
         )
+    length = _PREFILL_PROMPTS * sizes.text_tokens
+    yield Job(
+        f"Llama, NVFP4, prefill of {length:,}",
+        "8b" if on_gpu else "tiny",
+        partial(prepare_prefill, device, length),
+        {},
+        tokens=length,
+    )

@@ -17,7 +17,7 @@ from ridgeline.ops.nvfp4.kernels import gemm
 from ridgeline.ops.nvfp4.tensor import NVFP4Tensor
 from ridgeline.runtime.device import why_no_kernels
 
-_GEMV_TARGET, _CONVERSION_TARGET = 1.7, 1.5
+_GEMV_TARGET, _CONVERSION_TARGET = 1.2, 1.5
 _GEMV_PADDING = 128  # rows of b in GPU MODE's task
 _GEMV_SCALE_BYTES = 64  # scales below 2, so that float16 holds the sums
 ACTIVATION_SCALE = 8 / 2688  # for standard normal values

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ridgeline.bench.baselines import both_passes
-from ridgeline.ops.hyena import backward_routes
+from ridgeline.ops.hyena import backward_routes, reference
 from ridgeline.ops.hyena.backward_routes import BackwardRoute, Shape
+from ridgeline.ops.hyena.calls import BlockCall
+from ridgeline.ops.hyena.operations import BLOCK
 from ridgeline.ops.hyena.routes import Features
 from ridgeline.runtime import device as devices
 from ridgeline.runtime import dispatch
@@ -91,6 +93,21 @@ def test_the_short_block(kernel_device, monkeypatch, dtype, sizes, taps, skip, o
     mixer = make_mixer(f"fir{taps}", channels, kernel_device, dtype, groups=channels // 2, skip=skip)
     padded = torch.full((batch, length + 1, 3 * channels + 8), math.nan, device=kernel_device, dtype=dtype)
     check_mixer(mixer, padded[:, 1:, offset : offset + 3 * channels].normal_())
+
+
+def test_the_short_block_with_vortex_s_orders(kernel_device, monkeypatch):
+    """x1 comes before x2, and the last tap is the current token."""
+    monkeypatch.delattr(backward_routes, "choose")
+    z, short, taps = (
+        torch.randn(shape).to(kernel_device, torch.bfloat16) for shape in ((1, 99, 192), (192, 3), (4, 7))
+    )
+    call, swap = BlockCall(z, short, None, taps, None, None, 64, True, flipped=True, reverse=True), torch.arange(192)
+    swap = swap.view(64, 3)[:, [1, 0, 2]].flatten()
+    assert_gradients(
+        lambda: BLOCK(call, dispatch.unchecked),
+        lambda dtype: [reference.block(z[..., swap], short[swap], None, taps.flip(1), None, None, dtype)],
+        [z, short, taps],
+    )
 
 
 @pytest.mark.parametrize("kind", ["fir1", "fir17", "fir129", "fir257", "fir300", "modal1", "modal17", "modal64"])

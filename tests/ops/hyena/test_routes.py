@@ -128,9 +128,9 @@ def test_varlen_equals_separate_calls(kernel_device, monkeypatch, kind, form, le
 def test_packed_sequences_on_a_gpu_without_the_varlen_kernel(kernel_device, monkeypatch, has_varlen):
     """The GPU that can is the control: at an odd width, another rule would forbid it on any GPU."""
     gpu, chosen = devices.gpu(kernel_device), []
-    if has_varlen and gpu.architecture >= routes._BLACKWELL:
+    if has_varlen and gpu.architecture >= routes.BLACKWELL:
         pytest.skip("this GPU cannot")
-    monkeypatch.setattr(routes, "_BLACKWELL", gpu.architecture + has_varlen)
+    monkeypatch.setattr(routes, "BLACKWELL", gpu.architecture + has_varlen)
     monkeypatch.setattr(filters, "kernel_for", lambda route, *rest: chosen.append(route) or KERNEL_FOR(route, *rest))
     forget_plans()
     mixer, z = make_mixer("fir128", 4, kernel_device), torch.randn(1, 601, 12).to(kernel_device)

@@ -414,6 +414,15 @@ def rotary(draw):
     return Case(ridgeline.rotary, {"x": x} | {name: draw.parameter(table) for name, table in tables.items()})
 
 
+@case("HyenaMixer, short and wide")
+def short_block(draw):
+    """Evo 2's form, which has a backward kernel of its own in 16 bits."""
+    mixer = ridgeline.nn.HyenaMixer(64, taps=draw.one_of(2, 7), groups=4, skip=draw.flip())
+    operands = {name: draw.parameter(weight.detach()) for name, weight in mixer.named_parameters()}
+    z = draw.laid_out(torch.randn(draw.one_of(1, 2), draw.one_of(64, 71, 150), 3 * 64).to(draw.dtype))
+    return Case(lambda z, **weights: functional_call(mixer, weights, z), {"z": z} | operands)
+
+
 @case("HyenaMixer.step of a batch")
 def batched_step(draw):
     """Evo 2's form, in the dtypes that its own kernel takes."""

@@ -23,7 +23,7 @@ from ridgeline.runtime import device as devices
 from ridgeline.runtime import driver, launch
 from ridgeline.runtime.device import Gpu
 from tests import emulator
-from tests.common import assert_accurate, forget_plans
+from tests.common import assert_accurate, forget_plans, skip_without_fp8
 from tests.conftest import back_end
 from tests.ops.layouts.cases import CASES
 from tests.ops.layouts.drawing import Draw
@@ -143,6 +143,8 @@ def drawn(name, seed, device, most, patch):
 
 
 def check_seeds(name, seeds, device, most):
+    if name.endswith("fp8"):
+        skip_without_fp8(device)
     faults = []
     for seed in seeds:
         with pytest.MonkeyPatch.context() as patch:

@@ -13,7 +13,7 @@ import ridgeline
 from ridgeline.bench.timing import peak_bytes
 from ridgeline.ops.mlp import backward, chunks, steps
 from ridgeline.runtime import device as devices
-from tests.common import DTYPES
+from tests.common import DTYPES, is_hopper
 from tests.ops.mlp.common import ACTIVATIONS, NAMES, backward_call, check_forward, check_gradients, operands, plain
 from tests.ops.nvfp4.common import shifted
 
@@ -103,7 +103,7 @@ def test_second_derivatives_fall_back_aloud(kernel_device):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_inference_memory_beside_a_wide_output():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if not is_hopper(torch.device("cuda:0")):
         pytest.skip("needs Hopper")
     arguments = operands(2048, 4096, 11008, "cuda", torch.bfloat16)
     check_forward(arguments)

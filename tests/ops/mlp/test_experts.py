@@ -10,8 +10,15 @@ from hypothesis import strategies as st
 from ridgeline import nvfp4
 from ridgeline.ops.mlp.experts import expanded, operations, reference, router, routes
 from ridgeline.ops.nvfp4.routes import GroupedGemm, choose_grouped
-from ridgeline.runtime import device as devices
-from tests.common import DTYPES, GPUS, assert_accurate, assert_follows_a_side_stream, assert_gradients, is_emulated
+from tests.common import (
+    DTYPES,
+    GPUS,
+    assert_accurate,
+    assert_follows_a_side_stream,
+    assert_gradients,
+    is_emulated,
+    is_hopper,
+)
 from tests.ops.nvfp4.common import exact, random_bytes, random_scales
 
 HOPPER, ADA = GPUS[2], GPUS[1]
@@ -45,7 +52,7 @@ def check(arguments, activation="silu"):
 
 
 def force(name, device, monkeypatch):
-    if name == "wgmma" and devices.gpu(device).architecture != HOPPER.architecture:
+    if name == "wgmma" and not is_hopper(device):
         pytest.skip("this GPU cannot run the route")
     chosen = {"wgmma": choose_grouped(HOPPER), "mma": choose_grouped(ADA), "expanded": None}
     monkeypatch.setattr(

@@ -10,7 +10,8 @@ from ridgeline.ops.mlp import api, gemv_routes, reference
 from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall, Matrix
 from ridgeline.ops.norm import reference as norm_reference
 from ridgeline.ops.nvfp4 import reference as nvfp4_reference
-from tests.common import GPUS, assert_accurate, skip_if_emulated
+from ridgeline.runtime import device as devices
+from tests.common import GPUS, KIB, assert_accurate, skip_if_emulated
 from tests.ops.nvfp4.common import E4M3
 
 
@@ -85,6 +86,8 @@ def test_gate_and_up(device, activation, packed):
 
 @pytest.mark.parametrize(("rows", "inputs", "norm"), [(1, 8, "inside"), (1, 8192, "inside"), (2, 14336, None)])
 def test_short_and_long_rows(device, rows, inputs, norm):
+    if rows > 1 and not devices.why_no_kernels(device) and devices.gpu(device).shared_bytes < 100 * KIB:
+        pytest.skip("on this GPU, two such rows take a norm and a GEMM of their own")
     check(device, rows, inputs, [83], norm=norm, residual=True)
 
 

@@ -12,7 +12,7 @@ from ridgeline.ops.mlp import routes
 from ridgeline.ops.mlp.routes import Mode, SkinnyGemm
 from ridgeline.ops.nvfp4 import routes as packed_routes
 from ridgeline.runtime import launch
-from tests.common import GPUS
+from tests.common import GPUS, is_hopper
 from tests.ops.mlp import variants
 from tests.ops.mlp.common import NAMES, check_forward, check_gradients, operands
 from tests.ops.nvfp4 import variants as packed_variants
@@ -45,8 +45,7 @@ def of_modes(*modes):
 
 @pytest.fixture
 def runnable(kernel_device, route):
-    on_other_gpu = kernel_device.type == "cuda" and torch.cuda.get_device_capability(kernel_device) != (9, 0)
-    if on_other_gpu and route.name in ("persistent_gemm", "wgmma_gemm"):
+    if not is_hopper(kernel_device) and route.name in ("persistent_gemm", "wgmma_gemm"):
         pytest.skip("needs Hopper")
 
 

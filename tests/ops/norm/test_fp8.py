@@ -10,11 +10,17 @@ from hypothesis import strategies as st
 import ridgeline
 from ridgeline.ops.norm import reference, routes
 from ridgeline.ops.norm.api import rms_norm_fp8, to_fp8
-from tests.common import GPUS
+from tests.common import GPUS, skip_without_fp8
 
 
 def values(rows):
     return rows.codes.cpu().double() * rows.scales.cpu()
+
+
+@pytest.fixture
+def device(device):
+    skip_without_fp8(device)
+    return device
 
 
 def test_a_row_by_hand(device):

@@ -14,8 +14,7 @@ def inputs(
     found = {
         "x": activation(heads, channels),
         "dt": activation(heads),
-        # The slowest heads dominate A's gradient. With only one of them, the ratio of two errors would be luck.
-        "A": -torch.tensor([0.03, 10, 0.03, 1], device=device).repeat(heads)[:heads],
+        "A": -torch.logspace(-1.5, 1, heads, device=device),
     }
     found |= {"B": activation(groups, states), "C": activation(groups, states), "D": torch.randn(heads, device=device)}
     found |= {"dt_bias": torch.randn(heads, device=device) - 2, "dt_softplus": True}

@@ -19,6 +19,7 @@ from tests.common import (
     assert_follows_a_side_stream,
     assert_gradients,
     is_emulated,
+    is_hopper,
     skip_if_emulated,
 )
 from tests.ops.ssd.common import force, inputs
@@ -62,8 +63,7 @@ def test_both_passes(device, dtype):
 def test_segments_shares_slices_and_parts_of_the_states(kernel_device, monkeypatch, guard_bands, uses_wgmma):
     small = {} if uses_wgmma else {"uses_wgmma": False, "width": 64, "stages": 2}
     force(monkeypatch, segments=3, share=3, **small)
-    gpu = devices.gpu(kernel_device)
-    if uses_wgmma and gpu.architecture != devices.HOPPER:
+    if uses_wgmma and not is_hopper(kernel_device):
         pytest.skip("this GPU cannot run the route")
     if not uses_wgmma and is_emulated(kernel_device):
         monkeypatch.setattr(devices, "gpu", lambda device: GPUS[0])  # on which some scans have one stage, and some two

@@ -165,8 +165,9 @@ def scan(patch, device, tilings, layout):
     forward, backward = (ScanRoute("", tiling, parts, 1, GENERAL if parts > 1 else None) for tiling in both)
     force(patch, forward=forward, backward=replace(backward, windows=min(parts, 2)))
     length, results = 56 if both[1].chunk < 128 else 3 * both[0].chunk + 8, []
-    for odd in (0, 1):
-        inputs = scan_inputs((1, 24 + odd, length + odd), device, BF16, layout)
+    plain = (96, 2 * max(both[0].chunk, both[1].chunk) if both[1].chunk == 128 else both[1].chunk)
+    for sizes in ((24, length), (25, length + 1), plain):
+        inputs = scan_inputs((1, *sizes), device, BF16, layout)
         results.append(both_passes(lambda _, inputs=inputs: ridgeline.selective_scan(**inputs), inputs["u"]))
     return results
 

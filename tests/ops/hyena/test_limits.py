@@ -61,10 +61,11 @@ def test_gradients_past_2_to_the_31_elements(large_gpu, form):
         else:
             weights = [torch.full((1, 7), -0.25, device="cuda")] * (1 + (kind == "modal7"))
             y = Filter(weights, None)(x, x.detach(), x.detach())
-        return torch.autograd.grad(y, x, y.detach())[0][:, -48:].clone()
+        return torch.autograd.grad(y, x, y.detach())[0][:, -192:].clone()
 
+    # 64 channels take the same kernel as all do.
     for kind in ("fir7", "modal7"):
-        whole, alone = gradient(x, kind).double(), gradient(x[:, -48:], kind).double()
+        whole, alone = gradient(x, kind).double(), gradient(x[:, -192:], kind).double()
         assert (whole - alone).norm() < 1e-3 * alone.norm()
 
 

@@ -146,3 +146,13 @@ def test_lengths_and_batches_draw_on_a_few_kernels():
     shapes = [plain_shape(batch, 1536, length) for batch in (1, 2, 3, 8, 50) for length in range(1, 70000, 349)]
     assert len({routes.choose_forward(H200, BF16, shape).tiling for shape in shapes}) <= 6
     assert len({routes.choose_backward(H200, BF16, shape).tiling for shape in shapes}) <= 4
+
+
+@pytest.mark.parametrize(("states", "warps"), [(16, 8), (64, 6)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_backward_pass_within_99_kib(kernel_device, monkeypatch, layout, states, warps):
+    features = scan_features("bf16", layout == "channel_last", states)
+    route = routes.choose_backward(GPUS[1], features, plain_shape(8, 1536, 2048, states))
+    assert (route.tiling.warps * route.tiling.blocks_per_sm, route.tiling.stages) == (warps, 1)
+    force(monkeypatch, backward=ScanRoute("forced", route.tiling))
+    check(scan_inputs((1, route.tiling.channels + 8, 384), kernel_device, torch.bfloat16, layout, states=states))

@@ -10,12 +10,12 @@ import ridgeline
 from ridgeline import nvfp4
 from ridgeline.ops.mlp import routes
 from ridgeline.ops.mlp.routes import Mode, SkinnyGemm
-from ridgeline.ops.nvfp4 import routes as packed_routes
 from ridgeline.runtime import launch
 from tests.common import GPUS, is_hopper
 from tests.ops.mlp import variants
 from tests.ops.mlp.common import NAMES, check_forward, check_gradients, operands
 from tests.ops.nvfp4 import variants as packed_variants
+from tests.ops.nvfp4.test_routes import force as force_packed
 
 HOPPER = GPUS[2]
 DTYPES = {2: torch.bfloat16, 4: torch.float32}
@@ -95,7 +95,7 @@ def test_cublas_takes_one_gemm_only_for_weights_side_by_side(kernel_device, monk
 
 @forced((route, size) for size in DTYPES for route in packed_variants.routes_of(HOPPER, size))
 def test_nvfp4_routes_take_gate_and_up_at_once(kernel_device, runnable, guard_bands, monkeypatch, route, itemsize):
-    monkeypatch.setattr(packed_routes, "choose_parts", lambda _, rows, *__: [(route, rows)])
+    force_packed(route, itemsize, kernel_device, monkeypatch)
     for hidden in (1024, 1040) if kernel_device.type == "cuda" else (272,):
         arguments = operands(2 * route.rows - 1, hidden, 139, kernel_device, DTYPES[itemsize], bias=True)
         check_forward(arguments | {name: nvfp4.quantize(arguments[name]) for name in NAMES[1:3]}, "gelu")

@@ -151,14 +151,21 @@ def _general(gpu: Gpu, features: ScanFeatures, shape: ScanShape, kernel: str, st
     """
     widest = next_power_of_two(ceil_div(shape.channels_per_group, QUAD))
     fitting = []
-    for warps, stages in ((4, 2), *([(_ENOUGH_WARPS, 1), (4, 1)] if kernel == "backward" else []), (2, 2), (1, 2)):
+    for warps, stages in ((4, 2), *([(8, 1), (6, 1), (4, 1)] if kernel == "backward" else []), (2, 2), (1, 2)):
         tiling = Tiling(_LANES_PER_CHANNEL, steps, warps, stages=stages)
         fit = gpu.blocks_that_fit(shared_bytes(kernel, tiling, features))
         if fit and warps <= widest:
             fitting.append(replace(tiling, blocks_per_sm=min(fit, _FULL_WARPS // warps)))
     if not fitting:
         raise ValueError(f"a block of the scan needs more than the GPU's {gpu.shared_bytes} bytes of shared memory")
-    return max(fitting, key=lambda tiling: min(tiling.warps * tiling.blocks_per_sm, _ENOUGH_WARPS))
+
+    def merit(tiling: Tiling) -> tuple[int, int]:
+        """With many states, each block's partial sums of dB and dC are large, so the fewer blocks the better."""
+        return min(
+            tiling.warps * tiling.blocks_per_sm, _ENOUGH_WARPS
+        ), tiling.warps if features.max_states > GROUP else 0
+
+    return max(fitting, key=merit)
 
 
 def aggregate_tiling(gpu: Gpu, features: ScanFeatures, shape: ScanShape, reverse: bool) -> Tiling:

@@ -126,7 +126,7 @@ struct Stage {
 
 struct Shared {
   WorkRange work;
-  Mbarrier written[SLOTS];  // by all warps
+  Mbarrier written[SLOTS];  // by all threads
   Stage stages[STAGES];
   Matrices matrices;
   MatrixGradient<B_LAYOUT> dB;
@@ -298,11 +298,11 @@ DEVICE void mainloop(const At& at, Shared& shared) {
         const int earlier = turn - FLUSH_LAG;
         if (earlier >= 0) shared.written[u32(earlier) % SLOTS].wait(u32(earlier) / SLOTS), flush(at, shared, earlier);
         differentiate_state(shared, runs, first_state, state_in_group, turn % SLOTS);
-        __syncwarp();
-        if (lane_id() == 0) shared.written[turn % SLOTS].arrive();
+        shared.written[turn % SLOTS].arrive();
       }
     };
     for_each_group(at, shared.matrices, chunk, next, release, differentiate);
+    __syncwarp();  // every lane has read what this replaces
     if (next >= 0) fetch_entering(at.p, work, shared.entering, next);
     finish_runs(at, shared, stage(chunk), runs, chunk);
   }
@@ -314,7 +314,7 @@ DEVICE void mainloop(const At& at, Shared& shared) {
 KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
   const WorkRange& work = shared.work;
-  if (threadIdx.x < SLOTS) shared.written[threadIdx.x].init(WARPS);
+  if (threadIdx.x < SLOTS) shared.written[threadIdx.x].init(THREADS);
   shared.work.find(p);
 
   const Views<false> at{p, work};

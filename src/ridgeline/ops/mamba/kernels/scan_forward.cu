@@ -123,8 +123,9 @@ DEVICE void mainloop(const At& at, Shared& shared, float skip, float bias) {
     constexpr bool STAGGERS = At::ARE_PLAIN && WARPS > WARP_SCHEDULERS;
     const int moving_state = threadIdx.x / (WARP_SCHEDULERS * WARP) * (GROUP / 4);
     const auto scan = [&](int first_state, int count) {
-      scan_group(shared, runs, first_state, count,
-                 [&](int state) { STAGGERS&& state == moving_state ? move() : void(); });
+      scan_group(shared, runs, first_state, count, [&](int state) {
+        if (STAGGERS && state == moving_state) move();
+      });
     };
     for_each_group(at, shared.matrices, chunk, next, [&] { STAGGERS ? void() : move(); }, scan);
   }

@@ -312,8 +312,7 @@ DEVICE void run_item(const Params& p, Shared& shared, const Item item, u32& turn
 #pragma unroll
     for (int block = 0; block < FRAGMENT_BLOCKS; block += BLOCKS)
       multiply<N, BLOCKS>(acc, fragments, block, stage, item.rows);
-    if constexpr (!USES_WGMMA) __syncwarp();
-    if (lane_id() == 0) shared.empty[turn % STAGES].arrive();
+    shared.empty[turn % STAGES].arrive();  // each lane, since an arrival orders only its own reads
   }
   scale_turn += (item.steps + SCALE_STEPS - 1) / SCALE_STEPS;
   if (!USES_WGMMA) load_scales();
@@ -335,7 +334,7 @@ DEVICE void consumer(const Params& p, Shared& shared) {
 
 KERNEL(THREADS, 1, Params) {
   Shared& shared = shared_memory<Shared>();
-  if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(PRODUCERS + 1), shared.empty[threadIdx.x].init(WARPS);
+  if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(PRODUCERS + 1), shared.empty[threadIdx.x].init(WARPS * WARP);
   __syncthreads();
   if (__shfl_sync(ALL_LANES, threadIdx.x / WARP, 0) >= WARPS) {
     if constexpr (USES_WGMMA) setmaxnreg_dec<32>();

@@ -1,6 +1,8 @@
 """The manual's snippets run as a reader would paste them, with no name given. They hold their own assertions."""
 
+import json
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -31,7 +33,7 @@ SHAPES = {
     "training.md": {"z": (1, 700, 192)},
 }
 PRINTED = {
-    "README.md": "2 x Mamba mixer",
+    "README.md": "The capital of France is Paris",
     "generation.md": "Generation: the fast loop\nthe strategy is beam_search",
     "index.md": "2 x Mamba mixer",
     "mlp.md": "2 x fused MLP, silu, recomputed",
@@ -101,7 +103,12 @@ def paste_after_fine_tuning(page, request):
     return paste(page)
 
 
+def paste_with_its_model(page, request):
+    exec(snippets(page).replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(request.getfixturevalue("smol"))), {})
+
+
 RUNNERS = {
+    "README.md": paste_with_its_model,
     "finetuning.md": paste_after_fine_tuning,
     "evo2.md": paste_after_its_commands,
     "formats.md": paste_after_the_readme_s_commands,
@@ -139,6 +146,21 @@ def test_every_link_has_a_target(page):
 def test_the_figures_are_those_of_the_results_file():
     found = results.load(ROOT / "benchmarks" / "results" / "h200.json")
     assert (ROOT / "docs" / "reference" / "figures.md").read_text() == markdown.page(found)
+
+
+def test_the_chart_of_jobs_has_every_stored_job_that_a_rival_finished(tmp_path):
+    chart, folder = runpy.run_path(str(ROOT / "benchmarks" / "chart_of_jobs.py")), ROOT / "benchmarks" / "results"
+    raced = {
+        (job["family"], job["name"])
+        for path in folder.glob("h200-*.json")
+        for job in json.loads(path.read_text()).get("jobs", ())
+        if any("time_s" in cost for cost in job["peers"].values())
+    }
+    assert {job[:2] for job in chart["JOBS"]} == raced
+    bars = chart["bars"]()
+    assert (round(bars[0].speed_up, 2), bars[0].rival) == (1.61, "vortex")
+    chart["draw"](bars, tmp_path / "jobs.png")
+    assert (tmp_path / "jobs.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_evo_2_s_figures_are_those_of_its_results_file():

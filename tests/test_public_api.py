@@ -314,6 +314,7 @@ FLAGS = {
     "--rotation --skip --towers --device",
     "compare": f"--bases --dense-device {MODEL_FLAGS}",
     "verify": f"--loss-only {MODEL_FLAGS}",
+    "selftest": "--device --serial",
 }
 
 

@@ -13,7 +13,6 @@ from ridgeline.nn import layers, mamba2_inner, mamba2_training
 from ridgeline.nn.mamba import conv_filter, masked
 from ridgeline.nn.mamba2_inner import GatedNorm, Inner
 from ridgeline.ops.ssd.api import ssd, ssd_step
-from ridgeline.runtime import torch_private
 from ridgeline.runtime.layouts import working_dtype
 
 # Each architecture's folder, the start of its classes' names, and its mixer's name.
@@ -44,7 +43,7 @@ def _norm(mixer: Any) -> Any:
     if not getattr(mixer, "mamba_rms_norm", True):
         return None
     norm = mixer.norm
-    if own_class_name(norm) not in _NORMS or layers.has_hooks(norm) or torch_private.may_have_global_hooks():
+    if own_class_name(norm) not in _NORMS or layers.is_hooked(norm):
         return norm
     size = getattr(norm, "group_size", norm.weight.shape[0] // getattr(norm, "n_groups", 1))
     return GatedNorm(norm.weight, norm.variance_epsilon, size, getattr(norm, "norm_before_gate", False))

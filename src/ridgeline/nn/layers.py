@@ -25,6 +25,11 @@ def has_hooks(layer: Any) -> bool:
     return torch_private.may_have_hooks(layer) or replaced_forward(layer) is not None
 
 
+def is_hooked(*modules: Any) -> bool:
+    """Whether one of them has hooks, counting those that are registered for all modules."""
+    return torch_private.may_have_global_hooks() or any(map(has_hooks, modules))
+
+
 def why_called(layer: Any) -> str | None:
     """Return why a layer has to be called, or None if its weights say all that it does."""
     if type(layer) is not nn.Linear and type(layer) is not NVFP4Linear:
@@ -59,6 +64,6 @@ def matrices(*layers: Any) -> list[Matrix] | None:
 def matrix_or_module(layer: Any) -> Any:
     """Return a layer's weights, or the layer itself if it has to be called."""
     is_fp8 = type(layer) is FP8Linear and layer.block is None and not layer.rounds_input
-    if is_fp8 and not (has_hooks(layer) or torch_private.may_have_global_hooks()):
+    if is_fp8 and not is_hooked(layer):
         return GemvOnly(Matrix(layer.codes.view(E4M3), None, layer.scales, layer.bias), layer)
     return (matrices(layer) or [layer])[0]

@@ -11,7 +11,7 @@ from ridgeline.nn import layers, mamba2_inner, mamba2_training
 from ridgeline.nn.mamba import MambaState, check_input, check_scan_state, check_steps, conv_filter, draw_steps, masked
 from ridgeline.nn.mamba2_inner import GatedNorm, Inner
 from ridgeline.ops.ssd.checks import limits
-from ridgeline.runtime import checks, torch_private
+from ridgeline.runtime import checks
 from ridgeline.runtime.layouts import working_dtype
 
 
@@ -140,7 +140,7 @@ class Mamba2Mixer(nn.Module):
 
     def _inner(self) -> Inner:
         norm: Any = self.norm if self.rmsnorm else None
-        if type(norm) is self._NORM and not (layers.has_hooks(norm) or torch_private.may_have_global_hooks()):
+        if type(norm) is self._NORM and not layers.is_hooked(norm):
             norm = norm._function()
         A = -self.A_log.to(working_dtype(self.A_log)).exp()
         D = self.D.view(self.nheads, self.headdim) if self.D_has_hdim else self.D

@@ -18,8 +18,8 @@ _PURE = ("torch.nn.modules.", "transformers.", "ridgeline.")  # whose layers do 
 
 def _is_repeatable(mixer: nn.Module) -> bool:
     inner = [layer for name, child in mixer.named_children() if name != "in_proj" for layer in child.modules()]
-    is_pure = all(type(layer).__module__.startswith(_PURE) and not layers.has_hooks(layer) for layer in inner)
-    return is_pure and not torch_private.may_have_global_hooks() and all(map(layers.is_plain, mixer.parameters()))
+    is_pure = all(type(layer).__module__.startswith(_PURE) for layer in inner)
+    return is_pure and not layers.is_hooked(*inner) and all(map(layers.is_plain, mixer.parameters()))
 
 
 def _as_it_is(module: Any, tensors: list[Tensor]) -> Any:

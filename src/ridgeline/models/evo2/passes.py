@@ -17,7 +17,6 @@ from ridgeline.models.evo2.sdpa import attend
 from ridgeline.models.evo2.tokens import as_tensor
 from ridgeline.nn import NVFP4Linear, adapters, fp8, layers
 from ridgeline.ops.mlp.low_rank import LowRank
-from ridgeline.runtime import torch_private
 from ridgeline.runtime.checks import integer
 
 _SMALLEST_CHUNK, _CPU_CHUNK, _LARGEST_CHUNK = 2**8, 2**12, 2**14  # tokens. More would not speed the GEMMs up.
@@ -59,7 +58,7 @@ def _can_attend_ahead(block: Any) -> bool:
     attention = block.inner_mha_cls
     layer, found = adapters.split(attention.Wqkv)
     modules = block, block.pre_norm, attention, attention.rotary_emb, layer
-    if torch_private.may_have_global_hooks() or any(map(layers.has_hooks, modules)):
+    if layers.is_hooked(*modules):
         return False
     if type(layer) is fp8.FP8Linear:
         return not (found and layer.rounds_input)

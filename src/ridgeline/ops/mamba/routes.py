@@ -161,9 +161,8 @@ def _general(gpu: Gpu, features: ScanFeatures, shape: ScanShape, kernel: str, st
 
     def merit(tiling: Tiling) -> tuple[int, int]:
         """With many states, each block's partial sums of dB and dC are large, so the fewer blocks the better."""
-        return min(
-            tiling.warps * tiling.blocks_per_sm, _ENOUGH_WARPS
-        ), tiling.warps if features.max_states > GROUP else 0
+        resident_warps = min(tiling.warps * tiling.blocks_per_sm, _ENOUGH_WARPS)
+        return resident_warps, tiling.warps if features.max_states > GROUP else 0
 
     return max(fitting, key=merit)
 

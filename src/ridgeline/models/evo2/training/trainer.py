@@ -103,9 +103,8 @@ class Trainer:
         self._is_sharded = team.size > 1 and options.method == "full"
         if self._is_sharded:
             self._shard()
-        self._loss_scale = (
-            team.size / team.mean_of_ones() if self._is_sharded else 1
-        )  # FSDP takes the mean over the ranks
+        # FSDP takes the mean over the ranks.
+        self._loss_scale = team.size / team.mean_of_ones() if self._is_sharded else 1
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         blocks = len(model.blocks)
         self._loss.recomputed = self._by_memory() if checkpointing is None else blocks if checkpointing else 0

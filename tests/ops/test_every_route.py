@@ -115,7 +115,9 @@ def hyena_short_sequences_steps_and_shards(patch, device, kind):
 
 @route()
 def hyena_short_block(patch, device):
-    return both_passes(make_mixer("fir7", 128, device, BF16), torch.randn(2, 403, 384).to(device, BF16))
+    mixer, z = make_mixer("fir7", 128, device, BF16), torch.randn(2, 403, 384).to(device, BF16)
+    packed = partial(mixer, cu_seqlens=torch.tensor(BOUNDS, device=device))
+    return both_passes(mixer, z), both_passes(packed, torch.randn(1, 1403, 384).to(device, BF16))
 
 
 @route(LAYOUTS)

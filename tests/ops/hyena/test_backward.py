@@ -95,6 +95,39 @@ def test_the_short_block(kernel_device, monkeypatch, dtype, sizes, taps, skip, o
     check_mixer(mixer, padded[:, 1:, offset : offset + 3 * channels].normal_())
 
 
+@given(
+    lengths=st.lists(st.sampled_from([0, 1, 2, 7, 8, 9, 17, 63, 64, 65, 200]), max_size=8),
+    place=st.integers(0, 8),
+    taps=st.integers(1, 7),
+)
+def test_the_short_block_on_packed_sequences(kernel_device, monkeypatch, lengths, place, taps):
+    torch.manual_seed(0)
+    monkeypatch.delattr(backward_routes, "choose", raising=False)
+    lengths = [*lengths[:place], 70, *lengths[place:]]  # or the row may be too short for this kernel
+    mixer = make_mixer(f"fir{taps}", 64, kernel_device, torch.bfloat16, groups=32)
+    z = torch.randn(1, sum(lengths), 192).to(kernel_device, torch.bfloat16)
+    bounds = torch.tensor([0, *lengths]).cumsum(0).to(kernel_device)
+
+    def exact(dtype):
+        return [torch.cat([mixer_reference(mixer, part, dtype) for part in z.split(lengths, 1) if part.numel()], 1)]
+
+    assert_gradients(lambda: [mixer(z, cu_seqlens=bounds)], exact, [z, *mixer.parameters()])
+
+
+@pytest.mark.parametrize("spoilt", ["z", "dy"])
+def test_the_short_block_keeps_nan_in_its_sequence(kernel_device, monkeypatch, spoilt):
+    monkeypatch.delattr(backward_routes, "choose")
+    mixer = make_mixer("fir7", 64, kernel_device, torch.bfloat16)
+    run = partial(mixer, cu_seqlens=torch.tensor([0, 21, 37, 90], device=kernel_device))
+    z, dy = (torch.randn(1, 90, width).to(kernel_device, torch.bfloat16) for width in (192, 64))
+    (expected,) = both_passes(run, [z], dy)
+    {"z": z, "dy": dy}[spoilt][:, 21:37] = math.nan
+    (found,) = both_passes(run, [z], dy)
+    assert found[:, 21:37].isnan().all()
+    assert torch.equal(found[:, :21], expected[:, :21])
+    assert torch.equal(found[:, 37:], expected[:, 37:])
+
+
 def test_the_short_block_with_vortex_s_orders(kernel_device, monkeypatch):
     """x1 comes before x2, and the last tap is the current token."""
     monkeypatch.delattr(backward_routes, "choose")

@@ -419,8 +419,13 @@ def short_block(draw):
     """Evo 2's form, which has a backward kernel of its own in 16 bits."""
     mixer = ridgeline.nn.HyenaMixer(64, taps=draw.one_of(2, 7), groups=4, skip=draw.flip())
     operands = {name: draw.parameter(weight.detach()) for name, weight in mixer.named_parameters()}
-    z = draw.laid_out(torch.randn(draw.one_of(1, 2), draw.one_of(64, 71, 150), 3 * 64).to(draw.dtype))
-    return Case(lambda z, **weights: functional_call(mixer, weights, z), {"z": z} | operands)
+    batch, length = draw.one_of(1, 2), draw.one_of(64, 71, 150)
+    z = draw.laid_out(torch.randn(batch, length, 3 * 64).to(draw.dtype))
+
+    def run(z, cu_seqlens, **weights):
+        return functional_call(mixer, weights, z, {"cu_seqlens": cu_seqlens})
+
+    return Case(run, {"z": z, "cu_seqlens": draw.boundaries(batch, length)[0]} | operands)
 
 
 @case("HyenaMixer.step of a batch")

@@ -24,6 +24,7 @@ SHORT_BLOCK_CHANNELS, SHORT_BLOCK_STAGE_BYTES = 64, 4096
 _SHORT_BLOCK_TAPS, _SHORT_BLOCK_LAG = 7, 8
 _SHORT_BLOCK_WARPS, _SHORT_BLOCK_STAGES = 8, 2  # what an SM's registers hold; more stages gain nothing
 _SHORTEST_SEGMENT = 64  # each runs 16 steps more, and has partial sums as large as 12 rows
+_LONGEST_SHORT_BLOCK = 2**30  # it counts steps in 32 bits
 
 
 class Shape(NamedTuple):
@@ -132,15 +133,15 @@ def choose(gpu: Gpu, features: Features, channel_last: bool, shape: Shape) -> Ba
 def choose_short_block(gpu: Gpu, features: Features, shape: Shape) -> BackwardRoute | None:
     """Return the route of Evo 2's block of 7 taps, or None for any other."""
     is_usual = features.short_taps == 3 and features.triples and features.element != "f32"
-    is_usual &= not (features.modal or features.short_bias or features.masked or shape.packed)
+    is_usual &= not (features.modal or features.short_bias or features.masked)
     fits = shape.size <= _SHORT_BLOCK_TAPS and shape.channels % SHORT_BLOCK_CHANNELS == 0
-    if not (is_usual and fits) or shape.length < _SHORTEST_SEGMENT:
+    if not (is_usual and fits) or not _SHORTEST_SEGMENT <= shape.length <= _LONGEST_SHORT_BLOCK:
         return None
-    tiles, span = shape.batch * shape.channels // SHORT_BLOCK_CHANNELS, shape.length + _SHORT_BLOCK_LAG
-    wave_size, most = gpu.sm_count * _SHORT_BLOCK_WARPS, span // _SHORTEST_SEGMENT
+    tiles, length = shape.batch * shape.channels // SHORT_BLOCK_CHANNELS, shape.length
+    wave_size, most = gpu.sm_count * _SHORT_BLOCK_WARPS, length // _SHORTEST_SEGMENT
     counts = [min(max(waves * wave_size // tiles, 1), most) for waves in (1, 2, 3, 4)]
-    count = min(counts, key=lambda count: ceil_div(count * tiles, wave_size) * (span / count + _SHORTEST_SEGMENT))
-    steps = _SHORT_BLOCK_LAG * ceil_div(span, _SHORT_BLOCK_LAG * count)
+    count = min(counts, key=lambda count: ceil_div(count * tiles, wave_size) * (length / count + _SHORTEST_SEGMENT))
+    steps = _SHORT_BLOCK_LAG * ceil_div(length, _SHORT_BLOCK_LAG * count)
     return BackwardRoute(
-        "short_block", 1, 1, _SHORT_BLOCK_STAGES, _SHORT_BLOCK_WARPS, shape.batch * ceil_div(span, steps), steps
+        "short_block", 1, 1, _SHORT_BLOCK_STAGES, _SHORT_BLOCK_WARPS, shape.batch * ceil_div(length, steps), steps
     )

@@ -11,6 +11,7 @@ from ridgeline.ops.hyena.backward_routes import SHORT_BLOCK_CHANNELS, SHORT_BLOC
 from ridgeline.ops.hyena.kernels import arguments
 from ridgeline.runtime import device as devices
 from ridgeline.runtime.launch import ELEMENT_NAMES, VECTOR_BYTES, WARP, Kernel, Planner, integers, kernel_name
+from ridgeline.runtime.layouts import count_sequences
 from ridgeline.runtime.operands import Requirement
 
 REQUIREMENTS = dict.fromkeys(("z", "dy"), Requirement(VECTOR_BYTES, lambda rows: rows))
@@ -44,10 +45,11 @@ def route_of(call: Any, shape: backward_routes.Shape) -> BackwardRoute | None:
 
 def launch(planner: Planner, call: Any, route: BackwardRoute) -> None:
     (channels, length), (groups, taps) = calls.extents(call), call.weights.shape
-    names = ("z", "dy", "dz", *_WEIGHTS, *(f"{name}_partials" for name in _WEIGHTS))
+    names = ("z", "dy", "dz", *_WEIGHTS, *(f"{name}_partials" for name in _WEIGHTS), "cu_seqlens")
     planner.launch(
         kernel_for(ELEMENT_NAMES[call.z.dtype], call.flipped, route.stages, route.blocks_per_sm),
         route.ctas * channels // SHORT_BLOCK_CHANNELS,
         *map(partial(arguments.array, planner, call), names),
-        integers(channels, length, channels // groups, taps, route.ctas, route.ctas // len(call.z), route.steps),
+        integers(count_sequences(call.z, call.cu_seqlens), length),
+        integers(channels, channels // groups, taps, route.ctas, route.ctas // len(call.z), route.steps),
     )

@@ -5,8 +5,11 @@
 // registers. A row of the projection's gradient is complete LAG steps after that row was read. It takes the place of
 // the row just read in shared memory, from where it leaves in whole vectors.
 //
+// Stages are counted from each sequence's start, and belong to the segment in which they begin. A stage of zeros
+// follows a sequence's last one. It completes the last rows, and leaves the windows empty for the next sequence.
+//
 // Parameters: ELEMENT (bf16 or f16), FLIPPED, STAGES, BLOCKS_PER_SM.
-#include "arrays.cuh"
+#include "sequences.cuh"
 
 using T = ELEMENT;
 using Pair = Vector<T, 2>;
@@ -22,9 +25,10 @@ struct Params {
   Array z, dy, dz;                                              // (batch, column, time), with adjacent columns
   Array short_weight, weights, skip;                            // as in params.cuh
   Array short_weight_partials, weight_partials, skip_partials;  // (column or channel, and CTA; -; tap)
-  i64 channels, length, group_size, taps;
+  Sequences sequences;
+  i64 channels, group_size, taps;
   i64 ctas;      // of each channel tile, over the whole batch
-  i64 segments;  // of a sequence
+  i64 segments;  // of a row of the batch
   i64 steps;     // of a segment, a multiple of LAG
 };
 
@@ -130,35 +134,36 @@ struct Channel {
   }
 };
 
-KERNEL(WARP, BLOCKS_PER_SM, Params) {
+// Runs a sequence's stages that begin in [first, last). Times are counted from the sequence's start.
+DEVICE void sweep(const Params& p, Channel (&channels)[2], u32 first_channel, const Sequence& sequence, int first,
+                  int last) {
   auto& ring = shared_memory<Row[STAGES][LAG]>();
-  const u32 channel_tiles = p.channels / TILE_CHANNELS, cta = blockIdx.x / channel_tiles;
-  const u32 first_channel = blockIdx.x % channel_tiles * TILE_CHANNELS, batch = cta / u32(p.segments);
-  const i64 start = cta % u32(p.segments) * p.steps, end = min(start + p.steps, p.length + LAG);
+  const int length = sequence.end - sequence.start, begin = max(first - WARM_UP, 0);
+  const int end = ceil_div(last, LAG) * LAG < length ? last : length + LAG;
 
   // A lane moves the same vector of every row.
   const int lane = lane_id();
   const bool has_z = lane < Z_LANES;
   const i64 column = has_z ? STREAMS * first_channel + lane * VECTOR : first_channel + (lane - Z_LANES) * VECTOR;
-  const T* source = has_z ? p.z.at<T>(batch, column) : p.dy.at<T>(batch, column);
+  const T* source =
+      has_z ? p.z.at<T>(sequence.batch, column, sequence.start) : p.dy.at<T>(sequence.batch, column, sequence.start);
   const i64 pitch = has_z ? p.z.stride[2] : p.dy.stride[2];
   const auto own_vector = [&](Row& row) { return reinterpret_cast<Vector<T, VECTOR>*>(&row) + lane; };
-  const auto fetch = [&](int stage, i64 time) {
-    const int rows = time < 0 || time >= end ? 0 : int(min(p.length - time, i64(LAG)));
+  const auto fetch = [&](int stage, int time) {
+    const int rows = time < end ? length - time : 0;
     const T* row = source + time * pitch;
 #pragma unroll
     for (int i = 0; i < LAG; ++i, row += pitch) cp_async(own_vector(ring[stage][i]), row, i < rows);
     cp_async_commit();
   };
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; ++stage) fetch(stage, start - WARM_UP + stage * LAG);
+  for (int stage = 0; stage < STAGES; ++stage) fetch(stage, begin + stage * LAG);
 
-  Channel channels[2];
-  channels[0].prepare(p, first_channel + 2 * lane), channels[1].prepare(p, first_channel + 2 * lane + 1);
   int stage = 0;
 #pragma unroll 1
-  for (i64 time = start - WARM_UP; time < end; time += LAG, stage = stage + 1 < STAGES ? stage + 1 : 0) {
-    if (time == start) channels[0].forget_gradients(), channels[1].forget_gradients();
+  for (int time = begin; time < end; time += LAG, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+    // Only a segment's first sequence can have a warm-up.
+    if (time == first && first > 0) channels[0].forget_gradients(), channels[1].forget_gradients();
     cp_async_wait<STAGES - 1>();
     __syncwarp();
 #pragma unroll
@@ -173,8 +178,8 @@ KERNEL(WARP, BLOCKS_PER_SM, Params) {
     }
     __syncwarp();
 
-    const int rows = has_z && time >= max(start, i64(LAG)) ? int(min(p.length + LAG - time, i64(LAG))) : 0;
-    T* target = p.dz.at<T>(batch, column, time - LAG);
+    const int rows = has_z && time >= max(first, LAG) ? length + LAG - time : 0;
+    T* target = p.dz.at<T>(sequence.batch, column, sequence.start + time - LAG);
 #pragma unroll
     for (int i = 0; i < LAG; ++i, target += p.dz.stride[2]) {
       const Vector<T, VECTOR> gradient = *own_vector(ring[stage][i]);
@@ -183,5 +188,22 @@ KERNEL(WARP, BLOCKS_PER_SM, Params) {
     fetch(stage, time + STAGES * LAG);
   }
   cp_async_wait<0>();
-  channels[0].finish(p, first_channel + 2 * lane, cta), channels[1].finish(p, first_channel + 2 * lane + 1, cta);
+}
+
+KERNEL(WARP, BLOCKS_PER_SM, Params) {
+  const u32 channel_tiles = p.channels / TILE_CHANNELS, cta = blockIdx.x / channel_tiles;
+  const u32 first_channel = blockIdx.x % channel_tiles * TILE_CHANNELS, channel = first_channel + 2 * lane_id();
+  const i64 start = cta % u32(p.segments) * p.steps, end = min(start + p.steps, p.sequences.length);
+
+  Channel channels[2];
+  channels[0].prepare(p, channel), channels[1].prepare(p, channel + 1);
+#pragma unroll 1
+  for (int index = p.sequences.holding(cta / u32(p.segments), start).index;; ++index) {
+    const Sequence sequence = p.sequences[index];
+    const int first = ceil_div(max(start - sequence.start, 0ll), LAG) * LAG;
+    const int last = min(end, sequence.end) - sequence.start;
+    if (first < last) sweep(p, channels, first_channel, sequence, first, last);
+    if (sequence.end >= end) break;
+  }
+  channels[0].finish(p, channel, cta), channels[1].finish(p, channel + 1, cta);
 }

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import ridgeline
 from ridgeline import nvfp4
 from ridgeline.generation import loop
-from ridgeline.integrations.generate import decoding
+from ridgeline.integrations.generate import decoding, mixers
 from tests.common import is_emulated
 from tests.quantization.models import MIXTURES, make, transformers
 
@@ -134,6 +135,29 @@ def test_the_fused_kernels_in_16_bits(kernel_device, logits, name, quantised):
         assert ridgeline.generation_fallback(model) is None
         exact = forced(copy.deepcopy(stock).float(), prompts, tokens, 6)
         assert (logits() - exact).norm() < 2 * (forced(stock, prompts, tokens, 6) - exact).norm()
+
+
+@pytest.mark.parametrize("change", [None, "a bias", "4 bits", "GELU", "5 rows"])
+def test_a_mamba_of_the_usual_sizes_takes_the_mixer_s_step(kernel_device, logits, monkeypatch, change):
+    if is_emulated(kernel_device) and change not in (None, "a bias"):
+        pytest.skip("each emulated variant takes seconds to build")
+    sizes = {"state_size": 16, "intermediate_size": 512, "num_hidden_layers": 1, "initializer_range": 0.1}
+    model, stock = pair(
+        "Mamba", kernel_device, torch.bfloat16, **sizes, hidden_act="gelu" if change == "GELU" else "silu"
+    )
+    for each in (model, stock):
+        mixer = each.backbone.layers[0].mixer
+        if change == "a bias":
+            mixer.x_proj.bias = torch.nn.Parameter(torch.ones_like(mixer.x_proj.weight[:, 0]))
+        elif change == "4 bits":
+            mixer.x_proj = nvfp4.NVFP4Linear.from_linear(mixer.x_proj)
+    monkeypatch.setattr(mixers, "mixer_step", step := mock.Mock(wraps=mixers.mixer_step))
+    prompts = (PROMPTS * 2)[: 5 if change == "5 rows" else 2]
+    tokens = model.generate(**batch(model, prompts), max_new_tokens=6)
+    assert ridgeline.generation_fallback(model) is None
+    assert step.called == (change is None)
+    exact = forced(copy.deepcopy(stock).float(), prompts, tokens, 6)
+    assert (logits() - exact).norm() < 2 * (forced(stock, prompts, tokens, 6) - exact).norm()
 
 
 @pytest.mark.parametrize(

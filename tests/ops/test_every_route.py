@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import ridgeline
 from ridgeline import nvfp4
 from ridgeline.bench.training import _Mirror
+from ridgeline.bench.untimed import mamba_step_call
 from ridgeline.ops.attention import api as attention_api
 from ridgeline.ops.hadamard import matrices
 from ridgeline.ops.hyena import backward_routes, fft_routes
@@ -22,6 +23,7 @@ from ridgeline.ops.hyena import routes as hyena_routes
 from ridgeline.ops.hyena.fft_routes import FftRoute
 from ridgeline.ops.hyena.kernels import filters
 from ridgeline.ops.mamba import routes as scan_routes
+from ridgeline.ops.mamba.mixer_step import mixer_step
 from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
 from ridgeline.ops.mlp import api as mlp_api
 from ridgeline.ops.mlp import routes as mlp_routes
@@ -323,6 +325,12 @@ def fused_gemv(patch, device, rows, packed, activation):
     x, outputs = torch.randn(rows, 1088).to(device, BF16), [6003, 6003] if activation == 0 else [14001, 19, 16]
     parts = [part for size in outputs for part in gemv_layer(device, BF16, size, 1088, packed, True)[0]]
     return mlp_api.fused_gemv(GemvCall(x, x[0].clone(), 1e-6, False, None, activation, *parts))
+
+
+@route([(1, 512, 16), (3, 1536, 48), (4, 5120, 160)])
+def mamba_mixer_step(patch, device, sizes):
+    call = mamba_step_call(device, *sizes)
+    return mixer_step(call), call.conv_state, call.state
 
 
 @route([(1, 1), (3, 1), (40, 7)], DTYPES)

@@ -148,6 +148,7 @@ def _norm(gpu: Gpu | None) -> _Cases:
 def _decoding(gpu: Gpu | None) -> _Cases:
     yield from ((f"fused GEMV, {name}", partial(untimed.fused_gemv, name)) for name in ("dense", "nvfp4", "fp8"))
     yield from (("attention", untimed.attention), ("top-k of a router", untimed.top_k))
+    yield "a Mamba mixer's step", untimed.mamba_step
 
 
 _FAMILIES = (_hyena, _mamba, _ssd, _mlp, _nvfp4, _hadamard, _norm, _decoding)

@@ -16,6 +16,7 @@ from ridgeline.ops.attention import reference as attention_reference
 from ridgeline.ops.attention.calls import DecodeCall
 from ridgeline.ops.mamba import reference as mamba_reference
 from ridgeline.ops.mamba.api import causal_conv1d
+from ridgeline.ops.mamba.mixer_step import MixerStepCall, mixer_step
 from ridgeline.ops.mlp import api as mlp_api
 from ridgeline.ops.mlp import reference as mlp_reference
 from ridgeline.ops.mlp.calls import UNGATED, GemvCall, Matrix
@@ -52,6 +53,26 @@ def packed_conv(device: torch.device) -> Instance:
 
     options: Any = {"initial_state": states, "cu_seqlens": torch.tensor(bounds, device=device)}
     return Instance(partial(causal_conv1d, x, weight, return_final_state=True, **options), exact, _route(device))
+
+
+def mamba_step_call(
+    device: torch.device, rows: int, channels: int, rank: int, dtype: torch.dtype = torch.bfloat16
+) -> MixerStepCall:
+    def draw(*shape: int, scale: float = 1) -> Tensor:
+        return (torch.randn(shape, device=device) * scale).to(dtype)
+
+    filters = draw(channels, 4, scale=0.5), draw(channels)
+    projections = draw(rank + 32, channels, scale=channels**-0.5), draw(channels, rank, scale=rank**-0.5)
+    scan = draw(channels), -4 * torch.rand(channels, 16, device=device), draw(channels)
+    states = draw(rows, channels, 4), torch.randn(rows, channels, 16, device=device)
+    return MixerStepCall(draw(rows, channels), draw(rows, channels), *filters, *projections, *scan, *states)
+
+
+def mamba_step(device: torch.device) -> Instance:
+    call = mamba_step_call(device, 2, 1536, 48)
+    before: Any = [for_reference(each).clone() for each in call]  # type: ignore[arg-type]
+    define: Any = partial(mamba_reference.mixer_step, *before)
+    return Instance(lambda: [mixer_step(call), call.conv_state, call.state], define, _route(device))
 
 
 def ssd_step(device: torch.device) -> Instance:

@@ -10,11 +10,13 @@ from torch.func import functional_call
 
 import ridgeline
 from ridgeline import nvfp4
+from ridgeline.bench.untimed import mamba_step_call
 from ridgeline.compat import vortex
 from ridgeline.generation.step import Norm, ResidualStream
 from ridgeline.nvfp4 import NVFP4Tensor
 from ridgeline.ops.attention import api as attention
 from ridgeline.ops.attention.calls import DecodeCall
+from ridgeline.ops.mamba.mixer_step import STATES, MixerStepCall, mixer_step
 from ridgeline.ops.mlp.calls import ACTIVATIONS, Matrix
 from ridgeline.ops.mlp.experts import router
 from ridgeline.ops.norm import api as norm
@@ -404,6 +406,22 @@ def to_fp8(draw, name):
         return rounded.codes.view(torch.uint8), rounded.scales, *h
 
     return Case(run, operands, frozen=tuple(operands), is_exact=True)
+
+
+@case("a Mamba mixer's step")
+def mamba_mixer_step(draw):
+    """It takes 16 bits, and the projections only as a model holds them."""
+    dtype = torch.bfloat16 if draw.dtype == torch.float32 else draw.dtype
+    operands = mamba_step_call("cpu", draw.one_of(1, 3), 512, draw.one_of(16, 48), dtype)._asdict()
+    for name, values in operands.items():
+        if name in ("x_weight", "dt_weight"):
+            operands[name] = values.to(draw.device)
+        elif name in ("x", "z", *STATES):
+            operands[name] = draw.laid_out(values, overlaps=name not in STATES)
+        else:
+            operands[name] = draw.parameter(values)
+    draw.dtype = dtype  # which sets the tolerance
+    return Case(lambda **given: mixer_step(MixerStepCall(**given)), operands, STATES, tuple(operands))
 
 
 @case("rotary")

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from ridgeline.ops.mamba import conv_routes, routes
+from ridgeline.ops.mamba import conv_routes, mixer_step, routes
 from ridgeline.ops.mamba.conv_routes import ConvFeatures
 from ridgeline.ops.mamba.kernels import conv, scan, steps
 from ridgeline.ops.mamba.routes import MatrixKind, ScanFeatures, ScanShape
@@ -41,6 +41,9 @@ def conv_kernels(gpu, element, taps, packed, weight=None):
 
 def kernels(gpu, exhaustive):
     yield from (reduction.NARROW, reduction.DEEP, steps.CONV, steps.scan_kernel("bf16", 4), *conv.STATES, conv.STARTS)
+    sizes = [(160, 40), *([(48, 12), (64, 16), (96, 24), (128, 32)] if exhaustive else [])]  # Mamba's released ones
+    for element, scans, size in product(("bf16", "f16") if exhaustive else ("bf16",), (False, True), sizes):
+        yield mixer_step.kernel_for(element, scans, *size)
     if not exhaustive:
         yield from scan_kernels(gpu, scan_features("bf16", channel_last=True))
         yield from conv_kernels(gpu, "bf16", 4, False)

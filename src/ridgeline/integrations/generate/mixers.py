@@ -12,9 +12,11 @@ from ridgeline.integrations import mamba2
 from ridgeline.integrations.generate.state import State
 from ridgeline.integrations.transformers import SILU, inner_norms, is_mamba2
 from ridgeline.nn import mamba2_inner
+from ridgeline.nn.layers import matrices
 from ridgeline.nn.layers import matrix_or_module as layer
 from ridgeline.nn.mamba import conv_filter
 from ridgeline.ops.mamba.api import causal_conv1d_step, selective_scan_step
+from ridgeline.ops.mamba.mixer_step import MixerStepCall, has_kernels, mixer_step
 from ridgeline.ops.mlp.calls import Matrix
 from ridgeline.ops.norm.api import rms_norm
 
@@ -42,12 +44,27 @@ def attend(mixer: Any, qkv: Sequence[Tensor], state: State, index: int, position
     return state.attention[index].attend(q, k, v, positions, float(mixer.scaling), **options)
 
 
+def _fused_scan(mixer: Any, x: Tensor, z: Tensor, state: State) -> Tensor | None:
+    """Return None unless two launches can take all between the large projections."""
+    found = matrices(mixer.x_proj, mixer.dt_proj)
+    if found is None or any(each.is_packed for each in found) or inner_norms(mixer) or mixer.activation not in SILU:
+        return None
+    x_proj, dt_proj = found
+    if x_proj.bias is not None or dt_proj.bias is None:
+        return None
+    weights = *conv_filter(mixer), x_proj.weight, dt_proj.weight, dt_proj.bias, state.derived[mixer], mixer.D
+    call = MixerStepCall(x, z, *weights, *state.recurrent[mixer.layer_idx])
+    return mixer_step(call) if has_kernels(call) else None
+
+
 def scan(mixer: Any, projected: Tensor, state: State) -> Tensor:
     """Return the output projection's input."""
     own = state.recurrent[mixer.layer_idx]
     if is_mamba2(mixer):  # like transformers' own step, with no limit on dt
         return mamba2_inner.step(mamba2.inner(mixer, state.derived[mixer])._replace(dt_limit=None), projected, *own)
     x, z = projected.chunk(2, 1)
+    if (y := _fused_scan(mixer, x, z, state)) is not None:
+        return y
     activation, states = "silu" if mixer.activation in SILU else None, own.scan.shape[2]
     x = causal_conv1d_step(x, *conv_filter(mixer), activation, state=own.conv)
     x = x if activation else mixer.act(x)

@@ -1,4 +1,4 @@
-"""One token through a transformers model. An attention layer takes five launches, and a Mamba layer six."""
+"""One token through a transformers model. An attention layer takes five launches, and a Mamba layer four or six."""
 
 from __future__ import annotations
 

@@ -83,3 +83,25 @@ def causal_conv1d(
     for tap in range(taps):
         y = y + weight[:, tap, None].to(wide) * widened[..., tap : tap + length]
     return silu(y.to(dtype)) if activation else y.to(dtype), extended[..., length:]
+
+
+def mixer_step(
+    x: Tensor,
+    z: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    x_weight: Tensor,
+    dt_weight: Tensor,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    dtype: torch.dtype = torch.float64,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One token between a mixer's large projections. The convolution's state has as many steps as it has taps."""
+    window = torch.cat([conv_state[..., 1:], x[..., None]], 2)
+    u = causal_conv1d(window[..., -1:], conv_weight, conv_bias, "silu", window[..., :-1], dtype)[0]
+    low_rank, B, C = (x_weight.to(dtype) @ u).split([dt_weight.shape[1], A.shape[1], A.shape[1]], 1)
+    y, state = selective_scan(u, dt_weight.to(dtype) @ low_rank, A, B, C, D, z[..., None], dt_bias, True, state, dtype)
+    return y[..., 0], window.to(dtype), state

@@ -33,6 +33,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start, whose idle threads would spin
 
 # transformers is the oracle on the CPU, but it binds to these packages' CUDA kernels at import if they are installed.
 if hidden := [name for name in ("mamba_ssm", "causal_conv1d") if importlib.util.find_spec(name)]:

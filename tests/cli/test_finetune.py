@@ -170,7 +170,9 @@ def test_a_kill_while_saving(command):
     killed = subprocess.run([sys.executable, "-c", KILLED, *command.arguments(f"{RUN} -o parts")], check=False)
     assert killed.returncode == -signal.SIGKILL
     assert "going on from step 2" in command(f"{RUN} -o parts").err
-    torch.testing.assert_close(weights_in("parts"), weights_in("whole"), rtol=1e-4, atol=1e-5)  # it had other threads
+    torch.testing.assert_close(
+        weights_in("parts"), weights_in("whole"), rtol=1e-4, atol=1e-5
+    )  # it may have other threads
 
 
 @pytest.mark.parametrize("method", METHODS)

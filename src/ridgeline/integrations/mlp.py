@@ -59,7 +59,8 @@ def activation_name(function: Any) -> str | None:
     return _ACTIVATIONS.get(class_name(type(function)))
 
 
-def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
+def inspect(module: nn.Module, recompute: bool, layouts: dict[nn.Module, Layout]) -> PatchDecision | None:
+    """If it can be fused, its layout goes into `layouts`."""
     kind = type(module).__name__
     if class_name(type(module)).startswith("ridgeline.") or not mlp_layout.may_be_mlp(module):
         return None
@@ -68,6 +69,7 @@ def inspect(module: nn.Module, recompute: bool) -> PatchDecision | None:
         return (f"{kind}: it does not compute just down(act(gate(x)) * up(x))", None) if is_like else None
     if reason := _obstacle(module, layout):
         return f"{kind}: {reason}", None
+    layouts[module] = layout
     packed = any(isinstance(adapters.split(getattr(module, name))[0], NVFP4Linear) for name in layout.layers)
     options = (", NVFP4" if packed else "") + (", recomputed" if recompute else "")
     return f"fused MLP, {_activation(module, layout)}{options}", recomputing_mlp_forward if recompute else mlp_forward
@@ -88,13 +90,13 @@ def _obstacle(mlp: nn.Module, layout: Layout) -> str | None:
     return None
 
 
-def lay_out(mlps: list[nn.Module], modules: Iterable[nn.Module]) -> None:
+def lay_out(mlps: dict[nn.Module, Layout], modules: Iterable[nn.Module]) -> None:
     """Note each one's layout. Lay gate and up side by side, unless that would untie them from others in `modules`."""
     weights = {p for module in modules for p in module.parameters(recurse=False) if type(p) is nn.Parameter}
     owners = Counter(weight.data_ptr() for weight in weights if weight.layout == torch.strided)
-    for mlp in mlps:
-        vars(mlp)[_LAYOUT] = tuple(mlp_layout.find(mlp) or ())
-        pair = [getattr(mlp, name) for name in _layout(mlp).layers[:-1]]
+    for mlp, layout in mlps.items():
+        vars(mlp)[_LAYOUT] = tuple(layout)
+        pair = [getattr(mlp, name) for name in layout.layers[:-1]]
         found = [layer._parameters.get("weight") for layer in pair]
         if len(pair) == 2 and all(type(w) is nn.Parameter and owners[w.data_ptr()] == 1 for w in found):
             pairs.join(*pair)

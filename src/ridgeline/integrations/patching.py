@@ -120,10 +120,10 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
             mixers and some of its short convolutions, and gated MLPs of any class.
         recompute: MLPs keep no intermediate activations for the backward pass; see `gated_mlp`.
     """
-    report, mlps = Report(), []
+    report, mlps, layouts = Report(), [], dict[nn.Module, Any]()
     for name, module in named_modules(model):
         decision = vortex.inspect(module) or transformers.inspect(module) or short_conv.inspect(module)
-        decision = decision or mlp.inspect(module, recompute)
+        decision = decision or mlp.inspect(module, recompute, layouts)
         if decision is None:
             continue
         description, function = decision
@@ -137,7 +137,7 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
             report.replaced[name] = description
             if function in mlp.FORWARDS:
                 mlps.append(module)
-    mlp.lay_out(mlps, (module for _, module in named_modules(model)))
+    mlp.lay_out({module: layouts[module] for module in mlps}, (module for _, module in named_modules(model)))
     for _, module in named_modules(model):
         if known_base(module, packed.MODELS):
             _pass_packing_on(module)

@@ -156,3 +156,11 @@ def test_the_backward_pass_within_99_kib(kernel_device, monkeypatch, layout, sta
     assert (route.tiling.warps * route.tiling.blocks_per_sm, route.tiling.stages) == (warps, 1)
     force(monkeypatch, backward=ScanRoute("forced", route.tiling))
     check(scan_inputs((1, route.tiling.channels + 8, 384), kernel_device, torch.bfloat16, layout, states=states))
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.architecture}")
+def test_windows_of_whole_chunks_keep_the_partial_sums_small(gpu):
+    features, shape = scan_features("bf16", max_states=64), ScanShape(8, 1536, 1536, 2048, 8, 64)
+    route = routes.choose_backward(gpu, features, shape)
+    chunks, (_, partial_bytes) = shape.length // route.tiling.chunk, routes._windows(features, shape, route.tiling)
+    assert partial_bytes / chunks * -(-chunks // route.windows) <= 0.7 * 2 * 8 * 1536 * 2048

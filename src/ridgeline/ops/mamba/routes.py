@@ -177,8 +177,9 @@ def _windows(features: ScanFeatures, shape: ScanShape, tiling: Tiling) -> tuple[
     partials = 4 * per_step * shape.batch * tiling.channel_tiles(shape) * shape.states * shape.length
     activation = shape.batch * shape.channels * shape.length * ELEMENT_BYTES[features.element]
     share = max(_SCRATCH_SHARE - 4 * shape.states / INTERVAL_BYTES, _LEAST_PARTIALS_SHARE)
-    windows = ceil_div(partials, max(int(share * activation), _LEAST_WINDOW_BYTES))
-    return max(min(windows, ceil_div(shape.length, tiling.chunk)), 1), partials
+    budget, chunks = max(int(share * activation), _LEAST_WINDOW_BYTES), ceil_div(shape.length, tiling.chunk)
+    window_chunks = max(chunks * budget // max(partials, 1), 1)  # a window holds whole ones
+    return max(ceil_div(chunks, window_chunks), 1), partials
 
 
 def _estimate_us(gpu: Gpu, shape: ScanShape, candidate: _Candidate, segments: int, windows: int) -> float:

@@ -61,3 +61,10 @@ def play(architecture):
     devices.gpu, driver.load = lambda device: gpu, checked_load
     nvrtc._flags, nvrtc.Variant.headers = own_flags, own_headers
     return gpu
+
+
+def preamble(config):
+    """Return the code that makes a new process play the same GPU as this one."""
+    root, architecture = str(Path(__file__).parents[1]), config.getoption("arch")
+    code = f"import sys; sys.path.append({root!r}); from tests import other_gpus; other_gpus.play({architecture})\n"
+    return code if architecture else ""

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from ridgeline import cli, models
 from ridgeline.models import Evo2
 from ridgeline.models.evo2.training.trainer import Trainer
+from tests import other_gpus
 from tests.cli.evo2 import near, table, write_fasta
 from tests.common import DATA, torchrun
 from tests.models import arc
@@ -165,14 +166,13 @@ def test_a_stopped_run_goes_on_to_the_same_weights(command, monkeypatch, method)
     assert log_of("parts") == log_of("whole")
 
 
-def test_a_kill_while_saving(command):
+def test_a_kill_while_saving(command, pytestconfig):
     command(f"{RUN} -o whole")
-    killed = subprocess.run([sys.executable, "-c", KILLED, *command.arguments(f"{RUN} -o parts")], check=False)
+    program = other_gpus.preamble(pytestconfig) + KILLED
+    killed = subprocess.run([sys.executable, "-c", program, *command.arguments(f"{RUN} -o parts")], check=False)
     assert killed.returncode == -signal.SIGKILL
     assert "going on from step 2" in command(f"{RUN} -o parts").err
-    torch.testing.assert_close(
-        weights_in("parts"), weights_in("whole"), rtol=1e-4, atol=1e-5
-    )  # it may have other threads
+    torch.testing.assert_close(weights_in("parts"), weights_in("whole"), rtol=1e-4, atol=1e-5)  # threads may differ
 
 
 @pytest.mark.parametrize("method", METHODS)

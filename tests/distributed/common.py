@@ -35,7 +35,8 @@ def _rank_main(rank, ranks, backend, file, main, arguments):
 def spawn(main, ranks, folder, *arguments, backend="gloo"):
     multiprocessing.set_forkserver_preload(SLOW_IMPORTS)
     arguments = (ranks, backend, folder / "store", main, arguments)
-    torch.multiprocessing.start_processes(_rank_main, arguments, ranks, start_method="forkserver")
+    method = "spawn" if torch.cuda.is_available() else "forkserver"  # with torchao, those imports start CUDA
+    torch.multiprocessing.start_processes(_rank_main, arguments, ranks, start_method=method)
 
 
 class Problem:

@@ -150,7 +150,7 @@ def test_a_mamba_of_the_usual_sizes_takes_the_mixer_s_step(kernel_device, logits
         if change == "a bias":
             mixer.x_proj.bias = torch.nn.Parameter(torch.ones_like(mixer.x_proj.weight[:, 0]))
         elif change == "4 bits":
-            mixer.x_proj = nvfp4.NVFP4Linear.from_linear(mixer.x_proj)
+            mixer.x_proj = ridgeline.nn.NVFP4Linear.from_linear(mixer.x_proj)
     monkeypatch.setattr(mixers, "mixer_step", step := mock.Mock(wraps=mixers.mixer_step))
     prompts = (PROMPTS * 2)[: 5 if change == "5 rows" else 2]
     tokens = model.generate(**batch(model, prompts), max_new_tokens=6)

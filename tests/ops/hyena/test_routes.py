@@ -164,7 +164,8 @@ def test_short_sequences_share_a_thread_block(kernel_device, monkeypatch, kind, 
         x[0][0] = math.nan
         y, exact = inner(*x), inner.reference(*(stream[1:] for stream in x))[0]
         assert y.stride() == x[0].stride()
-    assert chosen[0].batch > 1 if form == "time_contiguous" else chosen[0].varlen
+    would_spill = (kind, form) == ("fir128", "block") and devices.gpu(kernel_device).architecture >= routes.BLACKWELL
+    assert chosen[0].batch > 1 if form == "time_contiguous" else chosen[0].varlen != would_spill
     assert_accurate(y[1:], exact)
 
 

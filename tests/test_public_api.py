@@ -110,7 +110,8 @@ SIGNATURES = {
     "distributed.context_parallel": "(model, group=None)",
     "accelerate": "(model, *, recompute=False)",
     "restore": "(model)",
-    "Report": "(replaced=<factory>, restored=<factory>, left=<factory>, generation=<factory>, parameters=None)",
+    "Report": "(replaced=<factory>, restored=<factory>, left=<factory>, generation=<factory>, parameters=None, "
+    "norms=())",
     "nn.HyenaMixer": "(channels, *, taps=None, modes=None, groups=None, short_taps=3, short_bias=False, skip=True, "
     "interleaved=True, device=None, dtype=None)",
     "nn.HyenaMixer.forward": f"(self, z, {STATE})",

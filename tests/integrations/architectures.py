@@ -53,7 +53,7 @@ HEADER = """# Architectures
 
 What `ridgeline.accelerate` does to transformers' models. The test that compares each one's logits and gradients with
 transformers' own writes this table. Other architectures get what they share with these: any gated MLP is found by
-what it computes.
+what it computes, and an RMSNorm by being a copy of Llama's, as most are.
 
 | Model | On Ridgeline's kernels | Large modules that are left | Fast `generate` |
 |---|---|---|---|

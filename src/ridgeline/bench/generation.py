@@ -124,9 +124,10 @@ def prepare_transformers(device: torch.device, sizes: _Sizes, kind: str, quantis
 
 
 def prepare_prefill(device: torch.device, length: int) -> Prepared:
-    """With many rows, 4-bit weights only add work. The baseline is the dense model, as transformers runs it."""
+    """With many rows, 4-bit weights only add work. The baselines are the dense model, before and after `accelerate`."""
     generation.release()
-    dense, model = random_model(device, "Llama"), random_model(device, "Llama")
+    dense, accelerated, model = (random_model(device, "Llama") for _ in range(3))
+    accelerate(accelerated)
     quantize_model(model)
     prompt = torch.randint(model.config.vocab_size, (1, length), device=device)
 
@@ -135,10 +136,11 @@ def prepare_prefill(device: torch.device, length: int) -> Prepared:
 
     expected = last_logits(model)
     accelerate(model)
+    others = {"transformers, dense": dense, "accelerated, dense": accelerated}
     return Prepared(
         Contender(partial(last_logits, model), weight_bytes(model)),
         lambda found: {"the last logits": (evo2.over_spread(found, expected), _SPREAD_LIMIT)},
-        {"transformers, dense": Contender(partial(last_logits, dense), weight_bytes(dense))},
+        {name: Contender(partial(last_logits, each), weight_bytes(each)) for name, each in others.items()},
     )
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from ridgeline.integrations import leftovers, mlp, packed, short_conv, transformers, vortex
+from ridgeline.integrations import leftovers, mlp, norms, packed, short_conv, transformers, vortex
 from ridgeline.integrations.decisions import known_base
 from ridgeline.integrations.generate import api as generate
 from ridgeline.nn import layers
@@ -28,6 +28,7 @@ class Report:
         left: Modules that were left alone, and why.
         generation: Models whose `generate` takes the fast loop where a call allows it, or why it never does.
         parameters: From `quantize_model`: the number of values that each module's own weights have or stand for.
+        norms: transformers' RMSNorms that now run on Ridgeline, or that `restore` has given their own `forward` back.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
@@ -35,6 +36,7 @@ class Report:
     left: dict[str, str] = field(default_factory=dict)
     generation: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, int] | None = None
+    norms: tuple[str, ...] = ()
 
     def _share(self, names: Iterable[str]) -> float:
         counts = self.parameters or {}
@@ -57,6 +59,8 @@ class Report:
                     names.sort(key=lambda name: -(self.parameters or {}).get(name, 0))
                     description += f" ({self._share(names):.1%})"
                 lines += [f"  {len(names)} x {description}", f"      {', '.join(names[:_NAMES_SHOWN])}{more}"]
+        if self.norms:
+            lines.append(f"RMSNorms: {len(self.norms)}")
         if self.parameters and lines:
             lines.append(f"Quantised: {self.converted_share:.1%} of {sum(self.parameters.values()):,} parameters")
         lines += [f"Generation{name and f' by {name}'}: {text}" for name, text in self.generation.items()]
@@ -109,6 +113,15 @@ def _pass_packing_on(model: nn.Module) -> None:
         vars(model)[slot] = packed.ModelForward(model, inner, f"{left[0]} was left alone" if left else None)
 
 
+def _replace_norms(model: Any) -> Iterator[str]:
+    modules = dict(named_modules(model))
+    for name in norms.find(modules):
+        slot, current = innermost_forward(modules[name])
+        if current is None or isinstance(current, Forward):
+            vars(modules[name])[slot] = current or Forward(norms.forward, modules[name])
+            yield name
+
+
 def accelerate(model: Any, *, recompute: bool = False) -> Report:
     """Make the layers that Ridgeline knows run on its kernels, in place, and report what was done.
 
@@ -117,7 +130,7 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
 
     Args:
         model: Any module, or an `evo2.Evo2`. Ridgeline knows vortex's Hyena layers, transformers' Mamba and Mamba-2
-            mixers and some of its short convolutions, and gated MLPs of any class.
+            mixers, its RMSNorms and some of its short convolutions, and gated MLPs of any class.
         recompute: MLPs keep no intermediate activations for the backward pass; see `gated_mlp`.
     """
     report, mlps, layouts = Report(), [], dict[nn.Module, Any]()
@@ -137,6 +150,7 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
             report.replaced[name] = description
             if function in mlp.FORWARDS:
                 mlps.append(module)
+    report = replace(report, norms=tuple(_replace_norms(model)))
     mlp.lay_out({module: layouts[module] for module in mlps}, (module for _, module in named_modules(model)))
     for _, module in named_modules(model):
         if known_base(module, packed.MODELS):
@@ -145,7 +159,7 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
         if loop := generate.install(module):
             report.generation[name] = loop
     large = leftovers.find(dict(named_modules(model)), [*report.replaced, *report.left])
-    if not report.replaced and not report.left:
+    if not (report.replaced or report.norms or report.left):
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
     report.left.update(large | report.left)
     return report
@@ -159,6 +173,9 @@ def restore(model: Any) -> Report:
         slot, current = innermost_forward(module)
         if isinstance(current, packed.ModelForward):
             _put_back(module, slot, current.inner)
+        elif isinstance(current, Forward) and current.function is norms.forward:
+            _put_back(module, slot)
+            report = replace(report, norms=(*report.norms, name))
         elif isinstance(current, Forward):
             _put_back(module, slot)
             if current.function in mlp.FORWARDS:

@@ -38,13 +38,16 @@ def test_results_and_gradients(kernel_device, kernel, dtype):
         wide = x.to(torch.promote_types(dtype, torch.float32))
         return [norm.weight.to(dtype) * (wide * (wide.square().mean(-1, keepdim=True) + 0.3).rsqrt()).to(dtype)]
 
-    assert_gradients(lambda: [norm(x)], exact, [x, norm.weight])
-    torch.testing.assert_close(norm(x), exact(torch.float64)[0].to(dtype))
+    run = torch.autocast(kernel_device.type, torch.bfloat16, enabled=dtype == torch.float32)(norm.forward)
+    assert_gradients(lambda: [run(x)], exact, [x, norm.weight])
+    torch.testing.assert_close(run(x), exact(torch.float64)[0].to(dtype))
     assert kernel.called
 
 
 @pytest.mark.parametrize(
-    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32), (torch.float64,) * 2], ids=str
+    "dtypes",
+    [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32), (torch.float32,) * 2, (torch.float64,) * 2],
+    ids=str,
 )
 def test_other_dtypes_keep_the_class_s_own_result(kernel_device, kernel, dtypes):
     (norm, stock), x = pair(kernel_device, dtypes[0]), torch.randn(5, 64).to(kernel_device, dtypes[1])

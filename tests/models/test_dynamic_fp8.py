@@ -25,6 +25,7 @@ def load_all(file, real_device):
 @pytest.mark.parametrize("rows", [1, 37, 300])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_a_layer(real_device, rows, has_bias):
+    skip_without_fp8(real_device)
     dense, x = torch.nn.Linear(272, 48, has_bias).bfloat16(), torch.randn(1, rows, 272)
     x = (x * torch.logspace(-2, 6, rows)[:, None]).bfloat16()
     dense.weight.data *= torch.logspace(0, 2, 48)[:, None]

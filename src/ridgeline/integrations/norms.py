@@ -43,11 +43,16 @@ def find(modules: Mapping[str, nn.Module]) -> list[str]:
     ]
 
 
+def _runs_in_16_bits(x: Tensor) -> bool:
+    """A model that runs in float32 throughout is there for its last bits, and keeps transformers' own."""
+    return x.element_size() == 2 or (x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type))
+
+
 def forward(norm: Any, hidden_states: Tensor) -> Tensor:
     """With two dtypes the class's own result has the wider one, and a compiler fuses the norm with its neighbours."""
     x, weight = hidden_states, norm.weight
     is_plain = torch_private.is_eager() and layers.is_plain(x) and layers.is_plain(weight)
-    fits = is_plain and x.dtype == weight.dtype != torch.float64 and weight.shape == x.shape[-1:]
-    if fits and devices.why_no_kernels(x.device) is None:
+    fits = is_plain and x.dtype == weight.dtype and weight.shape == x.shape[-1:]
+    if fits and devices.why_no_kernels(x.device) is None and _runs_in_16_bits(x):
         return rms_norm(x, weight, norm.variance_epsilon)
     return type(norm).forward(norm, x)

@@ -33,7 +33,7 @@ JOBS = [
 RIVALS = {
     "compiled static cache": "the same model with a compiled static cache",
     "transformers": "the same model's stock loop",
-    "transformers, dense": "transformers in bf16",
+    "accelerated, dense": "the accelerated model in bf16",
 }
 WIN, LOSS = "#1f6fb2", "#c8462f"
 
@@ -47,7 +47,7 @@ class Bar(NamedTuple):
 def bar_of_job(family: str, name: str, label: str) -> Bar:
     (job,) = (job for job in results.load(RESULTS / f"h200-{family}.json")["jobs"] if job["name"] == name)
     # vortex after `accelerate` is Ridgeline too.
-    times = {rival: cost["time_s"] for rival, cost in job["peers"].items() if "accelerated" not in rival}
+    times = {rival: cost["time_s"] for rival, cost in job["peers"].items() if rival != "vortex, accelerated"}
     rival = min(times, key=times.__getitem__)
     return Bar(label, times[rival] / job["time_s"], RIVALS.get(rival, rival))
 

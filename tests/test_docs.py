@@ -201,3 +201,19 @@ def test_the_figures_of_mamba2_are_those_of_their_results_file():
         assert f"| {case['time_us']:,.0f} | {case['peers']['mamba-ssm']['time_us']:,.0f} |" in page
     for cost in (found["jobs"][0], found["jobs"][0]["peers"]["mamba-ssm"]):
         assert f"| {1e3 * cost['time_s']:.0f} | {cost['peak_bytes'] / 2**30:.1f} |" in page
+
+
+def test_the_shares_of_the_costliest_kernels_are_those_of_their_results_file():
+    page = (ROOT / "docs" / "reference" / "benchmarks.md").read_text()
+    profiles = json.loads((ROOT / "benchmarks" / "results" / "h200-kernel-shares.json").read_text())["profiles"]
+    rows = re.findall(r"^\| `(\w+)` \|[^|]+\| ([\d.]+)% \|", page, re.MULTILINE)
+    assert len(rows) == 5
+    for name, share in rows:
+        jobs = [[own["share"] for key, own in job["kernels"].items() if key.startswith(name)] for job in profiles]
+        assert f"{100 * max(map(sum, jobs)):.1f}" == share
+
+
+def test_overlapping_launches_count_once():
+    shares = runpy.run_path(str(ROOT / "benchmarks" / "kernel_shares.py"))["shares"]
+    found = shares([(30, 40, "a"), (0, 10, "a"), (5, 20, "b"), (6, 8, "c")])["kernels"]
+    assert {name: own["share"] for name, own in found.items()} == {"a": 0.5, "b": 0.25, "c": 0, "idle": 0.25}

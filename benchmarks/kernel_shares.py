@@ -90,7 +90,7 @@ def profile(job: Job) -> dict[str, Any]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
         torch.cuda.synchronize()
-    # The profiler's own `events` takes minutes over a generation's launches.
+    # The profiler's own `events` would build a tree of Python objects for a generation's 100,000 launches.
     events = profiler.profiler.kineto_results.events()
     on_gpu = (event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA)
     return shares((event.start_ns(), event.end_ns(), label(event.name())) for event in on_gpu)

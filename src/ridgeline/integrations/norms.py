@@ -1,4 +1,4 @@
-"""transformers' RMSNorms of Llama's kind, which take seven passes over their input, most of them in float32."""
+"""transformers' RMSNorms of Llama's kind, which take several passes over their input, most of them in float32."""
 
 from __future__ import annotations
 

@@ -113,8 +113,7 @@ def _pass_packing_on(model: nn.Module) -> None:
         vars(model)[slot] = packed.ModelForward(model, inner, f"{left[0]} was left alone" if left else None)
 
 
-def _replace_norms(model: Any) -> Iterator[str]:
-    modules = dict(named_modules(model))
+def _replace_norms(modules: dict[str, nn.Module]) -> Iterator[str]:
     for name in norms.find(modules):
         slot, current = innermost_forward(modules[name])
         if current is None or isinstance(current, Forward):
@@ -133,8 +132,9 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
             mixers, its RMSNorms and some of its short convolutions, and gated MLPs of any class.
         recompute: MLPs keep no intermediate activations for the backward pass; see `gated_mlp`.
     """
-    report, mlps, layouts = Report(), [], dict[nn.Module, Any]()
-    for name, module in named_modules(model):
+    modules, layouts = dict(named_modules(model)), dict[nn.Module, Any]()
+    report = Report()
+    for name, module in modules.items():
         decision = vortex.inspect(module) or transformers.inspect(module) or short_conv.inspect(module)
         decision = decision or mlp.inspect(module, recompute, layouts)
         if decision is None:
@@ -148,17 +148,16 @@ def accelerate(model: Any, *, recompute: bool = False) -> Report:
         else:
             vars(module)[slot] = current if current and current.function is function else Forward(function, module)
             report.replaced[name] = description
-            if function in mlp.FORWARDS:
-                mlps.append(module)
-    report = replace(report, norms=tuple(_replace_norms(model)))
-    mlp.lay_out({module: layouts[module] for module in mlps}, (module for _, module in named_modules(model)))
-    for _, module in named_modules(model):
+    report = replace(report, norms=tuple(_replace_norms(modules)))
+    replaced = (modules[name] for name in report.replaced)
+    mlp.lay_out({module: layouts[module] for module in replaced if module in layouts}, modules.values())
+    for module in modules.values():
         if known_base(module, packed.MODELS):
             _pass_packing_on(module)
-    for name, module in named_modules(model):
+    for name, module in modules.items():
         if loop := generate.install(module):
             report.generation[name] = loop
-    large = leftovers.find(dict(named_modules(model)), [*report.replaced, *report.left])
+    large = leftovers.find(modules, [*report.replaced, *report.left])
     if not (report.replaced or report.norms or report.left):
         report.left[""] = f"{type(model).__name__}: it has no layer that Ridgeline knows"
     report.left.update(large | report.left)

@@ -9,6 +9,7 @@ import torch
 
 import ridgeline
 from ridgeline.integrations import norms
+from ridgeline.ops.norm import reference
 from tests.common import assert_gradients
 from tests.integrations.architectures import build
 
@@ -35,8 +36,7 @@ def test_results_and_gradients(kernel_device, kernel, dtype):
     x = torch.randn(2, 3, 37, 64).to(kernel_device, dtype).transpose(1, 2)
 
     def exact(dtype):
-        wide = x.to(torch.promote_types(dtype, torch.float32))
-        return [norm.weight.to(dtype) * (wide * (wide.square().mean(-1, keepdim=True) + 0.3).rsqrt()).to(dtype)]
+        return reference.rms_norm(x, norm.weight, 0.3, dtype=dtype)
 
     run = torch.autocast(kernel_device.type, torch.bfloat16, enabled=dtype == torch.float32)(norm.forward)
     assert_gradients(lambda: [run(x)], exact, [x, norm.weight])

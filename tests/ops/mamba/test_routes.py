@@ -9,6 +9,7 @@ from ridgeline.ops.mamba import conv_routes, routes
 from ridgeline.ops.mamba.conv_routes import ConvRoute
 from ridgeline.ops.mamba.routes import ScanRoute, ScanShape, Tiling
 from ridgeline.runtime import device as devices
+from ridgeline.runtime.launch import ceil_div
 from tests.common import ELEMENTS, GPUS, LAYOUTS
 from tests.ops.mamba.common import check, conv_inputs, force, scan_inputs
 from tests.ops.mamba.variants import CONSTANT, scan_features
@@ -163,4 +164,4 @@ def test_windows_of_whole_chunks_keep_the_partial_sums_small(gpu):
     features, shape = scan_features("bf16", max_states=64), ScanShape(8, 1536, 1536, 2048, 8, 64)
     route = routes.choose_backward(gpu, features, shape)
     chunks, (_, partial_bytes) = shape.length // route.tiling.chunk, routes._windows(features, shape, route.tiling)
-    assert partial_bytes / chunks * -(-chunks // route.windows) <= 0.7 * 2 * 8 * 1536 * 2048
+    assert partial_bytes / chunks * ceil_div(chunks, route.windows) <= 0.7 * 2 * 8 * 1536 * 2048

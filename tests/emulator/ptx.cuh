@@ -90,6 +90,7 @@ inline void griddepcontrol_launch_dependents() {}
 inline bool arrive_at_counter(u32* counter, u32 count) { return (*counter = (*counter + 1) % count) == 0; }
 inline char* advance(char* pointer, int count, int bytes) { return pointer + i64(count) * bytes; }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_sqrt(float x) { return sqrtf(x); }
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 
 template <bool F16>
@@ -128,6 +129,11 @@ inline void load_once(u32* words, const void* global) { emulator::copy(words, gl
 template <bool ONCE>
 inline void load_or_zeros(u32* words, const void* global, bool exists) {
   exists ? load_once(words, global) : (void)__builtin_memset(words, 0, 16);
+}
+
+template <int SIZE>
+inline void load_element(u32& bits, const void* global, bool exists) {
+  if (exists) bits = SIZE == 4 ? *static_cast<const u32*>(global) : *static_cast<const u16*>(global);
 }
 
 template <int COUNT>

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ridgeline.ops.attention import api, reference
+from ridgeline.ops.attention import api, reference, routes
 from ridgeline.ops.attention.calls import DecodeCall
 from tests.common import assert_accurate, skip_if_emulated
 
@@ -69,7 +69,7 @@ def check(call):
 
 
 @given(
-    positions=st.lists(st.sampled_from([0, 1, 15, 16, 127, 128, 200, 300]), min_size=1, max_size=2),
+    positions=st.lists(st.sampled_from([0, 1, 15, 16, 63, 64, 127, 128, 200, 300]), min_size=1, max_size=2),
     key_heads=st.integers(1, 2),
     group=st.sampled_from([1, 4, 7]),
     dim=st.sampled_from([96, 128]),
@@ -86,6 +86,17 @@ def test_each_operand_on_its_own(device, positions, key_heads, group, dim, pairs
 @pytest.mark.parametrize(("positions", "group"), [([256], 1), ([1500], 1), ([700, 3], 1), ([900], 3)])
 def test_the_keys_are_split(device, positions, group):
     check(make(device, positions, 1, group, 128, pairs=64))
+
+
+def test_more_splits_than_are_merged_at_once(device, monkeypatch):
+    monkeypatch.setattr(routes, "splits", lambda gpu, tiles: 19)
+    check(make(device, [1100], 1, 1, 128, pairs=64))
+
+
+@pytest.mark.parametrize("name", ["cos", "sin"])
+def test_the_tables_have_their_own_dtypes(device, name):
+    call = make(device, [9], 1, 1, 128, pairs=64)
+    check(call._replace(**{name: torch.rand(12, 64, device=device)}))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -17,4 +17,4 @@ def decode_kernels(gpu, exhaustive):
     cases = [("bf16", 1, 128), ("bf16", 4, 128), ("bf16", 2, 256), ("f32", 4, 64)]
     for element, group, dim in product(ELEMENTS, (1, 2, 3, 4), (8, 16, 32, 64, 128, 256)) if exhaustive else cases:
         route = routes.choose(gpu, 64, 8 * group, group, dim, 4 if element == "f32" else 2, softcap := dim == 256)
-        yield decode.kernel_for(route, element, softcap)
+        yield decode.kernel_for(route, element, softcap, ("f32", "f32", element, element))

@@ -8,7 +8,7 @@ from ridgeline.runtime.device import Gpu
 from ridgeline.runtime.launch import FRAGMENT, WARP, ceil_div, next_power_of_two
 
 THREADS = 256
-_BYTES_IN_FLIGHT = {1: 128, 2: 64, 3: 48, 4: 48}  # of a lane's keys, by the heads whose accumulators it holds too
+_BYTES_IN_FLIGHT = {1: 64, 2: 64, 3: 48, 4: 48}  # of a lane's keys, by the heads whose accumulators it holds too
 _MOST_HEADS, _MOST_CAPPED_HEADS = max(_BYTES_IN_FLIGHT), 2  # tanh takes registers too
 _LARGEST_HEAD = WARP * FRAGMENT
 _CTAS_PER_SM = 2
@@ -20,11 +20,6 @@ class Route:
     lanes: int  # of a key
     heads: int  # query heads of a CTA
     unroll: int  # keys that a lane has in flight
-
-    @property
-    def fewest_keys(self) -> int:
-        """Return the keys that a CTA has in flight. To split fewer would gain nothing."""
-        return self.unroll * THREADS // self.lanes
 
     @property
     def shared_bytes(self) -> int:

@@ -118,6 +118,16 @@ DEVICE void store_vector(T* target, const float* values) {
   *reinterpret_cast<Vector<T, N>*>(target) = to_vector<T, N>(values);
 }
 
+// An element that is loaded long before its use, or else zero. The compiler would widen a plain one at once, or clear
+// it after the load, and either waits for the memory.
+template <class T>
+struct Prefetched {
+  u32 bits = 0;
+
+  DEVICE void load(const T* source, bool exists = true) { load_element<sizeof(T)>(bits, source, exists); }
+  DEVICE float value() const { return Vector<T, 2>{{u32(optimization_barrier(int(bits)))}}[0]; }
+};
+
 // The 16 bytes that begin `shift` bytes into two vectors. Only its bits 1 to 3 count.
 template <class Whole>
 DEVICE void cut_out(u32* words, const Whole low, const Whole high, int shift) {

@@ -146,6 +146,11 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
+DEVICE float fast_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Reads `value` from the lane that is |OFFSET| below this one, or above if OFFSET is negative. Returns whether that
 // lane exists, which the instruction tells for free.
 template <int OFFSET>
@@ -212,6 +217,18 @@ DEVICE void load_or_zeros(u32* words, const void* global, bool exists) {
                : "l"(global), "r"(int(exists)))
   if constexpr (ONCE) LOAD(".L1::no_allocate.L2::128B");
   else LOAD("");
+#undef LOAD
+}
+
+// Reads 2 or 4 bytes if they exist, without a branch, and else leaves `bits` as they are.
+template <int SIZE>
+DEVICE void load_element(u32& bits, const void* global, bool exists) {
+#define LOAD(type)                                                                     \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." type " %0, [%1];}" \
+               : "+r"(bits)                                                            \
+               : "l"(global), "r"(int(exists)))
+  if constexpr (SIZE == 4) LOAD("u32");
+  else LOAD("u16");
 #undef LOAD
 }
 

@@ -8,12 +8,15 @@
 // Under PDL the first keys and values are loaded before the wait. So no kernel that is still running may write the
 // cache, the positions or the tables.
 //
-// Parameters: ELEMENT, THREADS, LANES, HEADS, UNROLL (keys that a slot has in flight), SOFTCAP.
+// Parameters: ELEMENT, the types COS, SIN, Q_NORM and K_NORM, THREADS, LANES, HEADS, UNROLL (keys that a slot has in
+// flight), SOFTCAP.
 #include "activations.cuh"
 
 constexpr int N = 8, DIM = LANES * N, SLOTS = THREADS / LANES;
-constexpr int LANE_VALUES = (DIM + WARP - 1) / WARP;  // of a head that one warp prepares
+constexpr int ROUND = UNROLL * SLOTS;                    // keys that a CTA has in flight. A split is whole rounds.
+constexpr int LANE_PAIRS = (DIM / 2 + WARP - 1) / WARP;  // of a head that one warp prepares
 constexpr int NEW_KEY = HEADS, NEW_VALUE = HEADS + 1;
+constexpr int PARTIAL = DIM + 2;  // a split's values for a head, with the maximum and the total behind them
 constexpr float LOWEST = -3e38f;  // finite, so that the difference of two is a number
 using Values = Vector<ELEMENT, N>;
 static_assert(NEW_VALUE < THREADS / WARP, "each of the token's heads needs a warp");
@@ -21,8 +24,8 @@ static_assert(NEW_VALUE < THREADS / WARP, "each of the token's heads needs a war
 struct Params {
   Array q, k, v, keys, values, y;  // by (row, head), and the cache also by position. A head's values are dense.
   Array positions, cos, sin, q_norm, k_norm;
-  Array partials, counters;  // (CTA, head, value) with the maximum and the total behind the values; zeros
-  i64 group, dim, pairs, capacity, window, fewest_keys;
+  Array partials, counters;  // contiguous (CTA, HEADS, PARTIAL); zeros
+  i64 group, dim, pairs, capacity, window;
   double scale, softcap, eps;
   Divisor splits, head_tiles, key_heads;
 };
@@ -34,46 +37,70 @@ struct Shared {
   int is_last;
 };
 
-// One warp's head of the new token. What does not depend on the token is loaded first.
+// One warp's head of the new token. What does not depend on the token is loaded first, and not touched until the token
+// is on its way too: each wait for memory would add a tenth to the launch.
 struct Head {
-  float own_factor[LANE_VALUES], partner_factor[LANE_VALUES];
+  const bool is_query, normalises;
+  const int pairs, half;
+  Prefetched<COS> cos[LANE_PAIRS];
+  Prefetched<SIN> sin[LANE_PAIRS];
+  Prefetched<Q_NORM> q_weights[2 * LANE_PAIRS];
+  Prefetched<K_NORM> k_weights[2 * LANE_PAIRS];
 
-  DEVICE static int column(int i) { return i * WARP + lane_id(); }
-  DEVICE static int partner(int column, int pairs) {
-    return column < pairs ? column + pairs : column < 2 * pairs ? column - pairs : column;
+  // The pairs that turn come first, and the other values are paired too.
+  DEVICE static int pair(int i) { return i * WARP + lane_id(); }
+  DEVICE int column(int i, int side) const {
+    const int own = min(pair(i), half - 1);
+    return own < pairs ? own + side * pairs : own + (side ? half : pairs);
   }
 
-  DEVICE Head(const Params& p, const Array& norm, int pairs, int position) {
+  DEVICE Head(const Params& p, int warp, int position)
+      : is_query(warp < NEW_KEY),
+        normalises(is_query ? bool(p.q_norm) : warp == NEW_KEY && p.k_norm),
+        pairs(warp < NEW_VALUE ? p.pairs : 0),
+        half(int(p.dim) / 2) {
+    if (pairs > 0) {
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; ++i) {
-      const int own = min(column(i), int(p.dim) - 1), other = partner(own, pairs);
-      own_factor[i] = 1.f, partner_factor[i] = 0.f;
-      if (own != other) {
-        own_factor[i] = p.cos.load(position, min(own, other));
-        partner_factor[i] = p.sin.load(position, min(own, other)) * (own < other ? -1.f : 1.f);
+      for (int i = 0; i < LANE_PAIRS; ++i) {
+        const int own = min(pair(i), pairs - 1);
+        cos[i].load(p.cos.at<COS>(position, own)), sin[i].load(p.sin.at<SIN>(position, own));
       }
-      if (norm) own_factor[i] *= norm.load(own), partner_factor[i] *= norm.load(other);
+    }
+    if (!normalises) return;
+    const Array norm = is_query ? p.q_norm : p.k_norm;
+#pragma unroll
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+      const int own = column(i / 2, i % 2);
+      q_weights[i].load(norm.at<Q_NORM>(own), is_query), k_weights[i].load(norm.at<K_NORM>(own), !is_query);
     }
   }
 
-  DEVICE void prepare(const Params& p, ELEMENT* target, const ELEMENT* source, bool normalises, int pairs) const {
-    float turned[LANE_VALUES], squares = 0.f;
+  DEVICE void prepare(const Params& p, ELEMENT* target, const ELEMENT* source) const {
+    float values[LANE_PAIRS][2];
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; ++i) {
-      const int own = min(column(i), int(p.dim) - 1);
-      const float value = widen(source[own]), other = widen(source[partner(own, pairs)]);
-      turned[i] = value * own_factor[i] + other * partner_factor[i];
-      squares += column(i) < p.dim ? value * value : 0.f;
-    }
-    float scale = 1.f;
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) values[i / 2][i % 2] = widen(source[column(i / 2, i % 2)]);
     if (normalises) {
+      float squares = 0.f;
+#pragma unroll
+      for (int i = 0; i < LANE_PAIRS; ++i)
+        squares += pair(i) < half ? values[i][0] * values[i][0] + values[i][1] * values[i][1] : 0.f;
 #pragma unroll
       for (int lanes = 1; lanes < WARP; lanes *= 2) squares += __shfl_xor_sync(ALL_LANES, squares, lanes);
-      scale = 1.f / sqrtf(squares / int(p.dim) + float(p.eps));
+      const float scale = fast_reciprocal(fast_sqrt(squares * fast_reciprocal(2 * half) + float(p.eps)));
+#pragma unroll
+      for (int i = 0; i < 2 * LANE_PAIRS; ++i)
+        values[i / 2][i % 2] *= scale * (is_query ? q_weights[i].value() : k_weights[i].value());
     }
 #pragma unroll
-    for (int i = 0; i < LANE_VALUES; ++i)
-      if (column(i) < DIM) target[column(i)] = narrow<ELEMENT>(column(i) < p.dim ? turned[i] * scale : 0.f);
+    for (int i = 0; i < LANE_PAIRS; ++i) {
+      const float a = values[i][0], b = values[i][1], c = cos[i].value(), s = sin[i].value();
+      const float turned[] = {a * c - b * s, a * s + b * c};
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const float value = pair(i) < pairs ? turned[side] : pair(i) < half ? values[i][side] : 0.f;
+        if (pair(i) < DIM / 2) target[pair(i) < half ? column(i, side) : 2 * pair(i) + side] = narrow<ELEMENT>(value);
+      }
+    }
   }
 };
 
@@ -98,26 +125,40 @@ struct Fragments {
                             first + i * SLOTS < end);
   }
 
-  DEVICE void insert(int first, int position, const ELEMENT* token, bool stores) {
+  DEVICE void insert(int first, int position, const Values& token) {
 #pragma unroll
     for (int i = 0; i < UNROLL; ++i)
-      if (first + i * SLOTS == position) {
-        held[i] = *reinterpret_cast<const Values*>(token);
-        if (stores) *reinterpret_cast<Values*>(at(position)) = held[i];
-      }
+      if (first + i * SLOTS == position) held[i] = token;
   }
 };
 
-// Softmaxes over parts of the keys, in base 2, merged into one.
-struct Merged {
-  float maximum = LOWEST, total = 0.f, value = 0.f;
-
-  DEVICE void add(float part_maximum, float part_total, float part_value) {
-    const float highest = fmaxf(maximum, part_maximum);
-    const float old_share = fast_exp2(maximum - highest), share = fast_exp2(part_maximum - highest);
-    maximum = highest, total = total * old_share + part_total * share, value = value * old_share + part_value * share;
-  }
+// A softmax over some of the keys, in base 2.
+struct Softmax {
+  float maximum, total, value;
 };
+
+// Merges `count` of them in order. It takes them in batches, whose loads and exponentials do not wait for each other.
+template <int BATCH, class Part>
+DEVICE Softmax merge(int count, Part part) {
+  Softmax merged = {LOWEST, 0.f, 0.f};
+#pragma unroll 1
+  for (int first = 0; first < count; first += BATCH) {
+    Softmax parts[BATCH];
+    float highest = merged.maximum;
+#pragma unroll
+    for (int i = 0; i < BATCH; ++i) parts[i] = first + i < count ? part(first + i) : Softmax{LOWEST, 0.f, 0.f};
+#pragma unroll
+    for (const Softmax& each : parts) highest = fmaxf(highest, each.maximum);
+    const float old_share = fast_exp2(merged.maximum - highest);
+    merged = {highest, merged.total * old_share, merged.value * old_share};
+#pragma unroll
+    for (const Softmax& each : parts) {
+      const float share = fast_exp2(each.maximum - highest);
+      merged.total = fmaf(each.total, share, merged.total), merged.value = fmaf(each.value, share, merged.value);
+    }
+  }
+  return merged;
+}
 
 KERNEL(THREADS, 2, Params) {
   Shared& shared = shared_memory<Shared>();
@@ -128,38 +169,43 @@ KERNEL(THREADS, 2, Params) {
   griddepcontrol_launch_dependents();
 
   const int position = clamp(*p.positions.at<i64>(row), 0, p.capacity - 1);
-  const int oldest = max(position + 1 - int(p.window), 0), span = position + 1 - oldest;
-  const int wanted_splits = min((span - 1) / int(p.fewest_keys) + 1, int(p.splits.value));
-  const int split_keys = (span - 1) / wanted_splits + 1, splits = (span - 1) / split_keys + 1;
-  if (split >= splits) return;
+  const int oldest = max(position + 1 - int(p.window), 0);
+  u32 last_round = u32(position - oldest) / ROUND;
+  p.splits.take(last_round);
+  const int split_keys = (last_round + 1) * ROUND;
+  if (i64(split) * split_keys > position - oldest) return;
   const int begin = oldest + split * split_keys, end = min(begin + split_keys, position + 1);
 
   const int warp = threadIdx.x / WARP, slot = threadIdx.x / LANES, column = threadIdx.x % LANES * N;
   const int cached = column < dim ? min(end, position) : 0;
   Fragments keys(p.keys, row, key_head, column), values(p.values, row, key_head, column);
   keys.load(begin + slot, cached), values.load(begin + slot, cached);
-  const Array norm = warp < NEW_KEY ? p.q_norm : warp == NEW_KEY ? p.k_norm : Array{};
-  const int pairs = warp < NEW_VALUE ? p.pairs : 0;
-  const Head head(p, norm, pairs, position);
+  const Head head(p, warp, position);
+  const ELEMENT* source = warp < NEW_KEY ? p.q.at<ELEMENT>(row, first_query + min(warp, heads - 1))
+                                         : (warp == NEW_KEY ? p.k : p.v).at<ELEMENT>(row, key_head);
   griddepcontrol_wait();
 
-  if (warp <= NEW_VALUE) {
-    const ELEMENT* source = warp < NEW_KEY ? p.q.at<ELEMENT>(row, first_query + min(warp, heads - 1))
-                                           : (warp == NEW_KEY ? p.k : p.v).at<ELEMENT>(row, key_head);
-    head.prepare(p, shared.token[warp], source, bool(norm), pairs);
-  }
+  if (warp <= NEW_VALUE) head.prepare(p, shared.token[warp], source);
   __syncthreads();
+
+  const int splits = u32(position - oldest) / split_keys + 1;
+  const bool has_token = end > position;
+  const Values& new_key = *reinterpret_cast<const Values*>(&shared.token[NEW_KEY][column]);
+  const Values& new_value = *reinterpret_cast<const Values*>(&shared.token[NEW_VALUE][column]);
+  if (has_token && first_head == 0 && slot == 0 && column < dim) {
+    *reinterpret_cast<Values*>(keys.at(position)) = new_key;
+    *reinterpret_cast<Values*>(values.at(position)) = new_value;
+  }
 
   float acc[HEADS][N] = {}, maximum[HEADS], total[HEADS] = {};
 #pragma unroll
   for (float& each : maximum) each = LOWEST;
   const float scale = p.scale, cap = p.softcap;
 #pragma unroll 1
-  for (int base = begin; base < end; base += UNROLL * SLOTS) {
+  for (int base = begin; base < end; base += ROUND) {
     const int first = base + slot;
-    if (end > position && base + UNROLL * SLOTS > position) {
-      keys.insert(first, position, &shared.token[NEW_KEY][column], first_head == 0 && column < dim);
-      values.insert(first, position, &shared.token[NEW_VALUE][column], first_head == 0 && column < dim);
+    if (has_token && base + ROUND > position) {
+      keys.insert(first, position, new_key), values.insert(first, position, new_value);
     }
     float scores[HEADS][UNROLL] = {};
 #pragma unroll
@@ -173,7 +219,7 @@ KERNEL(THREADS, 2, Params) {
         scores[h][i] = fmaf(q[h][half], keys.held[i][j + half], scores[h][i]);
       }
     }
-    keys.load(first + UNROLL * SLOTS, cached);
+    keys.load(first + ROUND, cached);
 #pragma unroll
     for (int h = 0; h < HEADS; ++h) {
       float highest = maximum[h];
@@ -205,7 +251,7 @@ KERNEL(THREADS, 2, Params) {
       const int h = n % HEADS, j = n / HEADS % N, i = n / HEADS / N;
       acc[h][j] = fmaf(scores[h][i], values.held[i][j], acc[h][j]);
     }
-    values.load(first + UNROLL * SLOTS, cached);
+    values.load(first + ROUND, cached);
   }
 
 #pragma unroll
@@ -215,16 +261,15 @@ KERNEL(THREADS, 2, Params) {
   }
   __syncthreads();
   for (int h = threadIdx.x / DIM, at = threadIdx.x % DIM; h < heads && at < dim; h += THREADS / DIM) {
-    Merged merged;
-#pragma unroll 16
-    for (int i = 0; i < SLOTS; ++i) merged.add(shared.maxima[i][h], shared.totals[i][h], shared.acc[i][h][at]);
+    const auto of_slot = [&](int i) { return Softmax{shared.maxima[i][h], shared.totals[i][h], shared.acc[i][h][at]}; };
+    const Softmax merged = merge<(SLOTS < 16 ? SLOTS : 16)>(SLOTS, of_slot);
     if (splits == 1) {
-      p.y.at<ELEMENT>(row, first_query + h)[at] = narrow<ELEMENT>(merged.value / merged.total);
+      p.y.at<ELEMENT>(row, first_query + h)[at] = narrow<ELEMENT>(merged.value * fast_reciprocal(merged.total));
       continue;
     }
     float* partial = p.partials.at<float>(blockIdx.x, h);
     partial[at] = merged.value;
-    if (at == 0) partial[dim] = merged.maximum, partial[dim + 1] = merged.total;
+    if (at == 0) partial[DIM] = merged.maximum, partial[DIM + 1] = merged.total;
   }
   if (splits == 1) return;
 
@@ -233,12 +278,11 @@ KERNEL(THREADS, 2, Params) {
   __syncthreads();
   if (!shared.is_last) return;
   for (int h = threadIdx.x / DIM, at = threadIdx.x % DIM; h < heads && at < dim; h += THREADS / DIM) {
-    Merged merged;
-#pragma unroll 4
-    for (int i = 0; i < splits; ++i) {
-      const float* partial = p.partials.at<float>(blockIdx.x - split + i, h);
-      merged.add(partial[dim], partial[dim + 1], partial[at]);
-    }
-    p.y.at<ELEMENT>(row, first_query + h)[at] = narrow<ELEMENT>(merged.value / merged.total);
+    const float* first = p.partials.at<float>(blockIdx.x - split, h);
+    const Softmax merged = merge<8>(splits, [&](int i) {
+      const float* partial = first + i * HEADS * PARTIAL;
+      return Softmax{partial[DIM], partial[DIM + 1], partial[at]};
+    });
+    p.y.at<ELEMENT>(row, first_query + h)[at] = narrow<ELEMENT>(merged.value * fast_reciprocal(merged.total));
   }
 }

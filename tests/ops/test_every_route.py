@@ -327,6 +327,18 @@ def fused_gemv(patch, device, rows, packed, activation):
     return mlp_api.fused_gemv(GemvCall(x, x[0].clone(), 1e-6, False, None, activation, *parts))
 
 
+@route([(1, 2056), (3, 8192)])
+def fused_gemv_and_normed(patch, device, shape):
+    x, (matrix, _) = torch.randn(shape).to(device, BF16), gemv_layer(device, BF16, 131, shape[1], False, False)
+    return mlp_api.fused_gemv_and_normed(GemvCall(x, x[0].clone(), 1e-6, False, None, UNGATED, *matrix))
+
+
+@route([False, True])
+def fused_gemv_of_two_bursts(patch, device, packed):
+    x, (matrix, _) = torch.randn(2, 16448).to(device, BF16), gemv_layer(device, BF16, 35, 16448, packed, False)
+    return mlp_api.fused_gemv(GemvCall(x, None, 0.0, False, x[:, :35].clone(), UNGATED, *matrix))
+
+
 @route([(1, 512, 16), (3, 1536, 48), (4, 5120, 160)])
 def mamba_mixer_step(patch, device, sizes):
     call = mamba_step_call(device, *sizes)

@@ -27,16 +27,20 @@ class Norm(NamedTuple):
         return rms_norm(x, self.weight, self.eps, residual=residual, eps_outside=self.eps_outside)
 
 
-def _fused(
+def _gemv_call(
     x: Tensor, layers: Sequence[Layer], norm: Norm | None = None, residual: Tensor | None = None, act: int = UNGATED
-) -> Tensor | None:
+) -> GemvCall | None:
     """Return None if no single kernel does it."""
     matrices: list[Any] = [layer.matrix if isinstance(layer, GemvOnly) else layer for layer in layers]
     if not all(isinstance(each, Matrix) for each in matrices):
         return None
     fields: list[Any] = [*(norm or (None, 0.0, False)), residual, act, *(part for each in matrices for part in each)]
     call = GemvCall(x, *fields)
-    return mlp.fused_gemv(call) if mlp.has_gemv_kernel(call) else None
+    return call if mlp.has_gemv_kernel(call) else None
+
+
+def _run(call: GemvCall | None) -> Tensor | None:
+    return None if call is None else mlp.fused_gemv(call)
 
 
 def _parts(y: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
@@ -45,7 +49,7 @@ def _parts(y: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
 
 def project(x: Tensor, *layers: Layer) -> Sequence[Tensor]:
     """Return the result of each of up to three layers."""
-    if (y := _fused(x, layers)) is not None:
+    if (y := _run(_gemv_call(x, layers))) is not None:
         return _parts(y, layers)
     return [mlp.linear(x, layer) if isinstance(layer, Matrix) else layer(x[:, None])[:, 0] for layer in layers]
 
@@ -75,16 +79,24 @@ class ResidualStream:
         (y, self._x), self._pending = norm(self._pending, self._x), None
         return y
 
-    def _normed_gemv(self, norm: Norm, layers: Sequence[Layer], act: int = UNGATED) -> Tensor | None:
+    def _normed_call(self, norm: Norm, layers: Sequence[Layer], act: int = UNGATED) -> GemvCall | None:
         can_fuse = self._pending is None and norm.weight.dtype == self._dtype
-        return _fused(self._x, layers, norm, act=act) if can_fuse else None
+        return _gemv_call(self._x, layers, norm, act=act) if can_fuse else None
 
     def project(self, norm: Norm, *layers: Layer) -> Sequence[Tensor]:
-        y = self._normed_gemv(norm, layers)
+        y = _run(self._normed_call(norm, layers))
         return project(self.normed(norm), *layers) if y is None else _parts(y, layers)
 
+    def project_and_normed(self, norm: Norm, layer: Layer) -> Sequence[Tensor]:
+        """Return the layer's result and its input, for a router and its experts."""
+        call = self._normed_call(norm, [layer])
+        if call is not None and mlp.has_gemv_kernel(call._replace(want_normed=True)):
+            return mlp.fused_gemv_and_normed(call)
+        x = self.normed(norm)
+        return project(x, layer)[0], x
+
     def add_projection(self, x: Tensor, layer: Layer, post_norm: Norm | None = None) -> None:
-        if post_norm is None and (total := _fused(x, [layer], residual=self._x)) is not None:
+        if post_norm is None and (total := _run(_gemv_call(x, [layer], residual=self._x))) is not None:
             self._x = total
         else:
             self._add_normed(project(x, layer)[0], post_norm)
@@ -97,8 +109,8 @@ class ResidualStream:
         act, (*first, down) = ACTIVATIONS.index(activation), layers
         if len(first) == 1 and isinstance(first[0], Matrix):
             first = [*mlp.halves(first[0])]
-        if (hidden := self._normed_gemv(norm, first, act)) is None:
-            hidden = _fused(x := self.normed(norm), first, act=act)
+        if (hidden := _run(self._normed_call(norm, first, act))) is None:
+            hidden = _run(_gemv_call(x := self.normed(norm), first, act=act))
         if hidden is None:
             if len(matrices := [each for each in (*first, down) if isinstance(each, Matrix)]) == 3:
                 return self._add_normed(mlp.run(x, matrices[0], matrices[1], matrices[2], act, False), post_norm)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ridgeline import nvfp4
+from ridgeline.generation.step import Norm, ResidualStream
 from ridgeline.ops.mlp import api, gemv_routes, reference
 from ridgeline.ops.mlp.calls import ACTIVATIONS, UNGATED, GemvCall, Matrix
 from ridgeline.ops.norm import reference as norm_reference
@@ -84,7 +85,9 @@ def test_gate_and_up(device, activation, packed):
     check(device, 2, 320, [405, 405], packed=packed, bias=True, norm="inside", activation=activation)
 
 
-@pytest.mark.parametrize(("rows", "inputs", "norm"), [(1, 8, "inside"), (1, 8192, "inside"), (2, 14336, None)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "norm"), [(1, 8, "inside"), (1, 8192, "inside"), (1, 4104, "outside"), (2, 14336, None)]
+)
 def test_short_and_long_rows(device, rows, inputs, norm):
     if rows > 1 and not devices.why_no_kernels(device) and devices.gpu(device).shared_bytes < 100 * KIB:
         pytest.skip("on this GPU, two such rows take a norm and a GEMM of their own")
@@ -96,8 +99,55 @@ def test_more_tiles_than_one_group(device, rows, packed):
     check(device, rows, 64, [1100 // rows, 17], packed=packed, bias=True, residual=True)
 
 
-def test_long_rows_of_4_bits(device):
-    check(device, 1, 14336, [83], packed=True, residual=True)
+@pytest.mark.parametrize("inputs", [14336, 16448])  # the second is more than a CTA loads at once
+def test_long_rows_of_4_bits(device, inputs):
+    check(device, 1, inputs, [83], packed=True, residual=True)
+
+
+def test_several_rows_that_take_two_bursts_each(device):
+    if not devices.why_no_kernels(device) and devices.gpu(device).shared_bytes < 128 * KIB:
+        pytest.skip("on this GPU, two such rows take a GEMM")
+    check(device, 2, 16448, [19], packed=True)
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(3, 2056), (1, 2112)])
+def test_the_norm_s_result_comes_too(device, rows, inputs):
+    matrix, dense = layer(device, torch.bfloat16, 70, inputs, False, False)
+    x, weight = (torch.randn(rows, inputs) * torch.arange(1, rows + 1)[:, None]), 1 + torch.randn(inputs) / 4
+    call = GemvCall(
+        x.to(device, torch.bfloat16), weight.to(device, torch.bfloat16), 0.25, False, None, UNGATED, *matrix
+    )
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # it reads the weights early
+
+    def expected(dtype):
+        normed = norm_reference.rms_norm(call.x, call.norm, 0.25, dtype=dtype)[0]
+        return reference.fused_gemv(normed, [dense], None, None, dtype), normed
+
+    for results in zip(api.fused_gemv_and_normed(call), expected(torch.float64), expected(torch.bfloat16), strict=True):
+        assert_accurate(*results)
+    with pytest.raises(ValueError, match="needs a norm"):
+        api.fused_gemv_and_normed(call._replace(norm=None))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_a_router_and_its_experts_get_the_whole_stream(device, packed, is_pending):
+    matrix, dense = layer(device, torch.bfloat16, 32, 128, packed, False)
+    first, second = torch.randint(-8, 8, (2, 2, 128)).to(device, torch.bfloat16)  # so that their sum is exact
+    weight, stream = (1 + torch.randn(128) / 4).to(first), ResidualStream(first if is_pending else first + second)
+    if is_pending:
+        stream.add(second)
+    if device.type == "cuda":
+        torch.cuda.synchronize()  # it reads the weights early
+
+    def expected(dtype):
+        normed = norm_reference.rms_norm(first + second, weight, 0.25, dtype=dtype)[0]
+        return reference.fused_gemv(normed, [dense], None, None, dtype), normed
+
+    found = stream.project_and_normed(Norm(weight, 0.25), matrix)
+    for results in zip(found, expected(torch.float64), expected(torch.bfloat16), strict=True):
+        assert_accurate(*results)
 
 
 @pytest.mark.parametrize("options", [{"norm": "inside"}, {"residual": True}])
@@ -105,11 +155,19 @@ def test_a_float32_stream(device, options):
     check(device, 2, 256, [40], stream=torch.float32, **options)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1e12), (torch.float16, 1e4)])
-def test_a_large_stream_does_not_overflow(device, dtype, size):
+@pytest.mark.parametrize(
+    ("dtype", "size", "gain"),
+    [
+        (torch.bfloat16, 1e12, 8),
+        (torch.bfloat16, 1e-12, 2**-10),
+        (torch.float16, 1e4, 8),
+        (torch.float16, 1e-4, 2**-10),
+    ],
+)
+def test_a_stream_of_any_size_is_normalised(device, dtype, size, gain):
     x, (matrix, dense) = (size * torch.randn(1, 256)).to(device, dtype), layer(device, dtype, 64, 256, True, False)
-    weight = torch.full_like(x[0], 8)
-    exact = reference.fused_gemv(x.double() / x.double().square().mean().sqrt() * 8, [dense], None, None)
+    weight = torch.full_like(x[0], gain)
+    exact = reference.fused_gemv(x.double() / x.double().square().mean().sqrt() * gain, [dense], None, None)
     found = api.fused_gemv(GemvCall(x, weight, 0.0, False, None, UNGATED, *matrix))
     torch.testing.assert_close(found.double(), exact, rtol=0.02, atol=0.02 * float(exact.std()))
 

@@ -44,10 +44,14 @@ def kernels(gpu, exhaustive):
 
 def gemv_kernels(gpu, exhaustive):
     for format, inputs in product(("dense", "fp8", "nvfp4"), (4096, 8192) if exhaustive else [4096]):
-        route = gemv_routes.choose(gpu, 1, inputs, format, False)
+        route = gemv_routes.choose(gpu, 1, inputs, format, True)
         for element, activation in product(("bf16", "f16") if exhaustive else ["bf16"], (UNGATED, 1)):
             stream = "f32" if activation == UNGATED else element
             yield fused_gemv.kernel_for(route, element, stream, stream, format, activation)
+    for format in ("dense", "fp8", "nvfp4") if exhaustive else ["nvfp4"]:
+        yield fused_gemv.kernel_for(gemv_routes.choose(gpu, 1, 16384, format, False), *["bf16"] * 3, format, UNGATED)
+    widest = gemv_routes.choose(gpu, 1, 8192, "dense", True)
+    yield fused_gemv.kernel_for(widest, "bf16", "f32", "bf16", "dense", UNGATED, stores_normed=True)
 
 
 def expert_kernels(gpu, exhaustive):

@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ridgeline.generation.step import Norm, ResidualStream, project
+from ridgeline.generation.step import Layer, Norm, ResidualStream, project
 from ridgeline.nn.experts import NVFP4Experts
 from ridgeline.nn.layers import matrix_or_module
 from ridgeline.ops.mlp.calls import Matrix
 from ridgeline.ops.mlp.experts.router import top_k
 
 
-def _routing(block: Any, x: Tensor) -> list[Tensor]:
-    """Return the weights and the indices."""
+class _Router(NamedTuple):
+    """One that takes the largest shares of a softmax."""
+
+    layer: Layer
+    top_k: int
+    renormalises: bool
+
+    def choose(self, logits: Tensor) -> list[Tensor]:
+        return top_k(logits, self.top_k, self.renormalises)
+
+
+def _softmax_router(block: Any) -> _Router | None:
     if hasattr(block._modules.get("router"), "top_k") and not hasattr(block, "top_k"):  # Granite's
-        return top_k(project(x, Matrix(block.router.weight))[0], block.router.top_k, renormalises=True)
+        return _Router(Matrix(block.router.weight), block.router.top_k, renormalises=True)
     if "router" in block._modules:  # Jamba's
-        logits = (
-            project(x, matrix_or_module(block.router))[0]
-            if hasattr(block.router, "in_features")
-            else block.router(x)[0]
-        )
-        return top_k(logits, block.top_k, renormalises=False)
+        is_linear = hasattr(block.router, "in_features")
+        layer = matrix_or_module(block.router) if is_linear else lambda x: block.router(x[:, 0])[0][:, None]
+        return _Router(layer, block.top_k, renormalises=False)
     gate = block.gate
     if "e_score_correction_bias" in gate._buffers:  # GLM's and Nemotron's, which choose among groups
-        return list(gate(x)[1:])
-    return top_k(project(x, Matrix(gate.weight))[0], gate.top_k, getattr(gate, "norm_topk_prob", True))
+        return None
+    return _Router(Matrix(gate.weight), gate.top_k, getattr(gate, "norm_topk_prob", True))
+
+
+def _routing(block: Any, x: Tensor) -> list[Tensor]:
+    """Return the weights and the indices."""
+    router = _softmax_router(block)
+    return list(block.gate(x)[1:]) if router is None else router.choose(project(x, router.layer)[0])
 
 
 def _dense(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -55,8 +68,11 @@ def routed(block: Any, x: Tensor, inputs: Tensor) -> Tensor:
 
 def add(block: Any, stream: ResidualStream, norm: Norm) -> None:
     """Add the routed experts' result to the stream, and a shared expert's."""
-    x = stream.normed(norm)
-    shares, chosen = _routing(block, x)
+    if (router := _softmax_router(block)) is None:
+        shares, chosen = _routing(block, x := stream.normed(norm))
+    else:
+        logits, x = stream.project_and_normed(norm, router.layer)
+        shares, chosen = router.choose(logits)
     if isinstance(block.experts, NVFP4Experts):
         stream.add_within(lambda residual: block.experts(x, chosen, shares, residual))
     else:

@@ -82,6 +82,11 @@ def fused_gemv(call: GemvCall) -> Tensor:
     return GEMV(call, checks.gemv)[0]
 
 
+def fused_gemv_and_normed(call: GemvCall) -> list[Tensor]:
+    """Like `fused_gemv`, and return the norm's result too."""
+    return GEMV(call._replace(want_normed=True), checks.gemv)
+
+
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
     """For a step with too many rows for `fused_gemv`. It too reads the weights early."""
     return LINEAR(DownCall(x, *matrix), checks.linear)[0]

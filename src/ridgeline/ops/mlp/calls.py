@@ -170,6 +170,7 @@ class GemvCall(NamedTuple):
     scales2: Tensor | None = None
     global_scale2: Tensor | None = None
     bias2: Tensor | None = None
+    want_normed: bool = False  # as a second result: what the matrices multiply
 
 
 def matrices_of(call: GemvCall) -> list[Matrix]:
@@ -186,4 +187,5 @@ def element_of(call: GemvCall) -> torch.dtype:
 def gemv_results(call: GemvCall) -> dict[str, Tensor]:
     sizes = [len(matrix.weight) for matrix in matrices_of(call)]
     shape = (len(call.x), sum(sizes) if call.activation == UNGATED else sizes[0])
-    return {"y": call.x.new_empty(shape, dtype=element_of(call) if call.residual is None else call.residual.dtype)}
+    y = call.x.new_empty(shape, dtype=element_of(call) if call.residual is None else call.residual.dtype)
+    return {"y": y} | ({"normed": call.x.new_empty(call.x.shape, dtype=element_of(call))} if call.want_normed else {})

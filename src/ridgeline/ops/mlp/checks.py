@@ -47,6 +47,8 @@ def mlp(call: MLPCall) -> None:
 def gemv(call: calls.GemvCall) -> None:
     checks.leader("x", call.x, "rows", "inputs")
     checks.optional("norm", call.norm, call.x, call.x.shape[1:], "(inputs,)")
+    if call.want_normed and call.norm is None:
+        raise ValueError("want_normed needs a norm")
     element, outputs = call.x.new_empty(0, dtype=calls.element_of(call)), None
     for i, matrix in enumerate(matrices := calls.matrices_of(call)):
         found = _matrix(str(i), matrix, element, outputs, call.x.shape[1], "(outputs, inputs)")

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ridgeline.runtime.device import RESERVED_BYTES, Gpu
-from ridgeline.runtime.launch import ceil_div
+from ridgeline.runtime.launch import FRAGMENT, WARP, ceil_div
 
 TILE_ROWS, WARPS = 16, 8
-_GROUP = 16  # as in fused_gemv.cu
+_MOST_ROWS, _GROUP = 8, 16  # as in fused_gemv.cu
 _WIDEST_NORM = 8192  # values that a CTA holds in registers
+_LONGEST_BURST = 8
 _SPARE_BYTES = 4096  # of an SM, so that the small kernel that follows can start beside this one
 _FLOAT_BYTES, _HALF_BYTES, _ROW_PADDING_BYTES = 4, 2, 64
 _SMALL_WEIGHTS = 2**21  # values
@@ -26,7 +27,7 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "dense": _Format(4, 64, 8, 2048, (5, 4, 3, 2)),
-    "fp8": _Format(8, 128, 16, 2048, (4, 3, 2)),  # for more rows its weights have to be expanded
+    "fp8": _Format(_MOST_ROWS, 128, 16, 2048, (4, 3, 2)),  # for more rows its weights have to be expanded
     "nvfp4": _Format(2, 256, 64, 2304, (2,)),
 }
 
@@ -38,6 +39,8 @@ class Route:
     stages: int
     blocks_per_sm: int
     shared_bytes: int
+    burst: int  # vectors of x that a thread holds
+    normalises: bool
 
     def ctas(self, gpu: Gpu, tiles: int, inputs: int) -> int:
         """A small matrix is bound by latency, and does leave room, so that the launches after it can start early."""
@@ -50,10 +53,11 @@ def choose(gpu: Gpu, rows: int, inputs: int, format: str, normalises: bool) -> R
     if not 0 < rows <= kind.most_rows or inputs % kind.multiple or (normalises and inputs > _WIDEST_NORM):
         return None
     x_bytes = ceil_div(inputs, kind.step) * kind.step * _HALF_BYTES + _ROW_PADDING_BYTES
-    taken = rows * x_bytes + (_GROUP * TILE_ROWS + 2) * WARPS * _FLOAT_BYTES + kind.step * _HALF_BYTES
+    taken = rows * x_bytes + (_GROUP * TILE_ROWS + _MOST_ROWS) * WARPS * _FLOAT_BYTES + kind.step * _HALF_BYTES
+    burst = min(ceil_div(inputs, WARPS * WARP * FRAGMENT), _LONGEST_BURST)
     for blocks in (2, 1):
         shared = (gpu.shared_bytes + RESERVED_BYTES - _SPARE_BYTES) // blocks - RESERVED_BYTES
         for stages in kind.stages:
             if taken + stages * WARPS * kind.stage_bytes <= shared:
-                return Route(stages, blocks, shared)
+                return Route(stages, blocks, shared, burst, normalises)
     return None

@@ -85,4 +85,5 @@ def gemv(call: calls.GemvCall) -> list[Tensor]:
     parts = [_linear(x, matrix) for matrix in matrices]
     is_gated = call.activation != calls.UNGATED
     y = FUNCTIONS[ACTIVATIONS[call.activation]](parts[0]) * parts[1] if is_gated else torch.cat(parts, 1)
-    return [y if call.residual is None else y + call.residual]  # which `Operation` rounds as it copies it
+    y = y if call.residual is None else y + call.residual
+    return [y, x] if call.want_normed else [y]  # which `Operation` rounds as it copies them

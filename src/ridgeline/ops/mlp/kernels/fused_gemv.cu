@@ -2,16 +2,20 @@
 // up to three matrices end to end, as q, k and v are, or with GATED an MLP's gate and up, for act(gate) * up.
 //
 // CTAs are persistent, and take tiles of 16 weight rows. Warps take turns along K, 128 bytes of each row at a step, and
-// each has a cp.async pipeline of its own that runs on across tiles. The normalised x stays in shared memory. Warps
-// meet only after a group of tiles, when each thread finishes one output.
+// each has a cp.async pipeline of its own that runs on across tiles. x stays in shared memory. Warps meet only after
+// a group of tiles, when each thread finishes one output.
+//
+// The memory idles while x is staged, so that takes as few instructions as it can. bf16 has the range to hold x times
+// the norm's weight, and the division by the RMS is then deferred to the outputs.
 //
 // With PACKED, one or two rows of x fill the MMA's eight columns so that each lane receives the sum over an
 // NVFP4 block of its own. The block's scale then costs one multiply-add instead of eight multiplications.
 //
 // Under PDL a CTA fills its pipelines before it waits, so no kernel that is still running may write the weights.
 //
-// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, FP8, GATED, ACTIVATION, WARPS,
-// STAGES, BLOCKS_PER_SM.
+// Parameters: ELEMENT, STREAM (of x), OUTPUT (of the residual and y), PACKED, FP8, GATED, ACTIVATION, NORMALISES,
+// STORES_NORMED, BURST (vectors of x that a thread holds; a row that is normalised is one burst), WARPS, STAGES,
+// BLOCKS_PER_SM.
 #include "gating.cuh"
 #include "nvfp4.cuh"
 
@@ -20,8 +24,8 @@ constexpr int LINE_BYTES = 128, LINE_VECTORS = LINE_BYTES / VECTOR_BYTES, COPY_R
 constexpr int N = 8;                                    // values of x in a vector
 constexpr int LANE_VECTORS = PACKED ? 8 : FP8 ? 4 : 2;  // of x, for one of four lanes at a step
 constexpr int STEP_VECTORS = 4 * LANE_VECTORS;
-constexpr int BURST = 1024 / THREADS;  // vectors of x that a thread holds. A row that is normalised is one burst.
-constexpr int GROUP = 16;              // tiles, times the rows of x
+constexpr bool DEFERS_RMS = NORMALISES && !STORES_NORMED && SAME<ELEMENT, bf16>;
+constexpr int MOST_ROWS = 8, GROUP = 16;  // a group is so many tiles, times the rows of x
 // Unscaled bf16 weights are 2^-126 or 2^-120 of their size, so x takes half of the way back. It overflows from 2^64 on.
 constexpr bool SCALED = PACKED || FP8, BOOSTS = SCALED && SAME<ELEMENT, bf16>;
 constexpr u32 TWO_TO_64 = 0x5f805f80u;
@@ -35,9 +39,10 @@ struct Matrix {
 };
 
 struct Params {
-  Array x, norm, residual, y;
+  Array x, norm, residual, y, normed;
   Matrix matrices[3];
-  i64 rows, inputs, tiles, ctas, eps_outside;
+  Divisor rows;
+  i64 inputs, tiles, ctas, eps_outside;
   double eps;
 };
 
@@ -53,7 +58,15 @@ struct Shared {
   Stage stages[WARPS][STAGES];
   float partials[GROUP][WARPS][TILE_ROWS];
   Values zeros[STEP_VECTORS];
-  float squares[2][WARPS];
+  alignas(VECTOR_BYTES) float squares[MOST_ROWS][WARPS];
+
+  DEVICE float inverse_rms(const Params& p, int row) const {
+    float sum = 0.f;
+#pragma unroll
+    for (const float part : squares[row]) sum += part;
+    const float mean = sum * fast_reciprocal(int(p.inputs)), eps = p.eps;
+    return fast_reciprocal(fast_sqrt(mean + (p.eps_outside ? 0.f : eps)) + (p.eps_outside ? eps : 0.f));
+  }
 };
 
 // Eight of a tile's weight rows. A matrix's last tile moves back to end with it, so no row lies beyond.
@@ -169,10 +182,13 @@ struct Operand {
 
 // A thread's output of a group of tiles. Its operands are loaded before the group, and not touched until its end.
 struct Epilogue {
-  float global_scale[1 + GATED];
-  ELEMENT bias[1 + GATED];
-  OUTPUT residual;
+  const float* global_scale_at[1 + GATED] = {};
+  const ELEMENT* bias_at[1 + GATED] = {};
+  const OUTPUT* residual_at = nullptr;
   OUTPUT* y = nullptr;
+  Prefetched<f32> global_scale[1 + GATED];
+  Prefetched<ELEMENT> bias[1 + GATED];
+  Prefetched<OUTPUT> residual;
 
   DEVICE static int slot() { return threadIdx.x / TILE_OUTPUTS; }
   DEVICE static int output() { return threadIdx.x % TILE_OUTPUTS; }
@@ -186,82 +202,100 @@ struct Epilogue {
       const int own = half.first + output();
       if (own < half.wanted) return;  // the tile before has it
       column = half.matrix.first_output + own;
-      if (SCALED) global_scale[i] = *half.matrix.global_scale.at<float>(own);
-      bias[i] = half.matrix.bias ? *half.matrix.bias.at<ELEMENT>(own) : ELEMENT{};
+      global_scale_at[i] = half.matrix.global_scale.at<float>(own), bias_at[i] = half.matrix.bias.at<ELEMENT>(own);
     }
-    residual = p.residual ? *p.residual.at<OUTPUT>(row, column) : OUTPUT{};
-    y = p.y.at<OUTPUT>(row, column);
+    residual_at = p.residual.at<OUTPUT>(row, column), y = p.y.at<OUTPUT>(row, column);
   }
 
-  DEVICE void store(const Shared& shared) const {
+  // This comes after x is staged, or the wait for x would be one for these too. An absent array has only null
+  // addresses.
+  DEVICE void load() {
+#pragma unroll
+    for (int i = 0; i <= GATED; ++i) {
+      if (SCALED) global_scale[i].load(global_scale_at[i], y);
+      bias[i].load(bias_at[i], y && bias_at[i]);
+    }
+    residual.load(residual_at, y && residual_at);
+  }
+
+  DEVICE void store(const Params& p, const Shared& shared, int row) const {
     if (y == nullptr) return;
+    const float scale = DEFERS_RMS ? shared.inverse_rms(p, row) : 1.f;
     float values[1 + GATED] = {};
 #pragma unroll
     for (int i = 0; i <= GATED; ++i) {
 #pragma unroll
       for (int warp = 0; warp < WARPS; ++warp) values[i] += shared.partials[slot()][warp][i * TILE_OUTPUTS + output()];
-      values[i] = (SCALED ? values[i] * UNIT * global_scale[i] : values[i]) + widen(bias[i]);
+      values[i] = (SCALED ? values[i] * UNIT * global_scale[i].value() : values[i]) * scale + bias[i].value();
     }
     const float value = GATED ? activate<ACTIVATION>(values[0]).value * values[GATED] : values[0];
-    *y = narrow<OUTPUT>(value + widen(residual));
+    *y = narrow<OUTPUT>(value + residual.value());
   }
 };
 
-template <class T>
-DEVICE void load_burst(Vector<T, N> (&burst)[BURST], const T* row, int first, int inputs) {
-#pragma unroll
-  for (int i = 0; i < BURST; ++i) {
-    const int vector = first + i * THREADS + threadIdx.x;
-    burst[i] = {};
-    if (vector * N < inputs) burst[i] = reinterpret_cast<const Vector<T, N>*>(row)[vector];
-  }
-}
+// A thread's part of a row as ELEMENT, from the vector `first` on, with zeros beyond its end.
+struct Burst {
+  Values held[BURST];
 
-DEVICE void normalise(const Params& p, Values (&burst)[BURST], const Values (&norm)[BURST], float* squares) {
-  float sum = 0.f;
-#pragma unroll
-  for (int i = 0; i < BURST * N; ++i) sum = fmaf(burst[i / N][i % N], burst[i / N][i % N], sum);
-#pragma unroll
-  for (int lanes = 1; lanes < WARP; lanes *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
-  if (lane_id() == 0) squares[threadIdx.x / WARP] = sum;
-  __syncthreads();
-  sum = 0.f;
-#pragma unroll
-  for (int warp = 0; warp < WARPS; ++warp) sum += squares[warp];
-  const float eps = p.eps;
-  const float scale = 1.f / (sqrtf(sum / int(p.inputs) + (p.eps_outside ? 0.f : eps)) + (p.eps_outside ? eps : 0.f));
-#pragma unroll
-  for (int i = 0; i < BURST; ++i) {
-    if (i * THREADS * N >= int(p.inputs)) break;
-    float values[N];
-#pragma unroll
-    for (int j = 0; j < N; ++j) values[j] = burst[i][j] * scale * norm[i][j];
-    burst[i] = to_vector<ELEMENT, N>(values);
-  }
-}
+  DEVICE static int vector(int i) { return i * THREADS + threadIdx.x; }
 
-// Puts a row of x into shared memory in the order that the lanes read it, with zeros up to a whole step.
-DEVICE void stage_row(const Params& p, int row, Values* x, int vectors, const Values (&norm)[BURST], Shared& shared) {
-  for (int first = 0; first < vectors; first += BURST * THREADS) {
-    Vector<STREAM, N> loaded[BURST];
-    Values burst[BURST];
-    load_burst(loaded, p.x.at<STREAM>(row), first, p.inputs);
+  template <class T>
+  DEVICE Burst(const T* row, int first, int inputs) {
+    const auto* own = reinterpret_cast<const Vector<T, N>*>(row) + first + vector(0);
+    Vector<T, N> loaded[BURST] = {};
+#pragma unroll
+    for (int i = 0; i < BURST; ++i)
+      if ((first + vector(i)) * N < inputs) loaded[i] = own[i * THREADS];
 #pragma unroll
     for (int i = 0; i < BURST * N / 2; ++i) {
-      const auto& own = loaded[i / 4];
-      burst[i / 4].word[i % 4] =
-          SAME<STREAM, ELEMENT> ? own.word[i % 4] : pack_pair<ELEMENT>(own[i % 4 * 2], own[i % 4 * 2 + 1]);
+      const auto& wide = loaded[i / 4];
+      held[i / 4].word[i % 4] =
+          SAME<T, ELEMENT> ? wide.word[i % 4] : pack_pair<ELEMENT>(wide[i % 4 * 2], wide[i % 4 * 2 + 1]);
     }
-    if (p.norm) normalise(p, burst, norm, shared.squares[row % 2]);
+  }
+};
+
+// Each warp's part of a row's sum of squares.
+DEVICE void put_squares(Shared& shared, int row, const Burst& inputs) {
+  float sums[2] = {};
 #pragma unroll
-    for (int i = 0; i < BURST; ++i) {
-      const int vector = first + i * THREADS + threadIdx.x, within = vector % STEP_VECTORS;
-      Values ordered = burst[i];
-      if (PACKED) interleave(ordered.word, burst[i].word);
+  for (const Values& values : inputs.held)
 #pragma unroll
-      for (u32& pair : ordered.word) pair = BOOSTS ? multiply_pairs<bf16>(pair, TWO_TO_64) : pair;
-      if (vector < vectors) x[vector - within + within % LANE_VECTORS * 4 + within / LANE_VECTORS] = ordered;
-    }
+    for (int j = 0; j < N; ++j) sums[j % 2] = fmaf(values[j], values[j], sums[j % 2]);
+  float sum = sums[0] + sums[1];
+#pragma unroll
+  for (int lanes = 1; lanes < WARP; lanes *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, lanes);
+  if (lane_id() == 0) shared.squares[row][threadIdx.x / WARP] = sum;
+}
+
+DEVICE Values normalised(Values values, const Values weights, float inverse_rms) {
+#pragma unroll
+  for (int j = 0; j < N; j += 2)
+    values.word[j / 2] = DEFERS_RMS ? multiply_pairs<ELEMENT>(values.word[j / 2], weights.word[j / 2])
+                                    : pack_pair<ELEMENT>(values[j] * inverse_rms * weights[j],
+                                                         values[j + 1] * inverse_rms * weights[j + 1]);
+  return values;
+}
+
+// Puts a burst into shared memory in the order that the lanes read it, as far as there is room for `vectors`.
+DEVICE void put_burst(const Params& p, Shared& shared, int row, Values* x, int vectors, const Burst& inputs,
+                      const Burst& norm) {
+  float inverse_rms = 1.f;
+  if (NORMALISES) put_squares(shared, row, inputs);
+  if (NORMALISES && !DEFERS_RMS) __syncthreads(), inverse_rms = shared.inverse_rms(p, row);
+  const int within = threadIdx.x % STEP_VECTORS, stored = blockIdx.x == 0 ? p.inputs : 0;
+  Values* normed = reinterpret_cast<Values*>(p.normed.at<ELEMENT>(row)) + Burst::vector(0);
+  x += within % LANE_VECTORS * 4 + within / LANE_VECTORS - within;
+#pragma unroll
+  for (int i = 0; i < BURST; ++i) {
+    const int vector = Burst::vector(i);
+    const Values values = NORMALISES ? normalised(inputs.held[i], norm.held[i], inverse_rms) : inputs.held[i];
+    Values ordered = values;
+    if (PACKED) interleave(ordered.word, values.word);
+#pragma unroll
+    for (u32& pair : ordered.word) pair = BOOSTS ? multiply_pairs<bf16>(pair, TWO_TO_64) : pair;
+    if (vector < vectors) x[vector] = ordered;
+    if (STORES_NORMED && vector * N < stored) store_words<4>(normed + i * THREADS, values.word);
   }
 }
 
@@ -277,14 +311,13 @@ DEVICE void put_partials(Shared& shared, float (&acc)[4], int first_slot, int wa
 
 KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   Shared& shared = shared_memory<Shared>();
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), rows = p.rows, ctas = p.ctas;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), rows = p.rows.value, ctas = p.ctas;
   const int steps = (int(p.inputs) + STEP_VECTORS * N - 1) / (STEP_VECTORS * N), turns = (steps + WARPS - 1) / WARPS;
-  const int pitch = steps * STEP_VECTORS + 4;  // the 4 is against bank conflicts
+  const int vectors = steps * STEP_VECTORS, pitch = vectors + 4;  // the 4 is against bank conflicts
   Values* x = reinterpret_cast<Values*>(&shared + 1);
 
   griddepcontrol_launch_dependents();
-  Values norm[BURST];
-  load_burst(norm, p.norm.at<ELEMENT>(0), 0, p.norm ? p.inputs : 0);
+  const Burst norm(p.norm.at<ELEMENT>(0), 0, NORMALISES ? int(p.inputs) : 0);
   Producer producer(p, warp, turns);
 #pragma unroll 1
   for (Stage& stage : shared.stages[warp]) producer.fill(p, stage);
@@ -293,15 +326,26 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
   const bool is_idle = PACKED && column / 2 != quarter;
   const int own_row = min(PACKED ? column % 2 : column, rows - 1);
   const Values* own_x = is_idle ? shared.zeros + (column / 2 + 1) % 4 : x + own_row * pitch + quarter;
-  const int group_tiles = GROUP / rows, own_tile = Epilogue::slot() / rows, stored_row = Epilogue::slot() % rows;
+  u32 group_tiles = GROUP, own_tile = Epilogue::slot();
+  p.rows.take(group_tiles);
+  const int stored_row = p.rows.take(own_tile);
   const auto epilogue_of = [&](int first) {
     return Epilogue(p, own_tile < group_tiles ? first + own_tile * ctas : int(p.tiles), stored_row);
   };
+  Epilogue epilogue = epilogue_of(blockIdx.x);
   griddepcontrol_wait();
 
-  Epilogue epilogue = epilogue_of(blockIdx.x);
-  for (int row = 0; row < rows; ++row) stage_row(p, row, x + row * pitch, steps * STEP_VECTORS, norm, shared);
+  // The first burst is nearly always the only one, and should not wait for what the compiler lifts out of the loop.
+  put_burst(p, shared, 0, x, vectors, {p.x.at<STREAM>(0), 0, int(p.inputs)}, norm);
+#pragma unroll 1
+  for (int row = 0, first = BURST * THREADS;; first += BURST * THREADS) {
+    if (NORMALISES || first >= vectors) first = 0, ++row;
+    if (row == rows) break;
+    put_burst(p, shared, row, x + row * pitch + first, vectors - first, {p.x.at<STREAM>(row), first, int(p.inputs)},
+              norm);
+  }
   for (int tile = blockIdx.x, stage = 0;; epilogue = epilogue_of(tile)) {
+    epilogue.load();
     __syncthreads();
 #pragma unroll 1
     for (int i = 0; i < group_tiles && tile < int(p.tiles); ++i, tile += ctas) {
@@ -318,7 +362,7 @@ KERNEL(THREADS, BLOCKS_PER_SM, Params) {
       put_partials(shared, acc, i * rows, warp, rows);
     }
     __syncthreads();
-    epilogue.store(shared);
+    epilogue.store(p, shared, stored_row);
     if (tile >= int(p.tiles)) return;
   }
 }

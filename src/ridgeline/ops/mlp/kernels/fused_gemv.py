@@ -19,6 +19,7 @@ from ridgeline.runtime.launch import (
     Kernel,
     Planner,
     ceil_div,
+    divisor,
     integers,
     kernel_name,
 )
@@ -27,10 +28,13 @@ from ridgeline.runtime.plans import Implementation
 
 
 @cache
-def kernel_for(route: Route, element: str, stream: str, output: str, format: str, activation: int) -> Kernel:
+def kernel_for(
+    route: Route, element: str, stream: str, output: str, format: str, activation: int, stores_normed: bool = False
+) -> Kernel:
     gated, packed, is_fp8 = activation != UNGATED, format == "nvfp4", format == "fp8"
     macros: dict[str, Any] = {"ELEMENT": element, "STREAM": stream, "OUTPUT": output, "PACKED": packed, "FP8": is_fp8}
     macros |= {"GATED": gated, "ACTIVATION": max(activation, 0), "WARPS": WARPS, "STAGES": route.stages}
+    macros |= {"NORMALISES": route.normalises, "STORES_NORMED": stores_normed, "BURST": route.burst}
     macros |= {"BLOCKS_PER_SM": route.blocks_per_sm}
     source, name = (
         Path(__file__).with_suffix(".cu"),
@@ -45,6 +49,8 @@ def route_of(call: GemvCall) -> Route | None:
     format, (rows, inputs) = matrices[0].format, call.x.shape
     wide = [part for matrix in matrices for part in matrix[:2] if part is not None]
     small = [part for part in (call.norm, *(matrix.bias for matrix in matrices)) if part is not None]
+    if call.want_normed and format != "dense":  # the others would spill, and a router is seldom quantised
+        return None
     if element.itemsize != 2 or any(part.dtype != element for part in small):
         return None
     if any(matrix.format != format or len(matrix.weight) < TILE_ROWS or inputs == 0 for matrix in matrices):
@@ -57,7 +63,7 @@ def route_of(call: GemvCall) -> Route | None:
 def _plan(call: GemvCall) -> Implementation:
     results, matrices, route = calls.gemv_results(call), calls.matrices_of(call), cast(Route, route_of(call))
     planner, gated = Planner(call, results), call.activation != UNGATED
-    fields: list[Field] = [*map(planner.array, ("x", "norm", "residual", "y"))]
+    fields: list[Field] = [*map(planner.array, ("x", "norm", "residual", "y", "normed"))]
     tiles = first_output = 0
     for i in range(calls.GEMV_MATRICES):
         outputs = len(matrices[i].weight) if i < len(matrices) else 0
@@ -73,10 +79,10 @@ def _plan(call: GemvCall) -> Implementation:
         ELEMENT_NAMES[each] for each in (calls.element_of(call), call.x.dtype, results["y"].dtype)
     )
     planner.launch(
-        kernel_for(route, element, stream, output, matrices[0].format, call.activation),
+        kernel_for(route, element, stream, output, matrices[0].format, call.activation, call.want_normed),
         ctas,
         *fields,
-        integers(*call.x.shape, tiles, ctas, call.eps_outside) + struct.pack("d", call.eps),
+        divisor(len(call.x)) + integers(call.x.shape[1], tiles, ctas, call.eps_outside) + struct.pack("d", call.eps),
     )
     return planner.plan()
 

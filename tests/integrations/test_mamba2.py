@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from packaging.version import Version
 
 import ridgeline
 from ridgeline import nvfp4
@@ -27,8 +28,8 @@ architectures = pytest.mark.parametrize("name", MAMBA2)
 
 
 def prompts_of(model):
-    """In transformers 5.17, Falcon-H1's own step fails on several rows."""
-    is_broken = model.config.model_type == "falcon_h1" and transformers.__version__.startswith("5.17")
+    """Falcon-H1's own step fails on several rows in transformers 5.17 and 5.20, and works in 5.27."""
+    is_broken = model.config.model_type == "falcon_h1" and Version(transformers.__version__) < Version("5.27")
     return batch(model, PROMPTS[:1] if is_broken else PROMPTS)
 
 

@@ -78,13 +78,18 @@ def make_mixer(kind, channels, device, dtype=torch.float32, **options):
     return mixer.to(device)
 
 
-def mixer_reference(mixer, z, dtype=torch.float64):
+def mixer_reference(mixer, z, dtype=torch.float64, lengths=None):
     short, bias = mixer.short_weight, mixer.short_bias
     if not mixer.interleaved:
         order = torch.arange(z.shape[-1], device=z.device).view(3, -1).T.flatten()
         z, short, bias = z[..., order], short[order], None if bias is None else bias[order]
     weights = mixer.residues if mixer.taps is None else mixer.taps
-    return reference.block(z, short, bias, weights, mixer.log_poles, mixer.skip, dtype)
+    parameters = [short, bias, weights, mixer.log_poles, mixer.skip]
+    if lengths is None:
+        return reference.block(z, *parameters, dtype)
+    # Widened once for all sequences, or autograd would round each one's gradients and add them in 16 bits.
+    wide = [each if each is None else each.to(torch.promote_types(each.dtype, dtype)) for each in parameters]
+    return torch.cat([reference.block(part, *wide, dtype) for part in z.split(lengths, 1) if part.numel()], 1)
 
 
 @st.composite

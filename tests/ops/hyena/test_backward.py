@@ -109,7 +109,7 @@ def test_the_short_block_on_packed_sequences(kernel_device, monkeypatch, lengths
     bounds = torch.tensor([0, *lengths]).cumsum(0).to(kernel_device)
 
     def exact(dtype):
-        return [torch.cat([mixer_reference(mixer, part, dtype) for part in z.split(lengths, 1) if part.numel()], 1)]
+        return [mixer_reference(mixer, z, dtype, lengths)]
 
     assert_gradients(lambda: [mixer(z, cu_seqlens=bounds)], exact, [z, *mixer.parameters()])
 

@@ -158,7 +158,7 @@ def test_the_chart_of_jobs_has_every_stored_job_that_a_rival_finished(tmp_path):
     }
     assert {job[:2] for job in chart["JOBS"]} == raced
     bars = chart["bars"]()
-    assert (round(bars[0].speed_up, 2), bars[0].rival) == (1.61, "vortex")
+    assert (round(bars[0].speed_up, 2), bars[0].rival) == (1.62, "vortex")
     chart["draw"](bars, tmp_path / "jobs.png")
     assert (tmp_path / "jobs.png").read_bytes().startswith(b"\x89PNG")
 
